@@ -1,0 +1,1 @@
+"""Ready-made configs. `prefetchd init` prints them."""

@@ -1,0 +1,23 @@
+"""A fast, repeatable data loader for training vision models.
+
+These names are the public interface, with `prefetch.torch`. Every other module is internal.
+"""
+
+from prefetch.batch import Batch
+from prefetch.errors import ConfigError, DaemonError, DataWarning, PrefetchError, SampleError
+from prefetch.trainer.loader import Loader, connect
+from prefetch.trainer.split import SplitLoader
+from prefetch.version import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "Batch",
+    "ConfigError",
+    "DaemonError",
+    "DataWarning",
+    "Loader",
+    "PrefetchError",
+    "SampleError",
+    "SplitLoader",
+    "connect",
+]

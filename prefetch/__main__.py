@@ -1,0 +1,3 @@
+from prefetch.commands.app import main
+
+main()

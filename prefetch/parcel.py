@@ -1,0 +1,105 @@
+"""Lays a Python value out in flat memory, so that another process gets its large arrays without a copy.
+
+    | header | array | array | ... | spans of the arrays | pickle of the rest |
+
+Parcels are pickles. They pass only between processes of one user on one machine.
+"""
+
+import io
+import math
+import pickle
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from prefetch.arrays import Array
+
+_HEADER = struct.Struct("<QQQ")  # where the spans start, how many there are, and the parcel's size
+_ALIGNMENT = 64
+_LARGE = 1 << 16  # smaller arrays are copied out, so that keeping one holds no slot
+
+HEADER_SIZE = _HEADER.size
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Sends tensors as arrays, which pickle can leave out of band."""
+        torch = sys.modules.get("torch")
+        if torch and type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+            try:
+                return torch.from_numpy, (value.contiguous().numpy(),)
+            except (TypeError, RuntimeError):  # NumPy lacks the dtype, or the tensor needs a gradient
+                pass
+        return NotImplemented
+
+
+class Writer:
+    """Writes one parcel. `reserve(size)` gives the first `size` bytes of its memory, keeping what they hold."""
+
+    def __init__(self, reserve: Callable[[int], memoryview]) -> None:
+        self._reserve = reserve
+        self._end = _ALIGNMENT
+        self._placed: list[tuple[Array, int]] = []  # the memory that `empty` gave out, and where it starts
+
+    def _take(self, size: int) -> tuple[Array, int]:
+        start = self._end + -self._end % _ALIGNMENT
+        memory = self._reserve(start + size)
+        self._end = start + size
+        return np.frombuffer(memory, np.uint8)[start:], start
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """An array that already lies in the parcel. It holds stale bytes."""
+        memory, start = self._take(math.prod(shape) * np.dtype(dtype).itemsize)
+        self._placed.append((memory, start))
+        return memory.view(dtype).reshape(shape)
+
+    def _start_of(self, data: Array) -> int | None:
+        for memory, start in self._placed:
+            if np.may_share_memory(memory, data):
+                return int(start + data.ctypes.data - memory.ctypes.data)
+        return None
+
+    def finish(self, value: object) -> int:
+        """Writes `value` and returns the parcel's size."""
+        spans: list[int] = []
+
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            data = np.frombuffer(buffer.raw(), np.uint8)
+            start = self._start_of(data)
+            if start is None:
+                if len(data) < _LARGE:
+                    return True
+                memory, start = self._take(len(data))
+                memory[:] = data
+            spans.extend((start, start + len(data)))
+            return False
+
+        rest = io.BytesIO()
+        _Pickler(rest, protocol=5, buffer_callback=stays_in_band).dump(value)
+        tail = struct.pack(f"<{len(spans)}Q", *spans) + rest.getvalue()
+        memory, start = self._take(len(tail))
+        memory.data[:] = tail
+        _HEADER.pack_into(self._reserve(self._end), 0, start, len(spans), self._end)
+        return self._end
+
+
+def size_of(header: memoryview) -> int:
+    return int(_HEADER.unpack_from(header)[2])
+
+
+def load(memory: Array) -> Any:
+    """The value in `memory`, a uint8 array. Its large arrays are views that keep `memory` alive."""
+    data = memory.data
+    start, count, end = _HEADER.unpack_from(data)
+    spans = struct.unpack_from(f"<{count}Q", data, start)
+    buffers = [memory[first:last] for first, last in zip(spans[::2], spans[1::2], strict=True)]
+    return pickle.loads(data[start + 8 * count : end], buffers=buffers)
+
+
+def load_from(view: Callable[[int], memoryview]) -> Any:
+    """The value of a parcel whose size is not known. `view(size)` gives its first bytes."""
+    return load(np.frombuffer(view(size_of(view(HEADER_SIZE))), np.uint8))

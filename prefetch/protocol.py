@@ -1,0 +1,186 @@
+"""Every message between the processes, as MessagePack.
+
+Workers talk to the collector over ZeroMQ. Trainers and commands use a Unix packet socket, which can also carry the
+shared memory's descriptor, tells who is calling, and reports at once that the other side has died.
+"""
+
+import traceback
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from prefetch.errors import ConfigError, DaemonError, PrefetchError, SampleError
+from prefetch.settings import Count, Natural, Runtime
+
+MAX_MESSAGE = 192 << 10  # bytes; shards never travel in these messages
+_MAX_TEXT = 16_000
+
+Job = Literal["batch", "cache", "check"]
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Failure(Message, frozen=True):
+    """An error on its way to another process."""
+
+    kind: Literal["config", "sample", "daemon"]
+    message: str
+    trace: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        kind: Any = next((kind for kind, known in _ERRORS.items() if isinstance(error, known)), "daemon")
+        message = error.message if isinstance(error, PrefetchError) else f"{type(error).__name__}: {error}"
+        plain = isinstance(error, ConfigError) and error.__cause__ is None
+        trace = "" if plain else "".join(traceback.format_exception(error))
+        texts = (message[:_MAX_TEXT], trace[-_MAX_TEXT:])
+        return cls(kind, *(text.encode(errors="backslashreplace").decode() for text in texts))
+
+    def error(self) -> PrefetchError:
+        return _ERRORS[self.kind](self.message, self.trace)
+
+
+_ERRORS: dict[str, type[PrefetchError]] = {"config": ConfigError, "sample": SampleError, "daemon": DaemonError}
+
+
+class Launch(Message, frozen=True):
+    """What a new daemon is to do."""
+
+    name: str
+    streams: list[str]
+    runtime: Runtime
+    config: bytes  # for the workers; the daemon does not look inside
+    stays: bool  # whether it outlives its trainers
+    log: str | None
+
+
+# From a trainer or a command to the daemon
+
+
+class Hello(Message, frozen=True):
+    """Opens a session. `version` comes first in every release's conversation, so that a mismatch can be named."""
+
+    version: str
+    stream: str = ""
+    rank: Natural = 0
+    world_size: Count = 1
+
+
+class Want(Message, frozen=True):
+    """A shard, by its place in the plan or by its `indices`."""
+
+    epoch: Natural
+    step: Natural
+    indices: list[Any] | None = None
+    job: Job = "batch"
+
+
+class Ask(Message, frozen=True):
+    """More wants, which get the session's next ticket numbers. Tickets below `head` are no longer awaited."""
+
+    head: Natural
+    wants: list[Want]
+    waited: float = 0.0  # seconds that the trainer waited for the shard it just took
+
+
+class Release(Message, frozen=True):
+    """Ends leases, and cancels tickets that are still awaited."""
+
+    tickets: list[int]
+
+
+class Leave(Message, frozen=True):
+    """The Loader is closed. Its connection stays open while it holds leases."""
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class GetStatus(Message, frozen=True):
+    pass
+
+
+class Scale(Message, frozen=True):
+    workers: Annotated[int, Meta(ge=1, le=1024)]
+
+
+class Stop(Message, frozen=True):
+    pass
+
+
+# From the daemon to a trainer or a command
+
+
+class Welcome(Message, frozen=True):
+    """Comes with the shared memory's descriptor."""
+
+    stream: str
+    window: int  # how many tickets to keep awaited
+    timeout: float
+
+
+class Ready(Message, frozen=True):
+    ticket: int
+    slot: int
+    size: int
+    window: int
+
+
+class Refused(Message, frozen=True):
+    """One ticket failed or, without a ticket, the whole conversation."""
+
+    failure: Failure
+    ticket: int | None = None
+
+
+class Pong(Message, frozen=True):
+    pass
+
+
+class Status(Message, frozen=True):
+    report: dict[str, Any]
+
+
+# Between the collector and a worker
+
+
+class Task(Message, frozen=True):
+    stream: str
+    want: Want
+    rank: int
+    world_size: int
+    slot: int
+    reserved: int  # bytes that the slot already has
+    spare: int  # see `Arena.reserve`
+
+
+class Idle(Message, frozen=True):
+    """A worker's first word. From then on it answers each task, in order, with Done, NoRoom or Failure."""
+
+
+class Done(Message, frozen=True):
+    """With the `zmq` transport the shard follows as a second frame."""
+
+    size: int
+    counts: dict[str, float] = {}
+    slowest: tuple[float, str] = (0.0, "")  # seconds, and the sample
+
+
+class NoRoom(Message, frozen=True):
+    reason: str
+
+
+Request = Hello | Ask | Release | Leave | Ping | GetStatus | Scale | Stop
+Reply = Welcome | Ready | Refused | Pong | Status
+Report = Idle | Done | NoRoom | Failure
+
+request_decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+reply_decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+report_decoder: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
+task_decoder = msgspec.msgpack.Decoder(Task)

@@ -1,0 +1,78 @@
+"""The typed building blocks of a config. `prefetch.config` puts them together."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1)]
+Natural = Annotated[int, Meta(ge=0)]
+Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+Chance = Annotated[float, Meta(ge=0, le=1)]
+Pixels = Annotated[int, Meta(ge=1, le=32768)]
+Size = Pixels | tuple[Pixels, Pixels]  # [height, width], or one number for a square
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A section of a config. `__post_init__` refuses a bad combination by raising ValueError."""
+
+
+class Runtime(Settings, frozen=True):
+    """Speed and patience only: nothing here changes a byte."""
+
+    workers: Annotated[int, Meta(ge=0, le=1024)] | Literal["auto"] = "auto"
+    depth: Annotated[int, Meta(ge=1, le=256)] = 2
+    transport: Literal["shm", "zmq"] = "shm"
+    timeout: Positive = 120.0  # seconds that one sample may take
+    max_leak_mb: Count = 2048  # growth of a worker's private memory at which it is recycled
+
+
+class Normalize(Settings, frozen=True):
+    """`mean` and `std` are in units of 0 to 1, in the output's channel order."""
+
+    mean: float | tuple[float, ...] | None = None
+    std: Positive | tuple[Positive, ...] | None = None
+    divide: Positive | None = None
+
+    def __post_init__(self) -> None:
+        given = (self.mean is not None, self.std is not None, self.divide is not None)
+        if given not in ((True, True, False), (False, False, True)):
+            raise ValueError("give both mean and std, or divide alone")
+        means = self.mean if isinstance(self.mean, tuple) else (self.mean or 0,)
+        if not all(abs(mean) <= 1 for mean in means):
+            raise ValueError(f"mean is {self.mean}, but its unit is 0 to 1. Divide mean and std by 255")
+
+
+class Output(Settings, frozen=True):
+    dtype: Literal["float32", "float16", "uint8"] = "float32"
+    layout: Literal["CHW", "HWC"] = "CHW"
+    channels: Literal["RGB", "BGR", "gray"] = "RGB"
+    normalize: Literal["none", "imagenet", "dataset", "dataset_overall"] | Normalize = "none"
+    pad_to_multiple: Pixels = 1
+
+    def __post_init__(self) -> None:
+        if self.dtype == "uint8" and self.normalize != "none":
+            raise ValueError("uint8 cannot be normalised. Use dtype: float32, or normalize: none")
+        if isinstance(self.normalize, Normalize):
+            for values in (self.normalize.mean, self.normalize.std):
+                if isinstance(values, tuple) and len(values) not in (1, self.channel_count):
+                    raise ValueError(
+                        f"normalize has {len(values)} values, but channels: {self.channels} needs {self.channel_count}"
+                    )
+
+    @property
+    def channel_count(self) -> int:
+        return 1 if self.channels == "gray" else 3
+
+    def shape(self, height: int, width: int) -> tuple[int, int, int]:
+        """The shape of one padded image in a shard whose largest height and width are these."""
+        height, width = (side + -side % self.pad_to_multiple for side in (height, width))
+        return (self.channel_count, height, width) if self.layout == "CHW" else (height, width, self.channel_count)
+
+
+class CacheSettings(Settings, frozen=True):
+    path: Path
+    max_gb: Positive = 100.0  # for all caches in the folder together
+    version: str | int = 0  # change it to discard what an undetected change has made stale
