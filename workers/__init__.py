@@ -1,0 +1,1 @@
+"""All that runs in a worker. Import it as `prefetch.workers`."""

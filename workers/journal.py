@@ -1,0 +1,38 @@
+"""What a worker has to say beside its result: where it is, warnings, counts and timings."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+
+class Journal:
+    def __init__(self, show: Callable[[str], None] = lambda sample: None) -> None:
+        self._show = show
+        self._stage, self._since = "", 0.0
+        self.begin()
+
+    def begin(self) -> None:
+        """Starts the record of a new shard."""
+        self.sample = ""
+        self.notes: list[str] = []
+        self.counts: defaultdict[str, float] = defaultdict(int)
+        self.seconds_by_sample: defaultdict[str, float] = defaultdict(float)
+        self._stage = ""
+
+    def at(self, stage: str, sample: str | None = None) -> None:
+        """From now on, time goes to `stage` and errors are put down to `sample` (by default the current one)."""
+        now = time.perf_counter()
+        if self._stage:
+            self.counts[f"seconds.{self._stage}"] += now - self._since
+            self.seconds_by_sample[self.sample] += now - self._since
+        self._stage, self._since = stage, now
+        if sample is not None:
+            self.sample = sample
+            self._show(sample)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def slowest(self) -> tuple[float, str]:
+        return max(((seconds, sample) for sample, seconds in self.seconds_by_sample.items() if sample), default=(0, ""))

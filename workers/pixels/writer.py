@@ -1,0 +1,65 @@
+"""The last step of every picture: channels, normalisation, dtype and layout, straight into the destination."""
+
+import cv2
+import numpy as np
+
+from prefetch.arrays import Array
+from prefetch.settings import Output
+from prefetch.workers.pixels.resample import flipped
+from prefetch.workers.pixels.scratch import Scratch
+
+
+class PixelWriter:
+    """Writes `level * gain + bias`. Every destination is an (h, w, C) view, whatever the layout in memory."""
+
+    def __init__(self, output: Output, gain: Array, bias: Array, scratch: Scratch) -> None:
+        self.output = output
+        self._gain, self._bias, self._scratch = gain.tolist(), bias.tolist(), scratch
+        self.levels = (np.arange(256)[:, None] * gain + bias).astype(output.dtype)  # (256, C): what each level becomes
+        # OpenCV looks float16 up as the integers of the same bits.
+        self._bits = np.uint16 if output.dtype == "float16" else np.dtype(output.dtype)
+        self.is_float_planes = output.dtype == "float32" and output.layout == "CHW"
+
+    def planes(self, pixels: Array) -> list[Array]:
+        """An (h, w, C) picture as one (h, w) plane for each channel of the output."""
+        if pixels.shape[2] == 1:
+            return [pixels[..., 0]] * self.output.channel_count
+        planes = list(self._scratch.get("planes", (3, *pixels.shape[:2])))
+        if self.output.channels == "gray":
+            return [cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY, dst=planes[0])]
+        cv2.split(pixels, planes)
+        return planes[::-1] if self.output.channels == "BGR" else planes
+
+    def _to_float(self, plane: Array, channel: int, out: Array) -> None:
+        cv2.addWeighted(plane, self._gain[channel], plane, 0, self._bias[channel], dst=out, dtype=cv2.CV_32F)
+
+    def write_plane(self, plane: Array, channel: int, out: Array) -> None:
+        """`plane` and `out` are two-dimensional, with contiguous rows."""
+        if self.output.dtype == "float32":
+            self._to_float(plane, channel, out)
+        elif self.output.dtype == "uint8":
+            out[...] = plane
+        else:
+            cv2.LUT(plane, self.levels[:, channel].copy().view(self._bits), dst=out.view(self._bits))
+
+    def write(self, pixels: Array, flip: list[bool], out: Array) -> None:
+        if self.output.layout == "CHW" or self.output.channels == "gray":
+            for channel, plane in enumerate(self.planes(pixels)):
+                plane = flipped(plane, flip, self._scratch.get("flipped", plane.shape))
+                self.write_plane(plane, channel, out[..., channel])
+            return
+        pixels = flipped(pixels, flip, self._scratch.get("flipped", pixels.shape))
+        if pixels.shape[2] == 1 or self.output.channels == "BGR":
+            code = cv2.COLOR_GRAY2RGB if pixels.shape[2] == 1 else cv2.COLOR_RGB2BGR
+            pixels = cv2.cvtColor(pixels, code, dst=self._scratch.get("planes", out.shape))
+        if self.output.dtype == "uint8":
+            out[...] = pixels
+        else:
+            cv2.LUT(pixels, self.levels[None].view(self._bits), dst=out.view(self._bits))
+
+    def write_enlarged(self, pixels: Array, flip: list[bool], out: Array) -> None:
+        """Normalises while the picture is still small, and lets the resize do the writing. Needs float planes."""
+        floats = self._scratch.get("floats", pixels.shape[:2], np.float32)
+        for channel, plane in enumerate(self.planes(pixels)):
+            self._to_float(flipped(plane, flip, self._scratch.get("flipped", plane.shape)), channel, floats)
+            cv2.resize(floats, out.shape[1::-1], dst=out[..., channel])

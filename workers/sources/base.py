@@ -1,0 +1,120 @@
+"""What every source is: typed settings that can list their samples and read them."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from prefetch.arrays import Array
+from prefetch.errors import ConfigError
+from prefetch.settings import Count, Seed, Settings
+from prefetch.workers.journal import Journal
+from prefetch.workers.table import Table
+from prefetch.workers.usercode import UserCode
+
+IMAGE_SUFFIXES = ("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2")  # fmt: skip
+
+# Indices to encoded images, or to a stack of pixels, (N, H, W, C) uint8.
+Reader = Callable[[Array], Sequence[bytes] | Array]
+
+
+class Subset(Settings, frozen=True):
+    """Either the labels from the first to the last given, or so many consecutive identities from a seeded start."""
+
+    labels: tuple[int, int] | None = None
+    identities: Count | None = None
+    seed: Seed = 0
+
+    def __post_init__(self) -> None:
+        if (self.labels is None) == (self.identities is None):
+            raise ValueError("give either labels or identities")
+
+
+class Source(Settings, frozen=True, tag_field="type", kw_only=True):
+    exif: Literal["apply", "ignore"] = "apply"
+
+    def scan(self, journal: Journal) -> Table:
+        """Lists the samples. It runs once a machine. Raises ConfigError."""
+        raise NotImplementedError
+
+    def reader(self, table: Table, journal: Journal) -> Reader | None:
+        """None where each sample is the file `table.path(index)`."""
+        pixels = table.pixels
+        return None if pixels is None else lambda indices: pixels.take(indices, axis=0)
+
+    def files(self) -> list[Path]:
+        """The files that the table is made from. They must not change while it is in use."""
+        return []
+
+    def folders(self) -> list[Path]:
+        """Where a change calls for a new table, but does no harm to the old one."""
+        return []
+
+    def user_code(self) -> list[UserCode]:
+        return []
+
+
+class Labelled(Source, frozen=True, kw_only=True):
+    """A source that may have one label an image."""
+
+    relabel: Literal["none", "from_zero", "contiguous"] = "none"
+    one_hot: bool = False
+    subset: Subset | None = None
+    lookup: dict[str, Path] = {}  # noqa: RUF012 (msgspec copies it)
+
+    def files(self) -> list[Path]:
+        return list(self.lookup.values())
+
+
+def is_stray(name: str) -> bool:
+    """What operating systems and notebooks leave behind."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def is_image(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in IMAGE_SUFFIXES and not is_stray(name)
+
+
+def require_folder(folder: Path) -> Path:
+    if not folder.is_dir():
+        raise ConfigError(f"There is no folder {folder}.")
+    return folder
+
+
+def images_under(folder: Path) -> list[str]:
+    """Relative paths, sorted, so that their order does not depend on the file system."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    names = []
+    for parent, subfolders, files in os.walk(require_folder(folder), onerror=fail, followlinks=True):
+        here = os.path.realpath(parent) + "/"
+        # A link to a folder above would be walked for ever.
+        subfolders[:] = [
+            name for name in subfolders if not is_stray(name) and not here.startswith(os.path.realpath(f"{parent}/{name}") + "/")
+        ]
+        prefix = "" if parent == str(folder) else os.path.relpath(parent, folder) + "/"
+        names += [prefix + name for name in files if is_image(name)]
+    return sorted(names)
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigError(f"{path} holds NUL bytes, so it is UTF-16 or no text. Save it as UTF-8.")
+    return text
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers. Ctrl-Z, the end mark of DOS, counts as a blank."""
+    lines = (line.strip().strip("\ufeff\x1a").strip() for line in read_text(path).split("\n"))
+    return [(number, line) for number, line in enumerate(lines, 1) if line]
+
+
+def clean_path(text: str) -> str:
+    return re.sub(r"^(\./)+", "", text.replace("\\", "/"))

@@ -1,0 +1,166 @@
+"""COCO's JSON, as the dataset and the labelling tools write it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from prefetch.arrays import Array
+from prefetch.errors import ConfigError
+from prefetch.workers.journal import Journal
+from prefetch.workers.outlines import polygon_row, runs_row
+from prefetch.workers.sources.base import clean_path, read_text, require_folder
+from prefetch.workers.sources.detection import Detection
+from prefetch.workers.table import Table, id_column, text_column
+
+Id = int | str
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: Id
+    file_name: str
+    width: float | None = None
+    height: float | None = None
+
+
+class _Category(msgspec.Struct):
+    id: Id
+    name: Id | None = None
+    keypoints: list[Id] | None = None
+
+
+class _Runs(msgspec.Struct):
+    size: tuple[int, int]
+    counts: list[int] | str
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: Id
+    bbox: tuple[float, ...] | None = None
+    area: float | None = None
+    iscrowd: int | bool | None = None
+    # Left unparsed until asked for: they are most of the file.
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")
+    keypoints: msgspec.Raw = msgspec.Raw(b"null")
+
+    def shape(self) -> list[list[float]] | _Runs:
+        shape = msgspec.json.decode(self.segmentation, type=list[list[float] | float] | _Runs | None) or []
+        return [shape] if isinstance(shape, list) and shape and isinstance(shape[0], float) else shape  # type: ignore[return-value,list-item]
+
+    def box(self) -> tuple[float, ...]:
+        if self.bbox:
+            x, y, width, height = self.bbox
+            return x, y, x + max(width, 0), y + max(height, 0)
+        shape = self.shape()
+        if isinstance(shape, _Runs) or not shape:
+            raise ValueError("it has no bbox")
+        points = np.concatenate(shape).reshape(-1, 2)
+        return *points.min(axis=0), *points.max(axis=0)
+
+    def outline(self) -> Array:
+        shape = self.shape()
+        return runs_row(*shape.size, shape.counts) if isinstance(shape, _Runs) else polygon_row(shape)
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[_Annotation] | None = None
+    categories: list[_Category] | None = None
+
+
+def _mirrored(names: list[Id], count: int) -> list[int]:
+    """For each keypoint the one with left and right exchanged in its name, or else itself."""
+    swaps = {"left": "right", "right": "left", "l": "r", "r": "l"}
+    lowered = [str(name).lower() for name in names]
+    partners = [re.sub(r"left|right|(?<![a-z])[lr](?![a-z])", lambda word: swaps[word[0]], name) for name in lowered]
+    known = [lowered.index(partner) if partner in lowered else own for own, partner in enumerate(partners)]
+    return [*known, *range(len(known), count)]
+
+
+class CocoSource(Detection, frozen=True, tag="coco"):
+    images: Path
+    annotations: Path
+
+    def files(self) -> list[Path]:
+        return [self.annotations]
+
+    def scan(self, journal: Journal) -> Table:
+        require_folder(self.images)
+        try:
+            file = msgspec.json.decode(read_text(self.annotations), type=_File, strict=False)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ConfigError(f"{self.annotations} is not a COCO annotation file: {error}.") from None
+        annotations = file.annotations or []
+        categories = file.categories or [_Category(number) for number in {a.category_id for a in annotations}]
+        categories.sort(key=lambda category: (isinstance(category.id, str), category.id))
+        images = self._places("image", [image.id for image in file.images], [a.image_id for a in annotations])
+        labels = self._places("category", [category.id for category in categories], [a.category_id for a in annotations])
+
+        columns: dict[str, Any] = {
+            "boxes": self._each(annotations, _Annotation.box),
+            "labels": labels,
+            "iscrowd": [annotation.iscrowd or 0 for annotation in annotations],
+            "area": [annotation.area or 0 for annotation in annotations],
+        }
+        details = {}
+        if "keypoints" in self.targets:
+            columns["keypoints"] = self._keypoints(annotations, categories)
+            mirrors = [_mirrored(category.keypoints or [], columns["keypoints"].shape[1]) for category in categories]
+            details["mirrored_keypoints"] = np.array(mirrors, np.int64)
+        outlines = self._each(annotations, _Annotation.outline) if "masks" in self.targets else []
+        return Table(
+            len(file.images),
+            root=self.images,
+            names=text_column(self._names(file.images)),
+            ids=id_column([image.id for image in file.images]),
+            classes=[str(category.id if category.name is None else category.name) for category in categories],
+            category_ids=[category.id for category in categories],
+            sizes=np.array([(image.width or 0, image.height or 0) for image in file.images], np.int64).reshape(-1, 2),
+            sizes_bind=True,
+            **self.table_columns(len(file.images), images, columns, outlines, **details),
+        )
+
+    def _names(self, images: list[_Image]) -> list[str]:
+        """Tools write the folders of the labeller's machine. If the first name is not found, leading ones are cut."""
+        names = [clean_path(image.file_name) for image in images]
+        parts = names[0].split("/") if names else []
+        found = (cut for cut in range(len(parts)) if (self.images / "/".join(parts[cut:])).exists())
+        prefix = "".join(f"{part}/" for part in parts[: next(found, 0)])
+        return [name.removeprefix(prefix) for name in names]
+
+    def _places(self, kind: str, declared: list[Id], used: list[Id]) -> list[int]:
+        places = {key: place for place, key in enumerate(declared)}
+        if len(places) < len(declared):
+            repeated = next(key for place, key in enumerate(declared) if places[key] != place)
+            raise ConfigError(f"{self.annotations} lists the {kind} id {repeated!r} twice.")
+        by_text = {str(key): place for key, place in places.items()}  # some tools write 7 here and "7" there
+        try:
+            return [places[key] if key in places else by_text[str(key)] for key in used]
+        except KeyError as error:
+            raise ConfigError(f"{self.annotations} has an annotation of {kind} {error}, which it does not list.") from None
+
+    def _each(self, annotations: list[_Annotation], read: Any) -> list[Any]:
+        results: list[Any] = []
+        try:
+            for annotation in annotations:
+                results.append(read(annotation))
+        except (ValueError, OverflowError, msgspec.DecodeError) as error:
+            raise ConfigError(
+                f"{self.annotations}: annotation {len(results)}, of image {annotation.image_id!r}, is unusable: {error}."
+            ) from None
+        return results
+
+    def _keypoints(self, annotations: list[_Annotation], categories: list[_Category]) -> Array:
+        """(objects, K, 3), where K is the most that any class has."""
+        decoder = msgspec.json.Decoder(list[float] | None)
+        rows = self._each(annotations, lambda a: np.array(decoder.decode(a.keypoints) or [], np.float32).reshape(-1, 3))
+        count = max([0, *map(len, rows), *(len(category.keypoints or []) for category in categories)])
+        if not count:
+            raise ConfigError(f"{self.annotations} has no keypoints. Remove them from targets, or use a keypoint file.")
+        keypoints = np.zeros((len(rows), count, 3), np.float32)
+        for padded, row in zip(keypoints, rows, strict=True):
+            padded[: len(row)] = row
+        return keypoints

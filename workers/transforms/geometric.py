@@ -1,0 +1,158 @@
+"""Transforms that only change the geometry."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from prefetch.arrays import Array
+from prefetch.draws import Draws
+from prefetch.geometry import Geometry, Interpolation, rounded
+from prefetch.settings import Chance, Pixels, Positive, Size
+from prefetch.workers.transforms.base import Geometric, between, check_ranges, random_rectangles, width_height
+
+Level = Annotated[int, Meta(ge=0, le=255)]
+
+
+def scaled(sizes: Array, scale: Array) -> Array:
+    """Each (width, height) times its own scale."""
+    return np.maximum(rounded(sizes * scale[:, None]), 1)
+
+
+class Resize(Geometric, frozen=True, tag="resize"):
+    short_edge: Pixels | Annotated[tuple[Pixels, ...], Meta(min_length=1)] | None = None
+    max_size: Pixels | None = None
+    size: Size | None = None
+    interpolation: Interpolation = "linear"
+
+    def __post_init__(self) -> None:
+        if (self.size is None) == (self.short_edge is None) or (self.size and self.max_size):
+            raise ValueError("give either short_edge (with max_size, if you like) or size")
+
+    @property
+    def is_random(self) -> bool:
+        return np.size(self.short_edge or 0) > 1
+
+    def _fitted(self, sizes: Array, short_edges: Array) -> Array:
+        scale = np.minimum(short_edges / sizes.min(axis=1), (self.max_size or np.inf) / sizes.max(axis=1))
+        return scaled(sizes, scale)
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        if self.size is not None:
+            return geometry.resized(width_height(self.size), self.interpolation)
+        choices = np.array(self.short_edge, ndmin=1)
+        short_edges = choices[draws.integers(len(choices))[:, 0]]
+        return geometry.resized(self._fitted(geometry.size, short_edges), self.interpolation)
+
+    def shape(self, size: Array | None) -> Array | None:
+        if self.size is not None:
+            return width_height(self.size)
+        return None if size is None or self.is_random else self._fitted(size[None], np.array(self.short_edge))[0]
+
+
+class Flip(Geometric, frozen=True, tag="flip"):
+    horizontal: Chance = 0.5
+    vertical: Chance = 0.0
+
+    @property
+    def is_random(self) -> bool:
+        return not {self.horizontal, self.vertical} <= {0, 1}
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        return geometry.flipped(draws.uniform(2) < (self.horizontal, self.vertical))
+
+
+class _ToSize(Geometric, frozen=True):
+    size: Size
+
+    def shape(self, size: Array | None) -> Array | None:
+        return width_height(self.size)
+
+
+class RandomCrop(_ToSize, frozen=True, tag="random_crop"):
+    """With `max_size`, each side is drawn between the two sizes and never exceeds the picture's, as in DETR."""
+
+    padding: Annotated[int, Meta(ge=0, le=32768)] = 0
+    fill: Level = 0
+    max_size: Size | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_size and (width_height(self.max_size) < width_height(self.size)).any():
+            raise ValueError("max_size is smaller than size")
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        size, padded = width_height(self.size), geometry.size + 2 * self.padding
+        if self.max_size:
+            low, high = np.minimum(size, padded), np.minimum(width_height(self.max_size), padded)
+            size = low + draws.child(0).integers(high - low + 1, 2)
+        slack = padded - size  # negative for a picture smaller than the crop, which then lies anywhere inside it
+        start = draws.integers(abs(slack) + 1, 2) * np.sign(slack) - self.padding
+        return geometry.window(start, size, self.fill)
+
+    def shape(self, size: Array | None) -> Array | None:
+        return None if self.max_size else width_height(self.size)
+
+
+class CenterCrop(_ToSize, frozen=True, tag="center_crop"):
+    fill: Level = 0
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        size = width_height(self.size)
+        half = (geometry.size - size) / 2
+        start = np.where(half > 0, np.rint(half), np.ceil(half))  # torchvision's rounding
+        return geometry.window(start.astype(np.int64), size, self.fill)
+
+
+class RandomResizedCrop(_ToSize, frozen=True, tag="random_resized_crop"):
+    scale: tuple[Positive, Positive] = (0.08, 1.0)
+    ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
+    interpolation: Interpolation = "linear"
+
+    def __post_init__(self) -> None:
+        check_ranges(scale=self.scale, ratio=self.ratio)
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        sizes = geometry.size
+        start, size, fits = random_rectangles(sizes, self.scale, self.ratio, draws)
+        # Where no try fitted: the largest centred crop of an allowed aspect.
+        central = np.clip(rounded(sizes[:, ::-1] * (self.ratio[1], 1 / self.ratio[0])), 1, sizes)
+        start, size = np.where(fits[:, None], start, (sizes - central) // 2), np.where(fits[:, None], size, central)
+        return geometry.window(start, size).resized(width_height(self.size), self.interpolation)
+
+
+class Letterbox(_ToSize, frozen=True, tag="letterbox"):
+    """Fits the whole picture into `size`, centred."""
+
+    fill: Level = 114
+    interpolation: Interpolation = "linear"
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        size = width_height(self.size)
+        fitted = scaled(geometry.size, (size / geometry.size).min(axis=1))
+        return geometry.resized(fitted, self.interpolation).window(-((size - fitted) // 2), size, self.fill)
+
+
+class ScaleJitter(_ToSize, frozen=True, tag="scale_jitter"):
+    """Large-scale jitter: fits the picture into `size` times a random scale, then crops or pads it to `size`."""
+
+    scale: tuple[Annotated[float, Meta(gt=0, le=16)], Annotated[float, Meta(gt=0, le=16)]] = (0.1, 2.0)
+    fill: Level = 128
+    interpolation: Interpolation = "linear"
+
+    def __post_init__(self) -> None:
+        check_ranges(scale=self.scale)
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        size = width_height(self.size)
+        scale = (size / geometry.size).min(axis=1) * between(self.scale, draws.child(0).uniform(1)[:, 0])
+        fitted = scaled(geometry.size, scale)
+        start = draws.child(1).integers(np.maximum(fitted - size, 0) + 1, 2)
+        return geometry.resized(fitted, self.interpolation).window(start, size, self.fill)
