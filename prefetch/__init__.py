@@ -5,6 +5,8 @@ These names are the public interface, with `prefetch.torch`. Every other module 
 
 from prefetch.batch import Batch
 from prefetch.errors import ConfigError, DaemonError, DataWarning, PrefetchError, SampleError
+from prefetch.results import coco_results
+from prefetch.trainer.checkpoint import check_agreement
 from prefetch.trainer.loader import Loader, connect
 from prefetch.trainer.split import SplitLoader
 from prefetch.version import VERSION
@@ -19,5 +21,7 @@ __all__ = [
     "PrefetchError",
     "SampleError",
     "SplitLoader",
+    "check_agreement",
+    "coco_results",
     "connect",
 ]

@@ -18,7 +18,7 @@ from prefetch.errors import ConfigError
 from prefetch.identity_orders import Identity, Pairs, Triplets
 from prefetch.orders import RepeatFactor, Sequential, Shuffle
 from prefetch.plan import Tail
-from prefetch.schema import convert, suggestion
+from prefetch.schema import choose_stream, convert, suggestion
 from prefetch.settings import CacheSettings, Natural, Output, Runtime, Seed, Settings
 from prefetch.version import VERSION
 from prefetch.workers.sources import AnySource, PythonSource
@@ -99,12 +99,6 @@ class Config(Settings, frozen=True):
         return digest(VERSION, self.reference, streams, [[(path, stamp(path)) for path in paths] for paths in files])
 
 
-def choose_stream(name: str | None, streams: list[str]) -> str:
-    if name and name not in streams:
-        raise ConfigError(f"There is no stream {name!r}. {suggestion(name, streams)}")
-    return name or streams[0]
-
-
 def stamp(path: str | Path | None) -> tuple[int, int] | None:
     """A file's size and time of last change, or None if it is absent."""
     try:
@@ -154,10 +148,14 @@ def load_config(config: "ConfigLike | Config", overrides: Sequence[str] = ()) ->
     for assignment in overrides:
         _override(data, assignment)
     if data.get("format", FORMAT) != FORMAT:
-        raise ConfigError(f"The config has format {data['format']!r}, and this release reads {FORMAT}. Upgrade prefetchd.")
+        raise ConfigError(
+            f"The config has format {data['format']!r}, and this release reads {FORMAT}. Upgrade prefetchd."
+        )
 
     file = convert(data, _File, "", base)
-    streams = {key: convert(_with_folders(value), Stream, f"streams.{key}", base) for key, value in file.streams.items()}
+    streams = {
+        key: convert(_with_folders(value), Stream, f"streams.{key}", base) for key, value in file.streams.items()
+    }
     reference = next(iter(streams)) if file.reference is msgspec.UNSET else file.reference
     if reference is not None and reference not in streams:
         raise ConfigError(f"reference is {reference!r}, which is no stream. {suggestion(reference, streams)}")

@@ -1,8 +1,8 @@
 """Lays a Python value out in flat memory, so that another process gets its large arrays without a copy.
 
-    | header | array | array | ... | spans of the arrays | pickle of the rest |
+    | header | array | array | ... | spans of the arrays | the rest |
 
-Parcels are pickles. They pass only between processes of one user on one machine.
+Between processes of one user on one machine the rest is a pickle. From other machines it is `prefetch.plain`.
 """
 
 import io
@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from prefetch import plain
 from prefetch.arrays import Array
 
 _HEADER = struct.Struct("<QQQ")  # where the spans start, how many there are, and the parcel's size
 _ALIGNMENT = 64
-_LARGE = 1 << 16  # smaller arrays are copied out, so that keeping one holds no slot
 
-HEADER_SIZE = _HEADER.size
+LARGE = 1 << 16  # smaller arrays are copied out, so that keeping one holds no slot
 
 
 class _Pickler(pickle.Pickler):
@@ -37,11 +37,31 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class Writer:
+def _pickled(value: object, stays_in_band: Callable[[pickle.PickleBuffer], bool]) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, protocol=5, buffer_callback=stays_in_band).dump(value)
+    return file.getvalue()
+
+
+class Memory:
+    """Where a shard's large arrays are made. This one is the process's own heap."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """It holds stale bytes."""
+        return np.empty(shape, dtype)
+
+    def clear(self) -> None:
+        """Takes back all that `empty` gave."""
+
+
+class Writer(Memory):
     """Writes one parcel. `reserve(size)` gives the first `size` bytes of its memory, keeping what they hold."""
 
     def __init__(self, reserve: Callable[[int], memoryview]) -> None:
         self._reserve = reserve
+        self.clear()
+
+    def clear(self) -> None:
         self._end = _ALIGNMENT
         self._placed: list[tuple[Array, int]] = []  # the memory that `empty` gave out, and where it starts
 
@@ -52,7 +72,6 @@ class Writer:
         return np.frombuffer(memory, np.uint8)[start:], start
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """An array that already lies in the parcel. It holds stale bytes."""
         memory, start = self._take(math.prod(shape) * np.dtype(dtype).itemsize)
         self._placed.append((memory, start))
         return memory.view(dtype).reshape(shape)
@@ -63,7 +82,7 @@ class Writer:
                 return int(start + data.ctypes.data - memory.ctypes.data)
         return None
 
-    def finish(self, value: object) -> int:
+    def finish(self, value: object, remote: bool = False) -> int:
         """Writes `value` and returns the parcel's size."""
         spans: list[int] = []
 
@@ -71,35 +90,44 @@ class Writer:
             data = np.frombuffer(buffer.raw(), np.uint8)
             start = self._start_of(data)
             if start is None:
-                if len(data) < _LARGE:
+                if len(data) < LARGE:
                     return True
                 memory, start = self._take(len(data))
                 memory[:] = data
             spans.extend((start, start + len(data)))
             return False
 
-        rest = io.BytesIO()
-        _Pickler(rest, protocol=5, buffer_callback=stays_in_band).dump(value)
-        tail = struct.pack(f"<{len(spans)}Q", *spans) + rest.getvalue()
+        rest = (plain.dumps if remote else _pickled)(value, stays_in_band)
+        tail = struct.pack(f"<{len(spans)}Q", *spans) + rest
         memory, start = self._take(len(tail))
         memory.data[:] = tail
         _HEADER.pack_into(self._reserve(self._end), 0, start, len(spans), self._end)
         return self._end
 
 
-def size_of(header: memoryview) -> int:
-    return int(_HEADER.unpack_from(header)[2])
+def dump(value: object, remote: bool = False) -> memoryview:
+    """A parcel on the heap."""
+    memory = np.zeros(0, np.uint8)
+
+    def reserve(size: int) -> memoryview:
+        nonlocal memory
+        if size > len(memory):
+            memory = np.concatenate([memory, np.zeros(size + 4096, np.uint8)])
+        return memory.data[:size]
+
+    return reserve(Writer(reserve).finish(value, remote))
 
 
-def load(memory: Array) -> Any:
+def load(memory: Array, remote: bool = False) -> Any:
     """The value in `memory`, a uint8 array. Its large arrays are views that keep `memory` alive."""
     data = memory.data
     start, count, end = _HEADER.unpack_from(data)
     spans = struct.unpack_from(f"<{count}Q", data, start)
     buffers = [memory[first:last] for first, last in zip(spans[::2], spans[1::2], strict=True)]
-    return pickle.loads(data[start + 8 * count : end], buffers=buffers)
+    rest = data[start + 8 * count : end]
+    return plain.loads(rest, buffers) if remote else pickle.loads(rest, buffers=buffers)
 
 
-def load_from(view: Callable[[int], memoryview]) -> Any:
+def load_whole(view: Callable[[int], memoryview]) -> Any:
     """The value of a parcel whose size is not known. `view(size)` gives its first bytes."""
-    return load(np.frombuffer(view(size_of(view(HEADER_SIZE))), np.uint8))
+    return load(np.frombuffer(view(_HEADER.unpack_from(view(_HEADER.size))[2]), np.uint8))

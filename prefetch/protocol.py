@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from prefetch.errors import ConfigError, DaemonError, PrefetchError, SampleError
-from prefetch.settings import Count, Natural, Runtime
+from prefetch.settings import MAX_WORKERS, Count, Natural, Runtime
 
 MAX_MESSAGE = 192 << 10  # bytes; shards never travel in these messages
 _MAX_TEXT = 16_000
@@ -52,10 +52,12 @@ class Launch(Message, frozen=True):
     """What a new daemon is to do."""
 
     name: str
-    streams: list[str]
     runtime: Runtime
-    config: bytes  # for the workers; the daemon does not look inside
+    config: bytes  # pickled, for this machine's workers; the daemon does not look inside
+    brief: bytes  # the streams as JSON, for workers elsewhere
+    user_modules: list[str]  # for Ray to ship
     stays: bool  # whether it outlives its trainers
+    address: str
     log: str | None
 
 
@@ -63,7 +65,7 @@ class Launch(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """Opens a session. `version` comes first in every release's conversation, so that a mismatch can be named."""
+    """Opens a session. Every release keeps `version`, so that a mismatch can be named."""
 
     version: str
     stream: str = ""
@@ -81,25 +83,20 @@ class Want(Message, frozen=True):
 
 
 class Ask(Message, frozen=True):
-    """More wants, which get the session's next ticket numbers. Tickets below `head` are no longer awaited."""
+    """All that a trainer has to say at a step. Each want gets the session's next ticket number."""
 
-    head: Natural
-    wants: list[Want]
-    waited: float = 0.0  # seconds that the trainer waited for the shard it just took
+    want: Want | None = None
+    released: list[int] = []  # leases that have ended, and tickets that are no longer awaited
+    taken: int | None = None  # the ticket that it has just handed to training
+    waited: float = 0.0  # seconds that it waited for that one
 
 
-class Release(Message, frozen=True):
-    """Ends leases, and cancels tickets that are still awaited."""
-
-    tickets: list[int]
+class Ping(Message, frozen=True):
+    needed: int | None = None  # the ticket that the trainer is blocked on
 
 
 class Leave(Message, frozen=True):
     """The Loader is closed. Its connection stays open while it holds leases."""
-
-
-class Ping(Message, frozen=True):
-    pass
 
 
 class GetStatus(Message, frozen=True):
@@ -107,7 +104,8 @@ class GetStatus(Message, frozen=True):
 
 
 class Scale(Message, frozen=True):
-    workers: Annotated[int, Meta(ge=1, le=1024)]
+    workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
+    ray: bool = False
 
 
 class Stop(Message, frozen=True):
@@ -123,6 +121,7 @@ class Welcome(Message, frozen=True):
     stream: str
     window: int  # how many tickets to keep awaited
     timeout: float
+    shared: bool  # whether other jobs read the same slots
 
 
 class Ready(Message, frozen=True):
@@ -130,6 +129,7 @@ class Ready(Message, frozen=True):
     slot: int
     size: int
     window: int
+    remote: bool = False  # whether it came over the network, and so is no pickle
 
 
 class Refused(Message, frozen=True):
@@ -161,13 +161,15 @@ class Task(Message, frozen=True):
 
 
 class Idle(Message, frozen=True):
-    """A worker's first word. From then on it answers each task, in order, with Done, NoRoom or Failure."""
+    """A worker's first word, which a remote one repeats. Each task is answered, in order, by one of the next two or
+    by a Failure."""
 
 
 class Done(Message, frozen=True):
     """With the `zmq` transport the shard follows as a second frame."""
 
-    size: int
+    size: Natural
+    credits: Annotated[int, Meta(ge=1, le=8)] = 2  # how many tasks the worker would like to hold
     counts: dict[str, float] = {}
     slowest: tuple[float, str] = (0.0, "")  # seconds, and the sample
 
@@ -176,11 +178,34 @@ class NoRoom(Message, frozen=True):
     reason: str
 
 
-Request = Hello | Ask | Release | Leave | Ping | GetStatus | Scale | Stop
+class Apply(Message, frozen=True):
+    """A remote worker asks for the Brief or, with `facts` about its data and libraries, to join."""
+
+    version: str
+    host: Annotated[str, Meta(max_length=255)]
+    pid: int
+    on_ray: bool = False
+    facts: dict[str, str] | None = None
+
+
+class Brief(Message, frozen=True):
+    config: bytes
+
+
+class Accepted(Message, frozen=True):
+    pass
+
+
+class Stranger(Message, frozen=True):
+    """The daemon does not know this connection, or has given up on it. The worker has to apply again."""
+
+
+Request = Hello | Ask | Leave | Ping | GetStatus | Scale | Stop
 Reply = Welcome | Ready | Refused | Pong | Status
-Report = Idle | Done | NoRoom | Failure
+Report = Idle | Done | NoRoom | Failure | Apply
+Instruction = Task | Brief | Accepted | Stranger | Failure
 
 request_decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 reply_decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 report_decoder: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
-task_decoder = msgspec.msgpack.Decoder(Task)
+instruction_decoder: msgspec.msgpack.Decoder[Instruction] = msgspec.msgpack.Decoder(Instruction)

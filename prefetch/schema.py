@@ -24,6 +24,12 @@ def suggestion(word: object, known: Iterable[object]) -> str:
     return (f"Did you mean {nearest[0]}? " if nearest else "") + f"The choices are: {', '.join(choices)}."
 
 
+def choose_stream(name: str | None, streams: list[str]) -> str:
+    if name and name not in streams:
+        raise ConfigError(f"There is no stream {name!r}. {suggestion(name, streams)}")
+    return name or streams[0]
+
+
 def _join(where: str, key: object) -> str:
     return f"{where}.{key}" if where else str(key)
 

@@ -19,14 +19,34 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     """A section of a config. `__post_init__` refuses a bad combination by raising ValueError."""
 
 
+Address = Annotated[str, Meta(pattern=r"^[\w.-]+:\d{1,5}$")]  # host:port
+
+MAX_WORKERS = 1024
+
+
+class Remote(Settings, frozen=True):
+    """Lets workers on other machines join."""
+
+    listen: Address
+    keys: Path  # the folder that `prefetchd keys` made
+    timeout: Positive = 10.0  # seconds that a remote worker may take for a shard
+    max_shard_mb: Count = 1024
+    ray_workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] = 0
+    ray_address: str = "auto"
+
+
 class Runtime(Settings, frozen=True):
     """Speed and patience only: nothing here changes a byte."""
 
-    workers: Annotated[int, Meta(ge=0, le=1024)] | Literal["auto"] = "auto"
+    workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] | Literal["auto"] = "auto"
     depth: Annotated[int, Meta(ge=1, le=256)] = 2
     transport: Literal["shm", "zmq"] = "shm"
+    share: Annotated[int, Meta(ge=1, le=256)] = 1
+    share_wait: Positive = 30.0  # seconds that one job may hold up the others
     timeout: Positive = 120.0  # seconds that one sample may take
     max_leak_mb: Count = 2048  # growth of a worker's private memory at which it is recycled
+    metrics: Annotated[int, Meta(ge=1, le=65535)] | Address | None = None  # Prometheus: a loopback port, or host:port
+    remote: Remote | None = None
 
 
 class Normalize(Settings, frozen=True):

@@ -1,12 +1,14 @@
 """What workers make, and what they tell trainers about a stream. Both travel through shared memory."""
 
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefetch.batch import Batch
 from prefetch.masks import PackedMasks
 from prefetch.orders import Batching, Order
 from prefetch.plan import Schedule, Tail
+from prefetch.settings import Output
 
 
 @dataclass
@@ -16,13 +18,20 @@ class Shard:
     masks: list[PackedMasks] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # to be shown as warnings
     bad_samples: dict[str, str] = field(default_factory=dict)  # what was substituted, and why
-    counts: dict[str, float] = field(default_factory=dict)
 
     def unpack(self) -> Any:
         if isinstance(self.value, Batch):
             for target, masks in zip(self.value.targets, self.masks, strict=False):
                 target["masks"] = masks.unpack()
         return self.value
+
+
+class Inspection(NamedTuple):
+    """What `prefetchd check` finds in some samples."""
+
+    labels: Counter[int]
+    errors: dict[str, str]  # by file
+    dropped_boxes: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -37,9 +46,21 @@ class StreamInfo:
     classes: list[Any]  # by label
     category_ids: list[Any]  # the dataset's own id for each label
     image_shape: tuple[int, int, int] | None
+    output: Output
+    normalization: tuple[list[float], list[float]]  # each output channel's mean and deviation, in units of 0 to 1
     settings: dict[str, Any]  # all that decides the bytes, by dotted key, without paths
     data_hash: str
     notes: list[str]
 
+    def identity(self) -> dict[str, Any]:
+        """Equal for two streams that give the same batches."""
+        return self.settings | {"data.samples": self.samples, "data.hash": self.data_hash}
+
     def schedule(self, world_size: int) -> Schedule:
         return Schedule.checked(self.name, self.order, self.length, Batching(self.batch_size, world_size), self.tail)
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    streams: dict[str, StreamInfo]
+    facts: dict[str, str]  # what a remote worker has to match

@@ -13,8 +13,12 @@ import ctypes
 import errno
 import mmap
 import os
+import weakref
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
+from prefetch import parcel
 from prefetch.machine import available_memory
 
 CONFIG_SLOT, INDEX_SLOT, STREAMS_SLOT, BEACON_SLOT, FIRST_SHARD_SLOT = range(5)
@@ -41,6 +45,7 @@ class Arena:
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self._file = open(fd, "r+b", buffering=0)  # noqa: SIM115 (closed by `close`)
+        weakref.finalize(self, self._file.close)
         self._mappings: dict[int, mmap.mmap] = {}
         self._populated: dict[int, int] = {}
 
@@ -66,6 +71,10 @@ class Arena:
             self._populated[slot] = 0
         return memoryview(mapping)[:size]
 
+    def private_view(self, slot: int, size: int) -> memoryview:
+        """What is written to it stays in this process. It is mapped afresh, since written pages would go stale."""
+        return memoryview(mmap.mmap(self.fileno(), size, flags=mmap.MAP_PRIVATE, offset=slot * _STRIDE))
+
     def reserve(self, slot: int, size: int, reserved: int = 0, spare: int = 0) -> memoryview:
         """A view to write to, of a slot that has `reserved` bytes so far.
 
@@ -81,6 +90,18 @@ class Arena:
                 self._mappings[slot].madvise(_MADV_POPULATE_WRITE, start, size - start)
             self._populated[slot] = size
         return view
+
+    def writer(self, slot: int, reserved: int = 0, spare: int = 0) -> parcel.Writer:
+        def reserve(size: int) -> memoryview:
+            nonlocal reserved
+            view = self.reserve(slot, size, reserved, spare)
+            reserved = max(reserved, size)
+            return view
+
+        return parcel.Writer(reserve)
+
+    def read(self, slot: int) -> Any:
+        return parcel.load_whole(partial(self.view, slot))
 
     def _grow(self, slot: int, size: int, reserved: int, spare: int) -> None:
         # A cgroup kills where it could refuse, so look first. The lock keeps two writers from counting the same bytes.

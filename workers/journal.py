@@ -14,12 +14,13 @@ class Journal:
     def begin(self) -> None:
         """Starts the record of a new shard."""
         self.sample = ""
+        self.index: int | None = None  # the sample's place in the source
         self.notes: list[str] = []
         self.counts: defaultdict[str, float] = defaultdict(int)
         self.seconds_by_sample: defaultdict[str, float] = defaultdict(float)
         self._stage = ""
 
-    def at(self, stage: str, sample: str | None = None) -> None:
+    def at(self, stage: str, sample: str | None = None, index: int | None = None) -> None:
         """From now on, time goes to `stage` and errors are put down to `sample` (by default the current one)."""
         now = time.perf_counter()
         if self._stage:
@@ -27,7 +28,7 @@ class Journal:
             self.seconds_by_sample[self.sample] += now - self._since
         self._stage, self._since = stage, now
         if sample is not None:
-            self.sample = sample
+            self.sample, self.index = sample, index
             self._show(sample)
 
     def note(self, text: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from prefetch.arrays import Array
 from prefetch.geometry import Affine, twice
-from prefetch.masks import PackedMasks
+from prefetch.masks import PackedMasks, Patch
 from prefetch.workers.outlines import Bitmap, Outline, read_row
 from prefetch.workers.table import ObjectTable
 
@@ -58,21 +58,26 @@ class Objects:
                 keypoints = np.take_along_axis(keypoints, mirrored_keypoints[columns["labels"]][..., None], axis=1)
             points = affine.points(keypoints[..., :2])
             seen = (keypoints[..., 2] > 0) & ((points >= window[:2]) & (points <= window[2:])).all(axis=-1)
-            columns["keypoints"] = np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0).astype(np.float32)
+            columns["keypoints"] = np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0).astype(
+                np.float32
+            )
         if self.outlines is None:
             return Objects(columns)
         return Objects(columns, [Bitmap(self.outlines[i].draw(affine, window)) for i in kept])
 
+    def patches(self) -> list[Patch] | None:
+        """Only for objects that were `moved` onto a canvas."""
+        return None if self.outlines is None else [one.patch for one in self.outlines if isinstance(one, Bitmap)]
+
     def masks(self, size: Array) -> PackedMasks | None:
-        """Only for objects that were `moved` onto a canvas of this (width, height)."""
-        if self.outlines is None:
-            return None
-        patches = [outline.patch for outline in self.outlines if isinstance(outline, Bitmap)]
-        return PackedMasks.of(patches, int(size[1]), int(size[0]))
+        patches = self.patches()
+        return None if patches is None else PackedMasks.of(patches, int(size[1]), int(size[0]))
 
     def for_user(self, size: Array) -> dict[str, Array]:
         masks = self.masks(size)
-        return {name: column.copy() for name, column in self.columns.items()} | ({"masks": masks.unpack()} if masks else {})
+        return {name: column.copy() for name, column in self.columns.items()} | (
+            {"masks": masks.unpack()} if masks else {}
+        )
 
     def from_user(self, target: Mapping[str, Any], size: Array) -> "Objects":
         """What a user's function made of `for_user`, for a picture that now has this (width, height)."""

@@ -1,7 +1,7 @@
 """An object's shape, stored as one row of float32 and drawn only where it finally lands.
 
-    polygons:  0, x, y, x, y, ..., nan, nan, x, y, ...      (a pair of NaN between polygons)
-    runs:      1, then int32 bits: height, width, and COCO's column-major run lengths, starting with background
+polygons:  0, x, y, x, y, ..., nan, nan, x, y, ...      (a pair of NaN between polygons)
+runs:      1, then int32 bits: height, width, and COCO's column-major run lengths, starting with background
 """
 
 from collections.abc import Sequence
@@ -50,7 +50,9 @@ def _expand_runs(text: str) -> list[int]:
 def _pixel_range(corners: Array, window: Array) -> tuple[Array, Array]:
     """The (x, y) start and stop of the pixels in `window` whose centres may lie among `corners`."""
     start = np.maximum(np.floor(corners.min(axis=0)), window[:2])
-    return start.astype(np.int64), np.maximum(np.minimum(np.ceil(corners.max(axis=0)), window[2:]), start).astype(np.int64)
+    return start.astype(np.int64), np.maximum(np.minimum(np.ceil(corners.max(axis=0)), window[2:]), start).astype(
+        np.int64
+    )
 
 
 @dataclass(frozen=True)

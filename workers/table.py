@@ -72,6 +72,9 @@ class Table:
     pixels: Array | None = None  # (count, H, W, C), for formats that cannot be read in place
     members: Array | None = None  # the samples that the stream uses, if not all
 
+    def used(self) -> Array:
+        return np.arange(self.count) if self.members is None else self.members
+
     def names_of(self, indices: Array) -> list[str]:
         return list(map(str, indices.tolist())) if self.names is None else texts(self.names[indices])
 

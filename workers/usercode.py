@@ -39,6 +39,12 @@ class UserCode:
             origin, search = spec.origin, list(getattr(locations, "_path", locations))
         return Path(origin).absolute() if origin else None
 
+    def root(self) -> Path | None:
+        """The top-level module or package, if it lies in `folder` and so is not installed."""
+        top = self.target.partition(":")[0].partition(".")[0]
+        places = [self.folder / top, self.folder / f"{top}.py"] if self.folder else []
+        return next((place for place in places if place.exists()), None)
+
     def load(self) -> Any:
         module, _, name = self.target.partition(":")
         if self.folder and str(self.folder) not in sys.path:

@@ -64,7 +64,9 @@ def read_header(file: BinaryIO, upright: bool) -> Header:
     else:
         turn = orientation if upright else 1
     # A turned picture is not reduced, since its last, partial row would move to the front.
-    return Header((height, width) if turn >= 5 else (width, height), turn, image.format in ("JPEG", "MPO") and turn == 1)
+    return Header(
+        (height, width) if turn >= 5 else (width, height), turn, image.format in ("JPEG", "MPO") and turn == 1
+    )
 
 
 def eight_bits(pixels: Array, journal: Journal) -> Array:

@@ -79,7 +79,9 @@ class Renderer:
             stack = _stacked([self._decode(draft, row, 1) for row in range(len(draft))])
         if (geometry.crop_size != stack.shape[2:0:-1]).any() or (geometry.extent != geometry.crop_size).any():
             places = placements(geometry)
-            stack = np.array([resized(one, 1, place, self._scratch).copy() for one, place in zip(stack, places, strict=True)])
+            stack = np.array(
+                [resized(one, 1, place, self._scratch).copy() for one, place in zip(stack, places, strict=True)]
+            )
         for colours in draft.colours:
             stack = recoloured(stack, colours.values, colours.hsv)
 
@@ -118,7 +120,9 @@ def _is_stackable(draft: Draft) -> bool:
     sizes = np.hstack([sizes_of(draft.pictures), geometry.extent, geometry.size])
     uncut = np.clip(np.hstack([geometry.offset, geometry.offset + geometry.extent]), 0, twice(geometry.size))
     return bool(
-        (sizes == sizes[0]).all() and sizes[0].reshape(3, 2).prod(axis=1).max() <= _SMALL and (uncut == geometry.visible).all()
+        (sizes == sizes[0]).all()
+        and sizes[0].reshape(3, 2).prod(axis=1).max() <= _SMALL
+        and (uncut == geometry.visible).all()
     )
 
 
@@ -129,7 +133,10 @@ def _windows(planes: Array, geometry: Geometry, scratch: Scratch) -> Array:
     # Where each canvas starts in the picture before its flip.
     starts = np.where(geometry.flip, geometry.offset + geometry.extent - size, -geometry.offset)
     starts = np.clip(starts, -size, (width, height))
-    (left, top), (right, bottom) = np.maximum(-starts.min(axis=0), 0), np.maximum(starts.max(axis=0) + size, (width, height))
+    (left, top), (right, bottom) = (
+        np.maximum(-starts.min(axis=0), 0),
+        np.maximum(starts.max(axis=0) + size, (width, height)),
+    )
     framed = scratch.get("framed", (count, top + bottom, left + right))
     framed[...] = geometry.fill[:, None, None]
     framed[:, top : top + height, left : left + width] = planes

@@ -91,7 +91,9 @@ class KeyedArrays(Labelled, frozen=True):
         """Each picture's (width, height), after checking that `pictures` can read them."""
         shape = images.shape
         if len(shape) not in (3, 4):
-            raise ConfigError(f"{self.path}: {self.images} has the shape {shape}, which is no stack of images. Set images.")
+            raise ConfigError(
+                f"{self.path}: {self.images} has the shape {shape}, which is no stack of images. Set images."
+            )
         if not self.value_range and (images.dtype.kind != "u" or images.dtype.itemsize > 2):
             raise ConfigError(
                 f"{self.path}: {self.images} is {images.dtype}. Set value_range to its black and white, such as "

@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from prefetch.arrays import Array
 from prefetch.errors import ConfigError
@@ -42,6 +44,14 @@ class Source(Settings, frozen=True, tag_field="type", kw_only=True):
         """None where each sample is the file `table.path(index)`."""
         pixels = table.pixels
         return None if pixels is None else lambda indices: pixels.take(indices, axis=0)
+
+    def origin(self) -> str:
+        """What messages call the source."""
+        return str(getattr(self, "path", None) or self.files()[0])
+
+    def keys(self, indices: list[Any]) -> Array:
+        """The samples that a task names itself, in place of the plan."""
+        return np.array(indices, np.int64)
 
     def files(self) -> list[Path]:
         """The files that the table is made from. They must not change while it is in use."""
@@ -93,7 +103,9 @@ def images_under(folder: Path) -> list[str]:
         here = os.path.realpath(parent) + "/"
         # A link to a folder above would be walked for ever.
         subfolders[:] = [
-            name for name in subfolders if not is_stray(name) and not here.startswith(os.path.realpath(f"{parent}/{name}") + "/")
+            name
+            for name in subfolders
+            if not is_stray(name) and not here.startswith(os.path.realpath(f"{parent}/{name}") + "/")
         ]
         prefix = "" if parent == str(folder) else os.path.relpath(parent, folder) + "/"
         names += [prefix + name for name in files if is_image(name)]

@@ -97,7 +97,9 @@ class CocoSource(Detection, frozen=True, tag="coco"):
         categories = file.categories or [_Category(number) for number in {a.category_id for a in annotations}]
         categories.sort(key=lambda category: (isinstance(category.id, str), category.id))
         images = self._places("image", [image.id for image in file.images], [a.image_id for a in annotations])
-        labels = self._places("category", [category.id for category in categories], [a.category_id for a in annotations])
+        labels = self._places(
+            "category", [category.id for category in categories], [a.category_id for a in annotations]
+        )
 
         columns: dict[str, Any] = {
             "boxes": self._each(annotations, _Annotation.box),
@@ -140,7 +142,9 @@ class CocoSource(Detection, frozen=True, tag="coco"):
         try:
             return [places[key] if key in places else by_text[str(key)] for key in used]
         except KeyError as error:
-            raise ConfigError(f"{self.annotations} has an annotation of {kind} {error}, which it does not list.") from None
+            raise ConfigError(
+                f"{self.annotations} has an annotation of {kind} {error}, which it does not list."
+            ) from None
 
     def _each(self, annotations: list[_Annotation], read: Any) -> list[Any]:
         results: list[Any] = []

@@ -65,9 +65,13 @@ class ListSource(Labelled, frozen=True, tag="list"):
                     "Label all or none, and remove any header line."
                 )
             if any(numbers) and not all(numbers) and not any(map(str.isalpha, "".join(labels))):
-                line, label = next((line[0], label) for line, label, n in zip(lines, labels, numbers, strict=True) if not n)
+                line, label = next(
+                    (line[0], label) for line, label, n in zip(lines, labels, numbers, strict=True) if not n
+                )
                 raise ConfigError(f"{self.path}, line {line}: the label {label!r} is not one whole number.")
-            columns = {"labels": np.array([int(n[1]) for n in numbers if n], np.int64)} if all(numbers) else _named(labels)
+            columns = (
+                {"labels": np.array([int(n[1]) for n in numbers if n], np.int64)} if all(numbers) else _named(labels)
+            )
         names = text_column(name for name, _ in entries)
         return Table(len(entries), root=self.root or self.path.parent, names=names, **columns)
 

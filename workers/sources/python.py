@@ -36,6 +36,9 @@ class PythonSource(Source, frozen=True, tag="python"):
     def user_code(self) -> list[UserCode]:
         return [UserCode(target, self.path) for target in (self.factory, self.collate) if target]
 
+    def origin(self) -> str:
+        return self.factory
+
     def dataset(self) -> Dataset:
         factory, *collate = (code.load() for code in self.user_code())
         seed_globals(0)  # a factory that shuffles or splits at random must do the same in every worker

@@ -36,7 +36,10 @@ class VocSource(Detection, frozen=True, tag="voc"):
         if self.split:
             # The lists for one class add a column of 1, 0 or -1.
             lines = (line for _, line in read_lines(self.files()[0]))
-            return [line.rsplit(maxsplit=1)[0] if line.split()[1:][-1:] in (["1"], ["0"], ["-1"]) else line for line in lines]
+            return [
+                line.rsplit(maxsplit=1)[0] if line.split()[1:][-1:] in (["1"], ["0"], ["-1"]) else line
+                for line in lines
+            ]
         files = require_folder(self._folder("Annotations")).glob("*.xml")
         return sorted(file.stem for file in files if not is_stray(file.name))
 

@@ -62,7 +62,7 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
         for entry in map(clean_path, map(str, entries if isinstance(entries, list) else [entries])):
             # Roboflow writes ../train/images for ./train/images, and `path` often names another machine's folder.
             places = [Path(os.path.abspath(p)) for p in (base / entry, home / entry, home / entry.removeprefix("../"))]
-            place = next((place for place in places[::-1 if entry.startswith("../") else 1] if place.exists()), None)
+            place = next((place for place in places[:: -1 if entry.startswith("../") else 1] if place.exists()), None)
             if place is None:
                 raise ConfigError(f"{self._file} puts {self.split} at {entry}, but there is no {places[0]}.")
             if place.is_dir():
@@ -107,7 +107,9 @@ def _read(file: Path, classes: int, has_keypoints: bool) -> list[tuple[int, list
         try:
             label, *values = map(float, line.split())
         except ValueError:
-            raise ConfigError(f"{file}, line {number}: {line[:80]!r} is not numbers with spaces between them.") from None
+            raise ConfigError(
+                f"{file}, line {number}: {line[:80]!r} is not numbers with spaces between them."
+            ) from None
         values = values[:4] if has_keypoints else values
         if not (label.is_integer() and 0 <= label < classes):
             raise ConfigError(f"{file}, line {number}: the class is {label:g}, and data.yaml names 0 to {classes - 1}.")

@@ -91,7 +91,9 @@ def check_chain(transforms: Sequence[Transform]) -> None:
         raise ValueError("there can be only one materialize")
     for place, transform in enumerate(rest):
         if transform.epochs[1] is not None and transform.epochs[1] <= transform.epochs[0]:
-            raise ValueError(f"epochs is {list(transform.epochs)}, which holds no epoch. The second is the first without")
+            raise ValueError(
+                f"epochs is {list(transform.epochs)}, which holds no epoch. The second is the first without"
+            )
         if isinstance(transform, Mosaic) and place:
             raise ValueError("mosaic must come first, or right after materialize")
         reshapes = isinstance(transform, Geometric | OneOf) or transform.moves_pixels

@@ -63,4 +63,6 @@ class Mosaic(Transform, frozen=True, tag="mosaic"):
                 tiles = context.fetch(indices[rows])
                 placed = self._placed(tiles.geometry, corner[rows], zoom[rows], centre[rows], meeting[rows])
                 layers.append((rows, replace(tiles, geometry=placed)))
-        return context.compose(replace(draft, geometry=self._placed(draft.geometry, own, zoom, centre, meeting)), layers)
+        return context.compose(
+            replace(draft, geometry=self._placed(draft.geometry, own, zoom, centre, meeting)), layers
+        )

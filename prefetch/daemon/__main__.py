@@ -1,0 +1,45 @@
+"""Started by `prefetch.rendezvous`, with the descriptors of the listening socket and of the shared memory."""
+
+import logging
+import os
+import resource
+import socket
+import sys
+from pathlib import Path
+
+from prefetch.daemon.server import Daemon
+from prefetch.errors import PrefetchError
+from prefetch.rendezvous import read_launch
+from prefetch.slots import Arena
+from prefetch.terminal import printable
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def main() -> int:
+    listener, arena = socket.socket(fileno=int(sys.argv[1])), Arena(int(sys.argv[2]))
+    listener.set_inheritable(False)
+    launch = read_launch(arena)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each mapped slot takes a descriptor
+
+    logging.info("Starting %s, as process %d.", launch.name, os.getpid())
+    try:
+        Daemon(listener, arena, launch).run()
+    except PrefetchError as error:
+        logging.error("Error: %s", error)
+        return 1
+    logging.info("Stopped.")
+    if launch.log and not launch.stays:
+        Path(launch.log).unlink(missing_ok=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,328 @@
+"""The collector: a state machine without I/O or a clock. Events go in and commands come out.
+
+Trainers say which shards they want, a few ahead, and the collector decides who makes each, when, and into which slot.
+It knows nothing of epochs or data. `check` states its invariants.
+"""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prefetch.daemon import events
+from prefetch.daemon.events import Assign, Command, Dismiss, Event, Free, SessionId, Tell, WorkerId
+from prefetch.daemon.ledger import Crew, Lane, Session, Slot, Stage, Work, Worker
+from prefetch.protocol import Failure, Ready, Refused, Task
+from prefetch.settings import Runtime
+from prefetch.slots import FIRST_SHARD_SLOT
+
+_STRIKES_A_SAMPLE = 3
+_STRIKES_A_SHARD = 10
+
+
+class Collector:
+    def __init__(self, runtime: Runtime) -> None:
+        self.sessions: dict[SessionId, Session] = {}
+        self.reserved = 0  # bytes, in all slots
+        self._runtime = runtime
+        self._crew = Crew()
+        self._lanes: dict[tuple[str, int, int], Lane] = {}
+        self._gathering: dict[Work, float] = {}  # with the time of the first ask, oldest first
+        self._queues: dict[bool, list[tuple[int, int, Work]]] = {True: [], False: []}  # heaps, by `local_only`
+        self._serial = itertools.count()
+        self._turn = 0
+        self._slot_count = 0
+        self._unused_numbers: list[int] = []
+        self._commands: list[Command] = []
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            events.Attached: self._attached,
+            events.Asked: self._asked,
+            events.Needed: self._needed,
+            events.Released: self._released,
+            events.Detached: self._detached,
+            events.Joined: self._joined,
+            events.Finished: self._finished,
+            events.Failed: self._failed,
+            events.Cramped: self._cramped,
+            events.Retiring: self._retiring,
+            events.Lost: self._lost,
+            events.Tick: self._tick,
+        }
+
+    def handle(self, event: Event) -> list[Command]:
+        self._handlers[type(event)](event)
+        self._dispatch()
+        commands, self._commands = self._commands, []
+        return commands
+
+    def window(self, session: Session) -> int:
+        """How many shards a trainer should keep asked for: `depth` ready ones, and its share of those in the making."""
+        in_the_making = self._crew.credits - len(self._crew.workers)
+        return self._runtime.depth + max(-(-in_the_making // min(session.lane.world_size, len(self._lanes))), 1)
+
+    def knows(self, worker: WorkerId) -> bool:
+        return worker in self._crew.workers
+
+    def current_task(self, worker: WorkerId) -> Task | None:
+        tasks = self._crew.workers[worker].tasks if self.knows(worker) else None
+        return self._task(tasks[0]) if tasks else None
+
+    # Trainers
+
+    def _attached(self, event: events.Attached) -> None:
+        key = event.stream, event.rank, event.world_size
+        lane = self._lanes.setdefault(key, Lane(*key))
+        session = self.sessions[event.session] = Session(event.session, lane, self._runtime.share)
+        lane.sessions.add(session)
+
+    def _asked(self, event: events.Asked) -> None:
+        session, want = self.sessions[event.session], event.want
+        # Sessions take turns, so one that asks far ahead does not starve another.
+        session.turn = max(session.turn + 1, self._turn)
+        shareable = self._runtime.share > 1 and want.indices is None
+        work = session.lane.shareable.get(want) if shareable else None
+        if work is None:
+            work = Work(session.lane, want, session.turn)
+            self._gathering[work] = event.now
+            if shareable:
+                session.lane.shareable[want] = work
+        ticket, session.next_ticket = session.next_ticket, session.next_ticket + 1
+        session.tickets[ticket] = work
+        work.holders[session, ticket] = None
+        for holder in (jobs := _jobs(work)):
+            holder.party = max(holder.party, len(jobs))
+        if work.stage is Stage.READY:
+            self._announce(work, session, ticket)
+        elif work.stage is Stage.GATHERING and (not shareable or _is_gathered(work)):
+            self._admit(work)
+
+    def _needed(self, event: events.Needed) -> None:
+        if work := self.sessions[event.session].tickets.get(event.ticket):
+            work.needed = True
+            if work.stage is Stage.PARKED:
+                self._queue(work)
+
+    def _released(self, event: events.Released) -> None:
+        session = self.sessions[event.session]
+        for ticket in event.tickets:
+            if work := session.tickets.pop(ticket, None):
+                del work.holders[session, ticket]
+                if not work.holders and work.stage is not Stage.RUNNING:
+                    self._end(work)
+
+    def _detached(self, event: events.Detached) -> None:
+        session = self.sessions[event.session]
+        lane = session.lane
+        self._released(events.Released(session.id, list(session.tickets)))
+        del self.sessions[session.id]
+        lane.sessions.remove(session)
+        self._free_idle(lane)
+        if not lane.sessions:
+            del self._lanes[lane.stream, lane.rank, lane.world_size]
+        for other in lane.sessions:
+            other.party = min(other.party, len(lane.sessions))
+        for work in [work for work in self._gathering if _is_gathered(work)]:
+            self._admit(work)
+
+    def _tick(self, event: events.Tick) -> None:
+        for work, since in list(self._gathering.items()):
+            if event.now - since >= self._runtime.share_wait:
+                for session in (jobs := _jobs(work)):
+                    session.party = min(session.party, len(jobs))
+            if _is_gathered(work):
+                self._admit(work)
+
+    # Workers
+
+    def _joined(self, event: events.Joined) -> None:
+        self._crew.add(Worker(event.worker, event.remote))
+
+    def _answered(self, worker_id: WorkerId, credits: int | None = None) -> tuple[Work, Worker]:
+        worker = self._crew.take(worker_id)
+        work = worker.tasks.popleft()
+        worker.credits = worker.credits and (credits or worker.credits)
+        self._keep_or_dismiss(worker)
+        return work, worker
+
+    def _keep_or_dismiss(self, worker: Worker) -> None:
+        if worker.credits or worker.tasks:
+            self._crew.add(worker)
+        else:
+            self._commands.append(Dismiss(worker.id))
+
+    def _finished(self, event: events.Finished) -> None:
+        work, worker = self._answered(event.worker, event.credits)
+        assert work.slot
+        growth = max(event.size - work.slot.reserved, 0)
+        work.slot.reserved += growth
+        self.reserved += growth
+        work.stage, work.size, work.made_remotely = Stage.READY, event.size, worker.remote
+        for session, ticket in work.holders:
+            self._announce(work, session, ticket)
+        if not work.holders:
+            self._end(work)
+
+    def _failed(self, event: events.Failed) -> None:
+        work, worker = self._answered(event.worker)
+        if worker.remote:  # the fault may be that machine's
+            self._retry(work, local_only=True)
+        else:
+            self._refuse(work, event.failure)
+
+    def _cramped(self, event: events.Cramped) -> None:
+        work, _ = self._answered(event.worker)
+        if work.last_resort and not any(lane.idle for lane in self._lanes.values()):
+            remedy = f"Lower streams.{work.lane.stream}.batch_size or runtime.workers, or use output.dtype: uint8."
+            self._refuse(work, Failure("daemon", f"A shard does not fit: {event.reason}. {remedy}"))
+            return
+        assert work.slot
+        self._free(work.slot)
+        work.slot = None
+        if work.last_resort:
+            for lane in self._lanes.values():
+                self._free_idle(lane)
+        if work.needed or not work.holders:
+            self._retry(work)
+        else:
+            self._park(work)
+
+    def _retiring(self, event: events.Retiring) -> None:
+        worker = self._crew.take(event.worker)
+        worker.credits = 0
+        self._keep_or_dismiss(worker)
+
+    def _lost(self, event: events.Lost) -> None:
+        worker = self._crew.take(event.worker)
+        if worker.tasks and not worker.remote:
+            work = worker.tasks[0]
+            work.strikes.append(event.sample)
+            on_sample = work.strikes.count(event.sample) if event.sample else 0
+            if on_sample >= _STRIKES_A_SAMPLE or len(work.strikes) >= _STRIKES_A_SHARD:
+                what = event.sample or f"Step {work.want.step} of epoch {work.want.epoch}"
+                message = f"{what} has cost {len(work.strikes)} workers in a row. The last one {event.cause}."
+                self._refuse(worker.tasks.popleft(), Failure("sample", message))
+        for work in worker.tasks:
+            self._retry(work, local_only=worker.remote)
+
+    # The life of a work
+
+    def _admit(self, work: Work) -> None:
+        del self._gathering[work]
+        if work.lane.parked and not work.needed:
+            self._park(work)
+        else:
+            self._queue(work)
+
+    def _park(self, work: Work) -> None:
+        work.stage = Stage.PARKED
+        work.lane.parked[work] = None
+
+    def _queue(self, work: Work) -> None:
+        work.lane.parked.pop(work, None)
+        work.stage = Stage.QUEUED
+        heapq.heappush(self._queues[work.local_only], (work.turn, next(self._serial), work))
+
+    def _retry(self, work: Work, local_only: bool = False) -> None:
+        work.local_only |= local_only
+        if work.holders:
+            self._queue(work)
+        else:
+            self._end(work)
+
+    def _dispatch(self) -> None:
+        for local_only, queue in self._queues.items():
+            while queue and (worker := self._crew.least_loaded(local_only)):
+                turn, _, work = heapq.heappop(queue)
+                if work.stage is Stage.QUEUED:
+                    self._turn = max(self._turn, turn)
+                    work.stage, work.last_resort = Stage.RUNNING, work.needed
+                    work.slot = work.slot or (work.lane.idle.pop() if work.lane.idle else self._new_slot())
+                    self._crew.take(worker.id).tasks.append(work)
+                    self._crew.add(worker)
+                    self._commands.append(Assign(worker.id, self._task(work)))
+
+    def _task(self, work: Work) -> Task:
+        assert work.slot
+        # Prefetching leaves room for each trainer to hold one batch while the next is made.
+        spare = 0 if work.last_resort else 2 * len(self.sessions)
+        lane = work.lane
+        return Task(lane.stream, work.want, lane.rank, lane.world_size, work.slot.number, work.slot.reserved, spare)
+
+    def _announce(self, work: Work, session: Session, ticket: int) -> None:
+        assert work.slot
+        ready = Ready(ticket, work.slot.number, work.size, self.window(session), work.made_remotely)
+        self._commands.append(Tell(session.id, ready))
+
+    def _refuse(self, work: Work, failure: Failure) -> None:
+        for session, ticket in work.holders:
+            del session.tickets[ticket]
+            self._commands.append(Tell(session.id, Refused(failure, ticket)))
+        work.holders.clear()
+        self._end(work)
+
+    def _end(self, work: Work) -> None:
+        lane, slot = work.lane, work.slot
+        work.stage, work.slot = Stage.OVER, None
+        self._gathering.pop(work, None)
+        lane.parked.pop(work, None)
+        if work.want.indices is None:
+            lane.shareable.pop(work.want, None)
+        if slot and not lane.sessions:
+            self._free(slot)
+        elif slot:
+            lane.idle.append(slot)
+            if lane.parked:
+                self._queue(min(lane.parked, key=lambda parked: parked.turn))
+
+    # Slots
+
+    def _new_slot(self) -> Slot:
+        if self._unused_numbers:
+            return Slot(heapq.heappop(self._unused_numbers))
+        self._slot_count += 1
+        return Slot(FIRST_SHARD_SLOT + self._slot_count - 1)
+
+    def _free(self, slot: Slot) -> None:
+        self.reserved -= slot.reserved
+        heapq.heappush(self._unused_numbers, slot.number)
+        self._commands.append(Free(slot.number))
+
+    def _free_idle(self, lane: Lane) -> None:
+        while lane.idle:
+            self._free(lane.idle.pop())
+
+    def _works(self) -> Iterator[Work]:
+        for session in self.sessions.values():
+            yield from session.tickets.values()
+        for worker in self._crew.workers.values():
+            yield from worker.tasks
+
+    def check(self) -> None:
+        works = set(self._works())
+        slots = [work.slot for work in works if work.slot] + [s for lane in self._lanes.values() for s in lane.idle]
+        numbers = sorted([slot.number for slot in slots] + self._unused_numbers)
+        assert numbers == [FIRST_SHARD_SLOT + n for n in range(self._slot_count)], "each slot has one owner"
+        assert self.reserved == sum(slot.reserved for slot in slots), "the memory is accounted for"
+        running = Counter(work for worker in self._crew.workers.values() for work in worker.tasks)
+        queued = {work for queue in self._queues.values() for _, _, work in queue}
+        for work in works:
+            assert work.stage is not Stage.OVER, "nobody waits for what will never come"
+            assert running[work] == (work.stage is Stage.RUNNING), "a slot has one writer, and none once it is ready"
+            assert all(session.tickets.get(ticket) is work for session, ticket in work.holders)
+            assert (work in self._gathering) == (work.stage is Stage.GATHERING)
+            assert (work in work.lane.parked) == (work.stage is Stage.PARKED)
+            assert not (work.needed and work.stage is Stage.PARKED), (
+                "what a trainer is blocked on never waits for memory"
+            )
+            if work.stage is Stage.QUEUED:
+                assert work in queued and not self._crew.least_loaded(work.local_only), "no worker idles beside work"
+
+
+def _jobs(work: Work) -> set[Session]:
+    return {session for session, _ in work.holders}
+
+
+def _is_gathered(work: Work) -> bool:
+    jobs = _jobs(work)
+    return any(session.party <= len(jobs) for session in jobs)

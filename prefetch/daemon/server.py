@@ -1,0 +1,335 @@
+"""The daemon's one loop: it turns messages and deaths into the collector's events, and carries out its commands."""
+
+import logging
+import os
+import secrets
+import select
+import signal
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from prefetch import protocol, rendezvous
+from prefetch.clock import WakingClock
+from prefetch.daemon import events
+from prefetch.daemon.clients import BadMessageError, Client
+from prefetch.daemon.collector import Collector
+from prefetch.daemon.events import WorkerId
+from prefetch.daemon.gateway import Gateway
+from prefetch.daemon.metrics import Exporter
+from prefetch.daemon.monitor import Monitor
+from prefetch.daemon.pool import INDEXER_SEAT, Child, Pool
+from prefetch.daemon.port import Port
+from prefetch.errors import ConfigError, DaemonError, PrefetchError
+from prefetch.machine import usable_cores
+from prefetch.meter import Meter
+from prefetch.protocol import Failure, Launch, Refused
+from prefetch.schema import choose_stream
+from prefetch.shard import Catalogue
+from prefetch.slots import STREAMS_SLOT, Arena, NoRoomError
+from prefetch.version import VERSION
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.25  # seconds
+_LINGER = 2.0  # how long a daemon that a Loader started waits for another trainer
+_INDEX_TRIES = 3
+_BURST = 64  # reports handled before trainers get a turn
+
+
+class Daemon:
+    def __init__(self, listener: socket.socket, arena: Arena, launch: Launch) -> None:
+        self._listener, self._arena, self._launch, self._runtime = listener, arena, launch, launch.runtime
+        self._clock = WakingClock()
+        self._now = self._next_tick = self._wanted_at = 0.0
+        self._stopping = False
+        self._poller = select.epoll()
+        self._clients: dict[int, Client] = {}
+        self._collector = Collector(self._runtime)
+        self._endpoint = f"ipc://{Path(launch.address).with_suffix('')}.{secrets.token_hex(3)}.zmq"
+        workers = usable_cores() if self._runtime.workers == "auto" else self._runtime.workers
+        self._pool = Pool(arena, self._endpoint, self._runtime, workers)
+        self._monitor = Monitor(launch, self._collector, self._pool, self._clients)
+        self._catalogue: Catalogue | None = None
+        self._indexer: Child | None = None
+        self._index_tries = 0
+        self._gateway: Gateway | None = None
+        self._exporter: Exporter | None = None
+
+    def run(self) -> None:
+        """Until it is stopped or no longer wanted. Raises PrefetchError if it cannot go on."""
+        self._listener.setblocking(False)
+        self._poller.register(self._listener, select.EPOLLIN)
+        farewell = None
+        try:
+            with ExitStack() as resources:
+                self._open(resources)
+                while not self._stopping:
+                    self._turn()
+        except Exception as error:
+            farewell = Failure.of(error)
+            raise
+        finally:
+            with rendezvous.locked(Path(self._launch.address).parent):
+                rendezvous.clear(Path(self._launch.address))
+            self._accept()
+            for client in self._clients.values() if farewell else ():
+                client.send(Refused(farewell))
+
+    def _open(self, resources: ExitStack) -> None:
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        self._poller.register(self._signals, select.EPOLLIN)
+
+        context: zmq.Context[Any] = zmq.Context()
+        resources.callback(context.destroy, linger=0)
+        resources.callback(self._end_children)
+        self._ports = [Port(context, self._endpoint)]
+        if self._runtime.remote:
+            self._gateway = Gateway(context, self._runtime.remote, self._launch, self._arena)
+            resources.callback(self._gateway.close)
+        if self._runtime.metrics:
+            self._exporter = Exporter(self._runtime.metrics)
+        self._poller.register(self._ports[0].fileno(), select.EPOLLIN)
+
+    def _end_children(self) -> None:
+        if self._indexer:
+            self._indexer.kill()
+            self._indexer.reap()
+        self._pool.close()
+
+    def _turn(self) -> None:
+        if self._now >= self._next_tick:
+            self._tend()
+        heard = [self._hear_workers(port) for port in self._ports]
+        ready = self._poller.poll(0 if any(heard) else max(self._next_tick - self._now, 0))
+        self._now = self._clock()
+        for fd, readiness in ready:
+            if client := self._clients.get(fd):
+                if readiness & select.EPOLLOUT:
+                    client.flush()
+                self._hear_client(client)
+            elif fd == self._listener.fileno():
+                self._accept()
+            elif fd == self._signals:
+                os.read(fd, 4096)
+                self._next_tick = self._now
+
+    def _feed(self, event: events.Event) -> None:
+        for command in self._collector.handle(event):
+            match command:
+                case events.Assign(worker, task):
+                    self._ports[worker not in self._pool.children].send(worker, task)
+                case events.Tell(session, reply):
+                    self._clients[session].send(reply)
+                case events.Free(slot):
+                    self._arena.free(slot)
+                case events.Dismiss(worker):
+                    self._pool.dismiss(worker, self._now)
+
+    # The passing of time
+
+    def _tend(self) -> None:
+        now, collector = self._now, self._collector
+        self._next_tick = now + _TICK
+        if self._catalogue is None:
+            self._tend_indexer()
+        for keeper in filter(None, (self._pool, self._gateway)):
+            for event in keeper.tend(now, lambda worker: bool(collector.current_task(worker))):
+                self._part_with(event)
+        self._feed(events.Tick(now))
+        self._monitor.tick(now)
+        if self._exporter and now - self._exporter.report.get("uptime_s", -1) >= 1:
+            self._exporter.report = self._monitor.report(now, self._gateway)
+        if self._launch.stays or any(client.hello and not client.has_left for client in self._clients.values()):
+            self._wanted_at = now
+        self._stopping |= now - self._wanted_at > _LINGER
+
+    def _part_with(self, event: events.Lost | events.Retiring) -> None:
+        if self._collector.knows(event.worker):
+            self._feed(event)
+        if isinstance(event, events.Lost):
+            self._monitor.workers.pop(event.worker, None)
+
+    def _tend_indexer(self) -> None:
+        if self._indexer is None:
+            self._indexer = Child(self._arena, INDEXER_SEAT, self._now, "prefetch.workers.indexer")
+            self._index_tries += 1
+        elif cause := self._indexer.ending(self._now, True, self._runtime.timeout):
+            indexer, self._indexer = self._indexer, None
+            if indexer.succeeded:
+                self._serve(self._arena.read(STREAMS_SLOT))
+            elif self._index_tries == _INDEX_TRIES or "runtime.timeout" in cause:
+                raise DaemonError(f"The process that lists {indexer.beacon.read()[1] or 'the samples'} {cause}.")
+
+    def _serve(self, catalogue: Catalogue | Failure) -> None:
+        if isinstance(catalogue, Failure):
+            raise catalogue.error()
+        self._catalogue = catalogue
+        for name, info in catalogue.streams.items():
+            self._monitor.streams[name] = Meter(self._now)
+            log.info("Serving %s: %d samples.", name, info.samples)
+            for note in info.notes:
+                log.warning("%s", note)
+        if self._gateway:
+            self._ports.append(self._gateway.port)
+            self._poller.register(self._gateway.port.fileno(), select.EPOLLIN)
+        for client in list(self._clients.values()):
+            if client.hello:
+                self._guarded(client, client.hello)
+
+    # Workers
+
+    def _hear_workers(self, port: Port) -> bool:
+        """Whether there may be more to hear."""
+        for _ in range(_BURST):
+            message = port.receive()
+            if message is None:
+                return False
+            worker, report, shard = message
+            if port is not self._ports[0]:
+                self._hear_guest(worker, report, shard)
+            elif isinstance(report, protocol.Idle):
+                if self._pool.join(worker):
+                    self._join(events.Joined(worker))
+            elif worker in self._pool.children and (task := self._collector.current_task(worker)):
+                self._pool.note_shard(worker)
+                self._take_result(worker, task, report, shard)
+        return True
+
+    def _join(self, event: events.Joined) -> None:
+        self._monitor.workers[event.worker] = Meter(self._now)
+        self._feed(event)
+
+    def _hear_guest(self, worker: WorkerId, report: protocol.Report | None, shard: memoryview | None) -> None:
+        gateway = self._gateway
+        assert gateway and self._catalogue
+        if worker not in gateway.guests:
+            if not isinstance(report, protocol.Apply) or worker[0]:  # only ZeroMQ's own identities start with 0
+                gateway.port.send(worker, protocol.Stranger())
+            elif joined := gateway.admit(worker, report, self._catalogue.facts, self._now):
+                self._join(joined)
+            return
+        task = self._collector.current_task(worker)
+        whole = isinstance(report, protocol.Done) and shard is not None and len(shard) == report.size
+        if isinstance(report, protocol.Idle):
+            if not task:
+                gateway.guests[worker].heard_at = self._now
+        elif task and (whole or isinstance(report, Failure)):
+            gateway.guests[worker].heard_at = self._now
+            self._take_result(worker, task, report, shard)
+        else:
+            self._part_with(gateway.expel(worker, "sent a malformed message"))
+
+    def _take_result(
+        self, worker: WorkerId, task: protocol.Task, report: protocol.Report | None, shard: memoryview | None
+    ) -> None:
+        match report:
+            case protocol.Done():
+                try:
+                    if shard is not None:
+                        self._arena.reserve(task.slot, len(shard), task.reserved, task.spare)[:] = shard
+                except NoRoomError as error:
+                    self._feed(events.Cramped(worker, str(error)))
+                else:
+                    self._feed(events.Finished(worker, report.size, report.credits))
+                    self._monitor.shard_made(worker, task.stream, report)
+            case protocol.NoRoom():
+                self._feed(events.Cramped(worker, report.reason))
+            case Failure():
+                log.warning("%s", report.message)
+                self._feed(events.Failed(worker, report))
+
+    # Trainers and commands
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                client = Client(self._listener.accept()[0], self._poller)
+                self._clients[client.id] = client
+                if not client.is_owner:
+                    self._drop(client, DaemonError("This daemon belongs to another user."))
+
+    def _drop(self, client: Client, error: PrefetchError | None = None) -> None:
+        if error:
+            client.send(Refused(Failure.of(error)))
+        if client.id in self._collector.sessions:
+            self._feed(events.Detached(client.id))
+            del self._monitor.sessions[client.id]
+        self._clients.pop(client.id).close()
+
+    def _hear_client(self, client: Client) -> None:
+        try:
+            request = client.receive()
+        except BadMessageError as error:
+            self._drop(client, DaemonError(str(error)))
+        except OSError:
+            self._drop(client)
+        else:
+            if request is not None:
+                self._guarded(client, request)
+
+    def _guarded(self, client: Client, request: protocol.Request) -> None:
+        try:
+            self._answer(client, request)
+        except PrefetchError as error:
+            self._drop(client, error)
+
+    def _answer(self, client: Client, request: protocol.Request) -> None:
+        attached = client.id in self._collector.sessions
+        match request:
+            case protocol.Ask() if attached:
+                if request.released:
+                    self._feed(events.Released(client.id, request.released))
+                if request.want:
+                    self._feed(events.Asked(client.id, request.want, self._now))
+                if request.taken is not None:
+                    client.taken = request.taken
+                    self._monitor.shard_taken(client.id, request.waited)
+            case protocol.Ping():
+                if attached and request.needed is not None:
+                    self._feed(events.Needed(client.id, request.needed))
+                client.send(protocol.Pong())
+            case protocol.Hello() if not attached:
+                self._greet(client, request)
+            case protocol.Leave():
+                client.has_left = True
+            case protocol.GetStatus():
+                client.send(protocol.Status(self._monitor.report(self._now, self._gateway)))
+            case protocol.Scale():
+                self._scale(request)
+                client.send(protocol.Pong())
+            case protocol.Stop():
+                self._stopping = True
+            case _:
+                raise DaemonError(f"The message {type(request).__name__} is out of turn.")
+
+    def _greet(self, client: Client, hello: protocol.Hello) -> None:
+        if hello.version != VERSION:
+            raise DaemonError(f"The daemon runs prefetchd {VERSION}, and this program {hello.version:.40}. Restart it.")
+        client.hello, self._wanted_at = hello, self._now
+        if self._catalogue:
+            stream = choose_stream(hello.stream, list(self._catalogue.streams))
+            self._feed(events.Attached(client.id, stream, hello.rank, hello.world_size))
+            self._monitor.sessions[client.id] = Meter(self._now)
+            window = self._collector.window(self._collector.sessions[client.id])
+            welcome = protocol.Welcome(stream, window, self._runtime.timeout, self._runtime.share > 1)
+            client.send(welcome, [self._arena.fileno()])
+
+    def _scale(self, request: protocol.Scale) -> None:
+        if request.ray and self._gateway:
+            self._gateway.scale_ray(request.workers)
+        elif request.ray:
+            raise ConfigError("Workers on Ray need runtime.remote, and this daemon's config has none.")
+        elif request.workers:
+            self._pool.size = request.workers
+            self._tend()
+        else:
+            raise ConfigError("A daemon needs at least 1 worker of its own.")

@@ -1,0 +1,1 @@
+"""The trainer's side: the Loader, and its two ways to get shards."""

@@ -1,0 +1,171 @@
+"""Shards from a daemon, asked for ahead of time, and asked for again from the next daemon if this one dies."""
+
+import json
+import pickle
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from prefetch.clock import WakingClock
+from prefetch.config import Config, digest
+from prefetch.differences import differences
+from prefetch.errors import DaemonError
+from prefetch.protocol import Hello, Launch, Want
+from prefetch.rendezvous import dial, dial_or_start, runtime_folder
+from prefetch.shard import Shard
+from prefetch.trainer.line import DaemonGoneError, find_daemon
+from prefetch.trainer.session import Session
+from prefetch.version import VERSION
+
+_DEATHS_IN_A_ROW = 6
+_LEAST_PATIENCE = 30.0  # seconds; a daemon's start may take longer than a tight runtime.timeout allows a sample
+
+
+def launch_of(config: Config, key: str, stays: bool, log: Path | None = None) -> Launch:
+    """`key` is the config's. A daemon that stays serves every Loader with these streams, whatever its `runtime`."""
+    if sys.platform != "linux":
+        raise DaemonError("The daemon needs Linux. Set runtime.workers: 0 on this system.")
+    address = runtime_folder() / f"{key if stays else digest(key, config.runtime)}.sock"
+    brief, modules = b"", set()
+    if config.runtime.remote:
+        streams = msgspec.to_builtins(config.streams, enc_hook=str)
+        brief = json.dumps({"streams": streams, "reference": config.reference}).encode()
+        modules = {str(root) for s in config.streams.values() for code in s.user_code() if (root := code.root())}
+    log = log or address.with_suffix(".log")
+    return Launch(
+        config.name, config.runtime, pickle.dumps(config), brief, sorted(modules), stays, str(address), str(log)
+    )
+
+
+class DaemonFeed:
+    def __init__(self, reach: Callable[[bool], socket.socket], hello: Hello) -> None:
+        """`reach(again)` connects to the daemon."""
+        self._reach, self._hello = reach, hello
+        self._deaths = 0
+        self.session = self._attach(again=False)
+        self.info = self.session.info
+
+    @classmethod
+    def for_config(cls, config: Config, stream: str, rank: int, world_size: int) -> "DaemonFeed":
+        key = config.key()
+
+        def reach(again: bool) -> socket.socket:
+            if again and config.key() != key:
+                raise DaemonError("The daemon has ended, and its source files have changed since it started.")
+            return dial(runtime_folder() / f"{key}.sock") or dial_or_start(launch_of(config, key, stays=False))[0]
+
+        return cls(reach, Hello(VERSION, stream, rank, world_size))
+
+    @classmethod
+    def for_name(cls, name: str, stream: str | None, rank: int, world_size: int, wait: float) -> "DaemonFeed":
+        address: Path | None = None
+
+        def reach(again: bool) -> socket.socket:
+            nonlocal address
+            clock = WakingClock()
+            while True:
+                try:
+                    if address and (connection := dial(address)):
+                        return connection
+                    address = find_daemon(name)
+                except DaemonGoneError as error:
+                    if clock() >= wait:
+                        raise DaemonError(error.message) from None
+                    time.sleep(0.05)
+
+        return cls(reach, Hello(VERSION, stream or "", rank, world_size))
+
+    def _attach(self, again: bool) -> Session:
+        while True:
+            try:
+                return Session(self._reach(again), self._hello, _LEAST_PATIENCE)
+            except DaemonGoneError:
+                self._count_death()
+
+    def _count_death(self) -> None:
+        self._deaths += 1
+        if self._deaths >= _DEATHS_IN_A_ROW:
+            self._deaths = 0
+            raise DaemonError(
+                f"The daemon has died {_DEATHS_IN_A_ROW} times in a row. Its log is in {runtime_folder()}. "
+                "If that shows nothing, the system may have killed it for lack of memory."
+            ) from None
+
+    def _reattach(self) -> None:
+        self._count_death()
+        session = self._attach(again=True)
+        if changes := differences(self.info.identity(), session.info.identity(), "before", "now"):
+            session.close()
+            raise DaemonError(f"The daemon has ended, and the new one serves something else: {changes}.") from None
+        self.session.close()
+        self.session = session
+
+    def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
+        queue = _Queue(iter(wants))
+        try:
+            while queue.fill(self.session):
+                # Not bound to a name, which would hold its lease while the trainer runs.
+                yield self._next(queue)
+        finally:
+            queue.cancel()
+
+    def _next(self, queue: "_Queue") -> Shard:
+        while True:
+            try:
+                shard = queue.take()
+            except DaemonGoneError:
+                self._reattach()
+                queue.fill(self.session)
+            else:
+                self._deaths = 0
+                return shard
+
+    def stats(self) -> dict[str, Any]:
+        try:
+            return self.session.stats()
+        except DaemonGoneError:
+            self._reattach()
+            return self.session.stats()
+
+    def close(self) -> None:
+        with suppress(DaemonError):
+            self.session.close()
+
+
+class _Queue:
+    """The wants that have been asked for, oldest first."""
+
+    def __init__(self, wants: Iterator[Want]) -> None:
+        self._wants = wants
+        self._session: Session | None = None
+        self._asked: deque[tuple[Want, int]] = deque()
+
+    def fill(self, session: Session) -> bool:
+        """Whether there is any."""
+        if session is not self._session:
+            self._session, self._asked = session, deque((want, session.ask(want)) for want, _ in self._asked)
+        while len(self._asked) < session.window and (want := next(self._wants, None)):
+            self._asked.append((want, session.ask(want)))
+        return bool(self._asked)
+
+    def take(self) -> Shard:
+        session, ticket = self._session, self._asked[0][1]
+        assert session
+        shard, waited = session.take(ticket)
+        self._asked.popleft()
+        want = next(self._wants, None) if len(self._asked) < session.window else None
+        new_ticket = session.ask(want, ticket, waited)
+        if want:
+            self._asked.append((want, new_ticket))
+        return shard
+
+    def cancel(self) -> None:
+        if self._session:
+            self._session.cancel([ticket for _, ticket in self._asked])

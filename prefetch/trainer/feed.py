@@ -1,0 +1,31 @@
+"""Where a Loader's shards come from."""
+
+from collections.abc import Generator, Iterable
+from typing import Any, Protocol
+
+from prefetch.config import Config
+from prefetch.protocol import Want
+from prefetch.shard import Shard, StreamInfo
+
+
+class Feed(Protocol):
+    info: StreamInfo
+
+    def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
+        """In order. It may draw on `wants` some way ahead; closing it cancels those."""
+
+    def stats(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+def open_feed(config: Config, stream: str | None, rank: int = 0, world_size: int = 1) -> Feed:
+    # Imported late: the first needs OpenCV, and the second Linux.
+    name = config.stream_name(stream)
+    if config.runtime.workers == 0:
+        from prefetch.trainer.in_process import InProcessFeed
+
+        return InProcessFeed(config, name, rank, world_size)
+    from prefetch.trainer.daemon_feed import DaemonFeed
+
+    return DaemonFeed.for_config(config, name, rank, world_size)

@@ -1,0 +1,180 @@
+"""The Loader: one rank's position in one stream."""
+
+import warnings
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, Self
+
+from prefetch.config import ConfigLike, load_config
+from prefetch.errors import ConfigError, DaemonError, DataWarning, SampleError
+from prefetch.plan import Position, Schedule
+from prefetch.protocol import Want
+from prefetch.shard import Shard
+from prefetch.terminal import printable
+from prefetch.trainer import checkpoint
+from prefetch.trainer.feed import Feed, open_feed
+from prefetch.trainer.ranks import resolve_ranks
+
+_MOST_NOTES = 100
+
+
+class Loader:
+    """Iterates over one rank's batches of a stream, an epoch for each `for`.
+
+    `config` is a YAML file or a dict, and `stream` defaults to its first. The Loader attaches to this machine's daemon
+    for that config, or starts it. `rank` and `world_size` default to what torchrun or Slurm set, else 0 and 1.
+    """
+
+    def __init__(
+        self, config: ConfigLike, stream: str | None = None, *, rank: int | None = None, world_size: int | None = None
+    ) -> None:
+        rank, world_size = resolve_ranks(rank, world_size)
+        self._begin(open_feed(load_config(config), stream, rank, world_size), rank, world_size)
+
+    def _begin(self, feed: Feed, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        self._feed: Feed | None = feed
+        self._info = feed.info
+        self._position = Position(0, 0)  # of the next batch
+        self._resuming = False  # whether a checkpoint has set it
+        self._ahead: tuple[Position, Generator[Shard, None, None]] | None = None
+        self._notes: set[str] = set()
+        self._bad_samples: set[str] = set()
+        try:
+            self._schedule = feed.info.schedule(world_size)
+        except ConfigError:
+            self.close()
+            raise
+        for note in feed.info.notes:
+            self._warn(note)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._position.epoch
+
+    @property
+    def classes(self) -> list[Any]:
+        """What each label stands for: a name, or the number that the dataset stores."""
+        return list(self._info.classes)
+
+    @property
+    def category_ids(self) -> list[Any]:
+        """The dataset's own id for each label."""
+        return list(self._info.category_ids)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int] | None:
+        """The shape of one image in the output's layout, or None if it varies."""
+        return self._info.image_shape
+
+    @property
+    def normalization(self) -> tuple[list[float], list[float]]:
+        """Each channel's mean and deviation, in units of 0 to 1: a pixel arrives as (level / 255 - mean) / deviation."""
+        mean, deviation = self._info.normalization
+        return list(mean), list(deviation)
+
+    def __len__(self) -> int:
+        return self._schedule.steps(self.epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._position.step and not self._resuming:
+            self._position = Position(self.epoch + 1, 0)
+        epoch, first = self._position
+        steps = self._schedule.steps(epoch)
+        if first >= steps:
+            self._position, self._resuming = Position(epoch + 1, 0), False
+        for step in range(first, steps):
+            yield self._take(Position(epoch, step))
+
+    def steps(self, count: int) -> Iterator[Any]:
+        """`count` batches from the current position, across the ends of epochs."""
+        for _ in range(count):
+            yield self._take(self._schedule.first_from(self._position))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next `for` give this epoch. If a checkpoint was just loaded within it, it resumes from there."""
+        if epoch < 0:
+            raise ConfigError(f"The epoch is {epoch}, and epochs count from 0.")
+        if not (self._resuming and epoch == self.epoch):
+            self._position, self._resuming = Position(int(epoch), 0), False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches consumed so far, as JSON values. It is the same on every rank."""
+        return checkpoint.save(self._info, self._position, self.world_size)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Goes on from a checkpoint. With `strict=False`, also from one of another stream or dataset."""
+        self._position, self._resuming = checkpoint.restore(state, self._info, self.world_size, strict), True
+
+    def stats(self) -> dict[str, Any]:
+        """The figures of `prefetchd status --json`."""
+        return self._open_feed().stats()
+
+    def close(self) -> None:
+        """Batches that you hold stay valid."""
+        feed, self._feed, self._ahead = self._feed, None, None
+        if feed:
+            feed.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_feed"):
+            self.close()
+
+    def _open_feed(self) -> Feed:
+        if self._feed is None:
+            raise DaemonError("The Loader is closed.")
+        return self._feed
+
+    def _take(self, position: Position) -> Any:
+        ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
+        if ahead is None or ahead[0] != position:
+            ahead = position, self._open_feed().shards(_wants(self._schedule, position))
+        shard = next(ahead[1])
+        for note in shard.notes:
+            self._warn(note)
+        for name, reason in shard.bad_samples.items():
+            self._count_bad(name, reason)
+        self._ahead = self._schedule.after(position), ahead[1]
+        self._position = self._ahead[0] if self._ahead[0].epoch == position.epoch else Position(position.epoch + 1, 0)
+        self._resuming = False
+        return shard.unpack()
+
+    def _warn(self, note: str) -> None:
+        if note not in self._notes and len(self._notes) < _MOST_NOTES:
+            self._notes.add(note)
+            warnings.warn(printable(note), DataWarning, stacklevel=4)
+
+    def _count_bad(self, name: str, reason: str) -> None:
+        if name not in self._bad_samples:
+            budget = self._info.error_budget
+            if len(self._bad_samples) >= budget:
+                raise SampleError(f"{name}: {reason}. That is more bad samples than the error_budget of {budget}.")
+            self._bad_samples.add(name)
+            warnings.warn(printable(f"{name}: {reason}. Another sample stands in for it."), DataWarning, stacklevel=4)
+
+
+def _wants(schedule: Schedule, position: Position) -> Iterator[Want]:
+    while True:
+        yield Want(*position)
+        position = schedule.after(position)
+
+
+def connect(
+    name: str, stream: str | None = None, *, rank: int | None = None, world_size: int | None = None, wait: float = 10.0
+) -> Loader:
+    """A Loader on a running daemon, by its name or process id.
+
+    Whenever there is no such daemon, now or later, it waits `wait` seconds for one and then raises DaemonError.
+    """
+    from prefetch.trainer.daemon_feed import DaemonFeed
+
+    rank, world_size = resolve_ranks(rank, world_size)
+    loader = Loader.__new__(Loader)
+    loader._begin(DaemonFeed.for_name(str(name), stream, rank, world_size, wait), rank, world_size)
+    return loader

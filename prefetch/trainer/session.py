@@ -1,0 +1,107 @@
+"""One trainer's conversation with one daemon: tickets out, shards in."""
+
+import socket
+import time
+from typing import Any
+
+import numpy as np
+
+from prefetch import parcel
+from prefetch.clock import WakingClock
+from prefetch.protocol import Ask, GetStatus, Hello, Leave, Ping, Ready, Refused, Reply, Status, Want, Welcome
+from prefetch.shard import Shard, StreamInfo
+from prefetch.slots import STREAMS_SLOT, Arena
+from prefetch.trainer.leases import Leases
+from prefetch.trainer.line import DaemonGoneError, Line
+
+MOST_LEASES = 4  # a trainer that holds more batches gets copies, so that memory stays bounded
+
+_PING_EVERY = 0.5  # seconds
+
+
+class Session:
+    def __init__(self, connection: socket.socket, hello: Hello, timeout: float) -> None:
+        self._line = line = Line(connection, timeout)
+        self._replies: dict[int, Ready | Refused | None] = {}  # for each awaited ticket
+        self._next_ticket = 0
+        self._released: list[int] = []
+        # The leases keep the line open: to the daemon, a closed line means that nothing is held. A child closes its
+        # copy, which would hide its parent's death.
+        self._leases = Leases(on_fork=lambda: line.close())
+        line.send(hello)
+        while not isinstance(welcome := self._hear(with_fds=True), Welcome):
+            pass
+        self.window, self._shared, line.timeout = welcome.window, welcome.shared, welcome.timeout
+        self.arena = Arena(line.fds[0])
+        self.info: StreamInfo = self.arena.read(STREAMS_SLOT).streams[welcome.stream]
+
+    @property
+    def timeout(self) -> float:
+        return self._line.timeout
+
+    def _hear(self, needed: int | None = None, with_fds: bool = False) -> Reply:
+        reply = self._line.receive(with_fds)
+        clock, pinged_at = WakingClock(), -_PING_EVERY
+        while reply is None:
+            now = clock()
+            if now > self._line.timeout:
+                raise self._line.silent()
+            if now - pinged_at >= _PING_EVERY:
+                self._line.send(Ping(needed))
+                pinged_at = now
+            reply = self._line.receive(with_fds)
+        if isinstance(reply, Ready | Refused) and reply.ticket in self._replies:
+            self._replies[reply.ticket] = reply
+        return reply
+
+    def ask(self, want: Want | None, taken: int | None = None, waited: float = 0.0) -> int:
+        """Gives the want's ticket."""
+        released, self._released = self._released + self._leases.ended(), []
+        ticket = self._next_ticket
+        self._line.send(Ask(want, released, taken, waited))
+        if want:
+            self._replies[ticket] = None
+            self._next_ticket += 1
+        return ticket
+
+    def cancel(self, tickets: list[int]) -> None:
+        """The daemon learns of it with the next message."""
+        for ticket in tickets:
+            self._replies.pop(ticket, None)
+        self._released += tickets
+
+    def take(self, ticket: int) -> tuple[Shard, float]:
+        """The shard, and the seconds spent waiting for it."""
+        if not self._line.close.alive:  # in a forked child, where the parent's shards are not ours to hold
+            raise DaemonGoneError
+        start = time.perf_counter()
+        while (reply := self._replies[ticket]) is None:
+            if not isinstance(self._hear(ticket), Ready | Refused):
+                self.ask(None)  # memory may be short, so let go of what we can
+        waited = time.perf_counter() - start
+        if isinstance(reply, Refused):
+            raise reply.failure.error()
+        self.window = reply.window
+        view = self.arena.private_view if self._shared else self.arena.view
+        memory = np.frombuffer(view(reply.slot, reply.size), np.uint8)
+        del self._replies[ticket]
+        if len(self._leases) < MOST_LEASES:
+            self._leases.start(ticket, memory)
+        else:
+            memory = memory.copy()
+            self._released.append(ticket)
+        return parcel.load(memory, reply.remote), waited
+
+    def stats(self) -> dict[str, Any]:
+        self._line.send(GetStatus())
+        while not isinstance(reply := self._hear(), Status):
+            pass
+        return reply.report
+
+    def close(self) -> None:
+        self.arena.close()
+        if self._line.close.alive:
+            self._line.timeout = 0  # a stopped daemon must not hold up the trainer's exit
+            self.cancel(list(self._replies))
+            self.ask(None)
+            self._line.send(Leave())

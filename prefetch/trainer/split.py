@@ -1,0 +1,74 @@
+"""One process that feeds several GPUs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from itertools import islice
+from typing import Any, Self
+
+from prefetch.config import ConfigLike
+from prefetch.errors import ConfigError
+from prefetch.trainer.loader import Loader
+
+
+class SplitLoader:
+    """Like a `Loader`, but each step is a list with one batch for each GPU. Rank variables are ignored."""
+
+    def __init__(self, config: ConfigLike, stream: str | None = None, *, gpus: int) -> None:
+        if gpus < 1:
+            raise ConfigError(f"gpus is {gpus}, and must be at least 1.")
+        with ExitStack() as stack:
+            self._loaders = [stack.enter_context(Loader(config, stream, rank=r, world_size=gpus)) for r in range(gpus)]
+            stack.pop_all()
+        first = self._loaders[0]
+        self.classes, self.category_ids = first.classes, first.category_ids
+        self.image_shape, self.normalization = first.image_shape, first.normalization
+
+    @property
+    def epoch(self) -> int:
+        return self._loaders[0].epoch
+
+    def __len__(self) -> int:
+        return len(self._loaders[0])
+
+    def _together(self, iterators: list[Iterator[Any]]) -> Iterator[list[Any]]:
+        while True:
+            before = [(loader._position, loader._resuming) for loader in self._loaders]
+            try:
+                step = [batch for iterator in iterators for batch in islice(iterator, 1)]
+            except BaseException:  # no rank may be left a step ahead of the others
+                for loader, state in zip(self._loaders, before, strict=True):
+                    loader._position, loader._resuming = state
+                raise
+            if not step:
+                return
+            yield step
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self._together([iter(loader) for loader in self._loaders])
+
+    def steps(self, count: int) -> Iterator[list[Any]]:
+        return self._together([loader.steps(count) for loader in self._loaders])
+
+    def set_epoch(self, epoch: int) -> None:
+        for loader in self._loaders:
+            loader.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loaders[0].state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        for loader in self._loaders:
+            loader.load_state_dict(state, strict=strict)
+
+    def stats(self) -> dict[str, Any]:
+        return self._loaders[0].stats()
+
+    def close(self) -> None:
+        for loader in self._loaders:
+            loader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

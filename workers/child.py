@@ -1,0 +1,23 @@
+"""What every child of the daemon does first."""
+
+import ctypes
+import os
+import signal
+import sys
+
+from prefetch.protocol import Launch
+from prefetch.rendezvous import read_launch
+from prefetch.slots import Arena
+
+_PR_SET_PDEATHSIG = 1
+
+
+def begin() -> tuple[Arena, Launch]:
+    """The first two arguments are the daemon's process id and the shared memory's descriptor."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if os.getppid() != int(sys.argv[1]):
+        sys.exit()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # our group is not the terminal's, and user code may print
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    arena = Arena(int(sys.argv[2]))
+    return arena, read_launch(arena)

@@ -1,0 +1,161 @@
+"""The two ways from a shard's samples to its value: the built-in one, and the user's own dataset."""
+
+from collections import Counter
+from typing import Any, Protocol
+
+import numpy as np
+
+from prefetch.arrays import Array
+from prefetch.batch import Batch
+from prefetch.config import Stream
+from prefetch.draws import Draws, Topic
+from prefetch.geometry import twice
+from prefetch.parcel import Memory
+from prefetch.plan import Rows
+from prefetch.protocol import Want
+from prefetch.shard import Shard
+from prefetch.workers.cache import Cache
+from prefetch.workers.collate import collated
+from prefetch.workers.draft import Draft
+from prefetch.workers.drafting import Drafter
+from prefetch.workers.index import StreamIndex
+from prefetch.workers.pixels.writer import PixelWriter
+from prefetch.workers.samples import Samples
+from prefetch.workers.sources import PythonSource
+from prefetch.workers.sources.base import Labelled
+from prefetch.workers.stand_ins import StandIns
+from prefetch.workers.table import texts
+from prefetch.workers.transforms import split_chain
+from prefetch.workers.transforms.base import apply_all
+from prefetch.workers.usercode import seed_globals
+
+
+class Maker(Protocol):
+    def make(self, want: Want, rows: Rows, stand_ins: StandIns, memory: Memory) -> Shard:
+        """`rows.samples` are places in the source."""
+
+    def fill_cache(self, indices: Array, stand_ins: StandIns) -> None: ...
+
+    def inspect(self, index: int) -> tuple[Counter[int], int]:
+        """Reads one sample whole. Gives the counts of its labels, and how many of its boxes are of no use."""
+
+
+class BatchMaker:
+    def __init__(self, stream: Stream, index: StreamIndex, samples: Samples, cache: Cache | None) -> None:
+        self._stream, self._info, self._table = stream, index.info, index.table
+        self._samples, self._journal = samples, samples.journal
+        fixed, self._transforms = split_chain(stream.transforms)
+        samples.cache = cache if fixed is None else None
+        self._drafter = Drafter(samples, fixed, cache)
+        mean, deviation = map(np.array, index.info.normalization)
+        self._writer = PixelWriter(stream.output, 1 / (255 * deviation), -mean / deviation, self._drafter.scratch)
+
+    def make(self, want: Want, rows: Rows, stand_ins: StandIns, memory: Memory) -> Shard:
+        drafter, table = self._drafter, self._table
+        drafter.epoch, drafter.stand_ins = want.epoch, stand_ins.resolve
+        draft = drafter.fetch(rows.samples)
+        if len(draft):
+            draft = apply_all(self._transforms, draft, rows.draws, drafter)
+        objects = drafter.placed_objects(draft)
+        sizes, mapping = draft.geometry.size, draft.history.then(draft.geometry.affine())
+        batch = Batch(
+            images=self._images(draft, memory),
+            sizes=sizes[:, ::-1].copy(),
+            original_sizes=draft.original_sizes[:, ::-1].copy(),
+            scales=abs(mapping.scale),
+            indices=draft.indices,
+            names=table.names_of(draft.indices),
+            ids=table.ids_of(draft.indices),
+            valid=rows.valid,
+            substituted=draft.indices != rows.samples,
+            labels=None if table.labels is None else table.labels[draft.indices],
+            targets=[{} for _ in range(len(draft))] if objects is None else [one.columns for one in objects],
+            extras=self._extras(draft, rows.draws),
+            epoch=want.epoch,
+            step=want.step,
+            _mapping=mapping,
+        )
+        masks = [one.masks(size) for one, size in zip(objects or (), sizes, strict=False)]
+        return Shard(batch, len(draft), [packed for packed in masks if packed])
+
+    def _images(self, draft: Draft, memory: Memory) -> Array:
+        output, sizes = self._stream.output, draft.geometry.size
+        self._journal.at("write", "")
+        width, height = sizes.max(axis=0, initial=0).tolist()
+        shape = output.shape(height, width) if len(draft) else self._info.image_shape or output.shape(0, 0)
+        images = memory.empty((len(draft), *shape), output.dtype)
+        view = images.transpose(0, 2, 3, 1) if output.layout == "CHW" else images
+        self._drafter.renderer("write").write(draft, self._writer, view)
+        self._journal.at("write", "")
+        self._journal.counts["pixels.written"] += images.size // output.channel_count
+        self._journal.counts["pixels.used"] += int(sizes.prod(axis=1).sum())
+        return images
+
+    def _extras(self, draft: Draft, draws: Draws) -> dict[str, Any]:
+        table, source = self._table, self._stream.source
+        extras: dict[str, Any] = {}
+        for name, column in table.extras.items():
+            rows = column[draft.indices]
+            is_text = rows.dtype.kind == "S"
+            extras[name] = np.array(texts(rows.ravel()), object).reshape(rows.shape).tolist() if is_text else rows
+        if table.labels is not None:
+            labels = table.labels[draft.indices]
+            extras |= {name: rows[labels] for name, rows in table.lookups.items()}
+            extras |= self._stream.order.tables(labels, Draws(draws.keys[:1]).child(Topic.TABLES))
+            if isinstance(source, Labelled) and source.one_hot:
+                extras["one_hot"] = (labels[:, None] == np.arange(len(table.classes))).astype(np.float32)
+        for name in dict.fromkeys(name for own in draft.extras for name in own):
+            extras[name] = [own.get(name) for own in draft.extras]
+        return extras
+
+    def fill_cache(self, indices: Array, stand_ins: StandIns) -> None:
+        self._drafter.stand_ins = stand_ins.resolve
+        draft = self._drafter.fetch(indices)
+        reduces = "antialias" in self._info.settings.values()
+        for row, index in enumerate(draft.indices.tolist()):
+            self._samples.at("decode", index)
+            picture = draft.picture(row)
+            for reduction in (1, 2, 4, 8) if reduces and picture.reducible else (1,):
+                picture.pixels(reduction)
+
+    def inspect(self, index: int) -> tuple[Counter[int], int]:
+        draft = self._drafter.read(np.array([index]))
+        draft.picture(0).pixels()
+        if not draft.objects:
+            return Counter([] if self._table.labels is None else [int(self._table.labels[index])]), 0
+        whole = twice(draft.original_sizes[0]) * (0, 0, 1, 1)
+        kept = draft.objects[0].moved(draft.history[0], whole, None)
+        return Counter(kept.columns["labels"].tolist()), len(draft.objects[0]) - len(kept)
+
+
+class UserMaker:
+    def __init__(self, source: PythonSource, samples: Samples, cache: Cache | None) -> None:
+        samples.journal.at("read", source.origin())
+        self._dataset, self._samples, self._cache = source.dataset(), samples, cache
+
+    def _sample(self, index: Any, key: int) -> Any:
+        self._samples.at("transform", index)
+        if self._cache and (hit := self._cache.get(index, 0, None, writable=True)):
+            return hit[0]
+        seed_globals(index if self._cache else key)  # what is kept must not depend on the epoch that made it
+        sample = self._dataset.get(index)
+        if self._cache:
+            self._cache.put(index, 0, None, sample)
+        return sample
+
+    def make(self, want: Want, rows: Rows, stand_ins: StandIns, memory: Memory) -> Shard:
+        indices, keys = stand_ins.resolve(rows.samples).tolist(), rows.draws.keys.tolist()
+        if not indices:
+            return Shard(None, 0)
+        samples = list(map(self._sample, indices, keys))
+        self._samples.journal.at("write", "")
+        seed_globals(keys[0] ^ 1)
+        return Shard(collated(samples, self._dataset.collate, memory), len(samples))
+
+    def fill_cache(self, indices: Array, stand_ins: StandIns) -> None:
+        for index in stand_ins.resolve(indices).tolist():
+            self._sample(index, index)
+
+    def inspect(self, index: int) -> tuple[Counter[int], int]:
+        self._sample(index, index)
+        return Counter(), 0

@@ -1,0 +1,138 @@
+"""`make_shard`: a shard as a pure function of (stream, data, epoch, step, rank, world size).
+
+Workers run it, and so does the trainer with `workers: 0`. Everything else in the package is delivery.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+
+from prefetch.arrays import Array
+from prefetch.config import Stream, stamp
+from prefetch.draws import Draws, Topic
+from prefetch.errors import PrefetchError, SampleError
+from prefetch.parcel import Memory
+from prefetch.plan import Plan, Rows
+from prefetch.protocol import Want
+from prefetch.shard import Inspection, Shard
+from prefetch.slots import NoRoomError
+from prefetch.workers.cache import Cache
+from prefetch.workers.faults import is_bad_sample, reason
+from prefetch.workers.index import Stamps, StreamIndex
+from prefetch.workers.journal import Journal
+from prefetch.workers.makers import BatchMaker, Maker, UserMaker
+from prefetch.workers.samples import Samples
+from prefetch.workers.sources import PythonSource
+from prefetch.workers.stand_ins import StandIns
+
+_PAUSES = (0.05, 0.25, 1.0)  # seconds before each new try after a passing I/O error
+
+
+def _require_unchanged(stamps: Stamps) -> None:
+    for path, before in stamps.items():
+        if stamp(path) != before:
+            raise SampleError(f"{path} has changed while in use. Make a new Loader, or restart the daemon.")
+
+
+class Pipeline:
+    def __init__(self, stream: Stream, index: StreamIndex, journal: Journal) -> None:
+        _require_unchanged(index.data_stamps | index.code_stamps)
+        self._stream, self._index, self._journal = stream, index, journal
+        self._cache = stream.cache and Cache(stream.cache, index.cache_key, index.table.count, journal)
+        self.samples = Samples(stream.source, index.table, journal)
+        self._maker: Maker = (
+            UserMaker(stream.source, self.samples, self._cache)
+            if isinstance(stream.source, PythonSource)
+            else BatchMaker(stream, index, self.samples, self._cache)
+        )
+        order, schedule = stream.order, index.info.schedule
+        self._plan = cache(lambda ranks: Plan(order, index.population, schedule(ranks), stream.seed, ranks))
+
+    def _rows(self, want: Want, rank: int, world_size: int) -> Rows:
+        if want.indices is None:
+            rows = self._plan(world_size).shard(want.epoch, want.step, rank)
+        else:
+            count = len(want.indices)
+            draws = Draws.keyed(self._stream.seed, want.epoch, Topic.TRANSFORMS, want.step, np.arange(count))
+            rows = Rows(self._stream.source.keys(want.indices), np.ones(count, bool), draws)
+        members = self._index.table.members
+        return rows if members is None else rows._replace(samples=members[rows.samples])
+
+    def expect(self, want: Want, rank: int, world_size: int) -> None:
+        """Starts to read a later shard's files, if storage is slow."""
+        if self.samples.files.is_slow and not self._cache:
+            with suppress(Exception):  # the task reports it when its turn comes
+                self.samples.expect(self._rows(want, rank, world_size).samples)
+
+    def make_shard(self, want: Want, rank: int, world_size: int, memory: Memory) -> Shard:
+        journal = self._journal
+        journal.begin()
+        journal.at("transform", "")
+        rows = self._rows(want, rank, world_size)
+        stand_ins = StandIns(self._stream, self._index, want.epoch)
+
+        def attempt() -> Shard:
+            memory.clear()
+            if want.job == "batch":
+                return self._maker.make(want, rows, stand_ins, memory)
+            if want.job == "check":
+                return Shard(self._inspect(rows.samples), len(rows.samples))
+            self._maker.fill_cache(rows.samples, stand_ins)
+            return Shard(None, len(rows.samples))
+
+        _require_unchanged(self._index.data_stamps)
+        try:
+            shard = self._persevere(attempt, stand_ins)
+        finally:
+            _require_unchanged(self._index.data_stamps)  # a rewritten file may have given zeros, or an odd error
+        if self._cache:
+            self._cache.publish()
+            if self._cache.trouble and want.job == "cache":
+                raise SampleError(self._cache.trouble)
+        journal.at("transport", "")
+        journal.counts.update(samples=shard.samples, bad_samples=len(stand_ins.bad))
+        shard.notes, shard.bad_samples = journal.notes, dict(stand_ins.bad.values())
+        return shard
+
+    def _persevere(self, attempt: Callable[[], Shard], stand_ins: StandIns) -> Shard:
+        pauses = list(_PAUSES)
+        while True:
+            try:
+                return attempt()
+            except (PrefetchError, NoRoomError):
+                raise
+            except Exception as error:
+                self.samples.files.forget()
+                name, index = self._journal.sample or f"A shard of {self._index.info.name}", self._journal.index
+                if index is not None and is_bad_sample(error, isinstance(self._maker, UserMaker)):
+                    remedy = self._why_not_substituted(stand_ins)
+                    if remedy:
+                        raise SampleError(f"{name}: {reason(error)}. {remedy}") from error
+                    stand_ins.bad[index] = name, reason(error)
+                elif isinstance(error, OSError) and pauses:
+                    time.sleep(pauses.pop(0))
+                else:
+                    raise SampleError(f"{name}: {reason(error)}") from error
+
+    def _why_not_substituted(self, stand_ins: StandIns) -> str:
+        if self._stream.on_error == "fail":
+            return "Repair or remove it, or set on_error: substitute on a training stream."
+        if len(stand_ins.bad) >= self._stream.error_budget:
+            return f"That is more bad samples than the error_budget of {self._stream.error_budget}."
+        return ""
+
+    def _inspect(self, indices: Array) -> Inspection:
+        found = Inspection(Counter(), {}, {})
+        for index in indices.tolist():
+            try:
+                labels, dropped = self._maker.inspect(index)
+            except Exception as error:
+                found.errors[self.samples.describe(index)] = reason(error)
+            else:
+                found.labels.update(labels)
+                found.dropped_boxes.update({self.samples.describe(index): dropped} if dropped else {})
+        return found

@@ -1,0 +1,83 @@
+"""A worker on another machine. It builds an index of its own, shows that it matches, and pushes its shards over TCP."""
+
+import json
+import logging
+import os
+import platform
+import time
+from typing import Any, NoReturn
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from prefetch.config import Config, load_config
+from prefetch.errors import ConfigError, DaemonError
+from prefetch.keys import WorkerKeys
+from prefetch.protocol import Accepted, Apply, Brief, Failure, Instruction, encode, instruction_decoder
+from prefetch.version import VERSION
+from prefetch.workers.facts import facts_of
+from prefetch.workers.index import build_index
+from prefetch.workers.journal import Journal
+from prefetch.workers.loop import Worker
+
+log = logging.getLogger(__name__)
+
+_LARGEST_INSTRUCTION = 8 << 20
+_PATIENCE_MS = 3000  # for one try
+
+
+class RemoteWorker:
+    def __init__(self, address: str, keys: WorkerKeys, wait: float, on_ray: bool = False) -> None:
+        """`wait` is how long the daemon may be absent."""
+        self._address, self._keys, self._wait, self._on_ray = address, keys, wait, on_ray
+        self._context: zmq.Context[Any] = zmq.Context()
+
+    def run(self, own_config: Config | None = None) -> NoReturn:
+        """Takes the daemon's config, unless this machine keeps the data elsewhere and has its own."""
+        socket, brief = self._apply(None)
+        socket.close()
+        assert isinstance(brief, Brief)
+        config, journal = own_config or load_config(json.loads(brief.config)), Journal()
+        index = build_index(config, journal)
+        facts = facts_of(config, index, journal)
+        worker = Worker(config, lambda: index, journal, None, remote=True)
+        while True:
+            socket, _ = self._apply(facts)
+            log.info("Joined the daemon at %s.", self._address)
+            with socket:
+                worker.serve(socket)
+
+    def _connect(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
+        socket = self._context.socket(zmq.DEALER)
+        socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = self._keys
+        socket.linger, socket.maxmsgsize = 0, _LARGEST_INSTRUCTION
+        # After a long cut, TCP alone would take minutes to notice that the link is back.
+        socket.tcp_maxrt = 20_000
+        refusals = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH)
+        try:
+            socket.connect(f"tcp://{self._address}")
+        except zmq.ZMQError:
+            raise ConfigError(f"The address is {self._address!r}. Write it as host:port.") from None
+        return socket, refusals
+
+    def _apply(self, facts: dict[str, str] | None) -> tuple[zmq.Socket[bytes], Instruction]:
+        """Each try has a new socket, so that nothing of an earlier conversation arrives late."""
+        deadline = time.monotonic() + self._wait
+        while True:
+            socket, refusals = self._connect()
+            socket.send(encode(Apply(VERSION, platform.node(), os.getpid(), self._on_ray, facts)))
+            ready = zmq.select([socket, refusals], [], [], _PATIENCE_MS / 1000)[0]
+            if refusals in ready and recv_monitor_message(refusals):
+                raise DaemonError(f"The daemon at {self._address} does not know this worker's key. Copy its keys here.")
+            socket.disable_monitor()
+            refusals.close(linger=0)
+            answer = instruction_decoder.decode(socket.recv()) if socket in ready else None
+            if isinstance(answer, Brief | Accepted):
+                return socket, answer
+            socket.close()
+            if isinstance(answer, Failure):
+                raise answer.error()
+            if time.monotonic() > deadline:
+                raise DaemonError(
+                    f"No daemon answers at {self._address}. Check its runtime.remote.listen, and that the keys are its."
+                )

@@ -1,0 +1,78 @@
+"""What only a pass over the pictures can tell: their sizes, and the mean and deviation of their pixels."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+import cv2
+import numpy as np
+
+from prefetch.arrays import Array
+from prefetch.config import Stream
+from prefetch.errors import SampleError
+from prefetch.workers.faults import BadSampleError, is_bad_sample, reason
+from prefetch.workers.journal import Journal
+from prefetch.workers.pixels.colour import as_one_image
+from prefetch.workers.pixels.decode import read_header
+from prefetch.workers.samples import Samples
+from prefetch.workers.table import Table
+
+T = TypeVar("T")
+
+_THREADS = 8
+_CHUNK = 64
+
+
+def _in_chunks(work: Callable[[Array], T], indices: Array, journal: Journal) -> Iterator[T]:
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for result in threads.map(work, np.split(indices, range(_CHUNK, len(indices), _CHUNK))):
+            journal.at("index", journal.sample)  # a sign of life
+            yield result
+
+
+def picture_sizes(stream: Stream, table: Table, journal: Journal) -> Array:
+    """(count, 2). A picture that cannot be read has size 0, and is reported when its turn comes."""
+    sizes = np.zeros((table.count, 2), np.int64) if table.sizes is None else np.array(table.sizes)
+    unknown = np.flatnonzero(~sizes.all(axis=1))
+    samples = Samples(stream.source, table, Journal())
+
+    def measure(indices: Array) -> None:
+        for index in indices.tolist():
+            with suppress(BadSampleError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                if samples.are_files:
+                    with open(table.path(index), "rb") as file:
+                        sizes[index] = read_header(file, stream.source.exif == "apply").size
+                else:
+                    sizes[index] = samples.encoded(index).size
+
+    list(_in_chunks(measure, unknown, journal))
+    return sizes
+
+
+def pixel_moments(stream: Stream, table: Table, journal: Journal) -> tuple[Array, Array]:
+    """The mean and the mean square of R, G, B and grey, in units of 0 to 1, before any transform."""
+    samples = Samples(stream.source, table, Journal())
+
+    def sums(pixels: Array) -> Array:
+        planes = (
+            [pixels] * 4 if pixels.shape[2] == 1 else [*cv2.split(pixels), cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)]
+        )
+        return np.array([(plane.size, cv2.sumElems(plane)[0], cv2.norm(plane, cv2.NORM_L2SQR)) for plane in planes])
+
+    def one(index: int) -> Array:
+        try:
+            pictures = samples.pictures(np.array([index]))
+            return sums(pictures[0] if isinstance(pictures, np.ndarray) else pictures[0].pixels())
+        except Exception as error:
+            if stream.on_error == "substitute" and is_bad_sample(error, from_user_code=False):
+                return np.zeros((4, 3))
+            raise SampleError(f"{samples.describe(index)}: {reason(error)}.") from error
+
+    def chunk(indices: Array) -> Array:
+        if samples.are_stacked:
+            return sums(as_one_image(np.asarray(samples.pictures(indices))))
+        return np.asarray(sum(map(one, indices.tolist())))
+
+    count, total, squares = np.sum(list(_in_chunks(chunk, table.used(), journal)), axis=0).T
+    return total / count / 255, squares / count / 255**2
