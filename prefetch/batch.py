@@ -38,5 +38,5 @@ class Batch:
 
     def to_original(self, i: int, boxes: ArrayLike) -> Array:
         """Maps (n, 4) xyxy boxes from the output pixels of sample `i` to its original image's. Gives float32."""
-        corners = np.asarray(boxes, np.float64).reshape(-1, 4)
+        corners = np.asarray(boxes.tolist() if hasattr(boxes, "tolist") else boxes, np.float64).reshape(-1, 4)
         return self._mapping[i].inverse().boxes(corners).astype(np.float32)

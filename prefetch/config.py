@@ -29,8 +29,6 @@ from prefetch.yamlfile import parse_yaml, plain_copy, read_yaml
 FORMAT = 1
 OVERRIDES_VARIABLE = "PREFETCH_OVERRIDES"  # how `prefetchd run` hands its --set to the trainers
 
-ConfigLike = str | os.PathLike[str] | Mapping[str, Any]
-
 
 class Stream(Settings, frozen=True):
     source: AnySource
@@ -99,6 +97,9 @@ class Config(Settings, frozen=True):
         return digest(VERSION, self.reference, streams, [[(path, stamp(path)) for path in paths] for paths in files])
 
 
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
 def stamp(path: str | Path | None) -> tuple[int, int] | None:
     """A file's size and time of last change, or None if it is absent."""
     try:
@@ -133,7 +134,7 @@ def _override(data: Any, assignment: str) -> None:
         raise ConfigError(f"--set {dotted}: the config has no such place. Lists count from 0.") from None
 
 
-def load_config(config: "ConfigLike | Config", overrides: Sequence[str] = ()) -> Config:
+def load_config(config: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     """Paths are relative to the file or, for a dict, to the working folder."""
     if isinstance(config, Config):
         return config

@@ -8,6 +8,7 @@ Between processes of one user on one machine the rest is a pickle. From other ma
 import io
 import math
 import pickle
+import pkgutil
 import struct
 import sys
 from collections.abc import Callable
@@ -27,7 +28,9 @@ LARGE = 1 << 16  # smaller arrays are copied out, so that keeping one holds no s
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Sends tensors as arrays, which pickle can leave out of band."""
+        """Sends tensors as arrays, which pickle can leave out of band, and the trainer's own classes by name."""
+        if isinstance(value, type) and value.__module__ == "__main__":
+            return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
             try:

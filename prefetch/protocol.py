@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from prefetch.errors import ConfigError, DaemonError, PrefetchError, SampleError
-from prefetch.settings import MAX_WORKERS, Count, Natural, Runtime
+from prefetch.settings import MAX_WORKERS, Count, Depth, Natural, Runtime
 
 MAX_MESSAGE = 192 << 10  # bytes; shards never travel in these messages
 _MAX_TEXT = 16_000
@@ -99,6 +99,10 @@ class Leave(Message, frozen=True):
     """The Loader is closed. Its connection stays open while it holds leases."""
 
 
+class Hold(Message, frozen=True):
+    """Keeps the daemon alive while this connection is open, as a trainer would."""
+
+
 class GetStatus(Message, frozen=True):
     pass
 
@@ -106,6 +110,7 @@ class GetStatus(Message, frozen=True):
 class Scale(Message, frozen=True):
     workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
     ray: bool = False
+    depth: Depth | None = None
 
 
 class Stop(Message, frozen=True):
@@ -127,6 +132,7 @@ class Welcome(Message, frozen=True):
 class Ready(Message, frozen=True):
     ticket: int
     slot: int
+    generation: int  # changes when the slot has been freed, and so has other pages
     size: int
     window: int
     remote: bool = False  # whether it came over the network, and so is no pickle
@@ -200,7 +206,7 @@ class Stranger(Message, frozen=True):
     """The daemon does not know this connection, or has given up on it. The worker has to apply again."""
 
 
-Request = Hello | Ask | Leave | Ping | GetStatus | Scale | Stop
+Request = Hello | Ask | Leave | Hold | Ping | GetStatus | Scale | Stop
 Reply = Welcome | Ready | Refused | Pong | Status
 Report = Idle | Done | NoRoom | Failure | Apply
 Instruction = Task | Brief | Accepted | Stranger | Failure

@@ -136,11 +136,15 @@ def dial_or_start(launch: Launch) -> tuple[socket.socket, bool]:
     return connection, True
 
 
+def already_running(launch: Launch) -> DaemonError:
+    return DaemonError(f"A daemon for the streams of {launch.name} is already running. See `prefetchd status`.")
+
+
 def become_daemon(launch: Launch) -> NoReturn:
     address = Path(launch.address)
     with locked(address.parent):
         if dial(address):
-            raise DaemonError(f"A daemon for {launch.name} is already running. See `prefetchd status`.")
+            raise already_running(launch)
         listener, arena = _listen(address), _arena_with(launch)
     fds = listener.fileno(), arena.fileno()
     for fd in fds:

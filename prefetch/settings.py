@@ -12,7 +12,9 @@ Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 Chance = Annotated[float, Meta(ge=0, le=1)]
 Pixels = Annotated[int, Meta(ge=1, le=32768)]
-Size = Pixels | tuple[Pixels, Pixels]  # [height, width], or one number for a square
+# [height, width], or one number for a square. Not tuple[Pixels, Pixels]: msgspec 0.23 crashes on a union of a bounded
+# number and a tuple of fixed length.
+Size = Pixels | Annotated[tuple[Pixels, ...], Meta(min_length=2, max_length=2)]
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -22,6 +24,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 Address = Annotated[str, Meta(pattern=r"^[\w.-]+:\d{1,5}$")]  # host:port
 
 MAX_WORKERS = 1024
+MAX_DEPTH = 256
+Depth = Annotated[int, Meta(ge=1, le=MAX_DEPTH)]
+START_PATIENCE = 30.0  # seconds that a process may take to start, however tight runtime.timeout is
 
 
 class Remote(Settings, frozen=True):
@@ -39,7 +44,7 @@ class Runtime(Settings, frozen=True):
     """Speed and patience only: nothing here changes a byte."""
 
     workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] | Literal["auto"] = "auto"
-    depth: Annotated[int, Meta(ge=1, le=256)] = 2
+    depth: Depth = 2
     transport: Literal["shm", "zmq"] = "shm"
     share: Annotated[int, Meta(ge=1, le=256)] = 1
     share_wait: Positive = 30.0  # seconds that one job may hold up the others

@@ -4,11 +4,18 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from prefetch.arrays import Array
 from prefetch.batch import Batch
 from prefetch.masks import PackedMasks
 from prefetch.orders import Batching, Order
 from prefetch.plan import Schedule, Tail
 from prefetch.settings import Output
+
+
+class Lease(NamedTuple):
+    slot: int
+    generation: int
+    memory: Array
 
 
 @dataclass
@@ -18,6 +25,7 @@ class Shard:
     masks: list[PackedMasks] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # to be shown as warnings
     bad_samples: dict[str, str] = field(default_factory=dict)  # what was substituted, and why
+    lease: Lease | None = None  # set in the trainer, if the arrays lie in a lasting mapping of a slot
 
     def unpack(self) -> Any:
         if isinstance(self.value, Batch):

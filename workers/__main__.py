@@ -21,6 +21,7 @@ def main() -> None:
     config = pickle.loads(launch.config)
     journal = Journal(Beacon(arena, int(seat)).show)
     for stream in config.streams.values():
+        stream.source.preload(int(seat) - 1)
         for code in stream.user_code():
             with suppress(ConfigError):  # the indexer reports it
                 code.load()  # now, while the index is being built

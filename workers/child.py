@@ -12,11 +12,15 @@ from prefetch.slots import Arena
 _PR_SET_PDEATHSIG = 1
 
 
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if os.getppid() != parent:
+        sys.exit()
+
+
 def begin() -> tuple[Arena, Launch]:
     """The first two arguments are the daemon's process id and the shared memory's descriptor."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    if os.getppid() != int(sys.argv[1]):
-        sys.exit()
+    die_with_parent(int(sys.argv[1]))
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # our group is not the terminal's, and user code may print
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     arena = Arena(int(sys.argv[2]))

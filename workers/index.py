@@ -1,6 +1,6 @@
 """Builds the index: all that a worker knows about the streams before it reads a picture. It is made once a machine."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -12,8 +12,8 @@ import numpy as np
 from prefetch.arrays import Array
 from prefetch.config import Config, Stream, digest, stamp
 from prefetch.errors import ConfigError
+from prefetch.normalization import normalization
 from prefetch.orders import Population, RepeatFactor
-from prefetch.settings import Normalize, Output
 from prefetch.shard import StreamInfo
 from prefetch.workers.journal import Journal
 from prefetch.workers.labels import numbered, with_subset
@@ -21,10 +21,6 @@ from prefetch.workers.sources import PythonSource
 from prefetch.workers.survey import picture_sizes, pixel_moments
 from prefetch.workers.table import Table
 from prefetch.workers.transforms import final_size, split_chain
-
-# The mean and deviation of R, G, B and grey.
-_IMAGENET = np.array([[0.485, 0.456, 0.406, 0.449], [0.229, 0.224, 0.225, 0.226]])
-_CHANNELS = {"RGB": [0, 1, 2], "BGR": [2, 1, 0], "gray": [3]}
 
 Stamps = dict[Path, tuple[int, int] | None]
 
@@ -100,7 +96,7 @@ def build_index(config: Config, journal: Journal, names: Iterable[str] = ()) -> 
             category_ids=table.category_ids or list(range(len(table.classes))),
             image_shape=_image_shape(stream, table),
             output=stream.output,
-            normalization=_normalization(stream.output, lambda: moments(reference)),
+            normalization=normalization(stream.output, lambda: moments(reference)),
             settings=stream.portable(),
             data_hash=table.hash(),
             notes=notes,
@@ -134,27 +130,6 @@ def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:
     common = sizes[0] if sizes is not None and sizes[0].all() and (sizes == sizes[0]).all() else None
     size = final_size(stream.transforms, common)
     return None if size is None else stream.output.shape(int(size[1]), int(size[0]))
-
-
-def _normalization(output: Output, moments: Callable[[], tuple[Array, Array]]) -> tuple[list[float], list[float]]:
-    """Every choice as a mean and a deviation for each channel of the output, in units of 0 to 1."""
-    channels, normalize = _CHANNELS[output.channels], output.normalize
-    values: Iterable[object]
-    if isinstance(normalize, Normalize):
-        values = (0.0, normalize.divide / 255) if normalize.divide else (normalize.mean, normalize.std)
-    elif normalize == "imagenet":
-        values = _IMAGENET[:, channels]
-    elif normalize == "none":
-        values = 0.0, 1 / 255
-    else:
-        mean, square = (moment[channels] for moment in moments())
-        if normalize == "dataset_overall":
-            mean, square = mean.mean(), square.mean()
-        # Rounded, so that the figures can be written into a config and give the same bytes.
-        deviation = np.sqrt(np.maximum(square - mean**2, 0)).round(6)
-        values = mean.round(6), np.where(deviation > 0, deviation, 1)
-    means, deviations = (np.broadcast_to(np.array(value, float), len(channels)).tolist() for value in values)
-    return means, deviations
 
 
 def _cache_key(stream: Stream, info: StreamInfo, data_stamps: Stamps) -> str:

@@ -147,10 +147,14 @@ class UserMaker:
         indices, keys = stand_ins.resolve(rows.samples).tolist(), rows.draws.keys.tolist()
         if not indices:
             return Shard(None, 0)
-        samples = list(map(self._sample, indices, keys))
+        if self._dataset.get_many:
+            seed_globals(keys[0])
+            samples = self._dataset.get_many(indices)
+        else:
+            samples = list(map(self._sample, indices, keys))
         self._samples.journal.at("write", "")
         seed_globals(keys[0] ^ 1)
-        return Shard(collated(samples, self._dataset.collate, memory), len(samples))
+        return Shard(collated(samples, self._dataset.collate, memory), len(indices))
 
     def fill_cache(self, indices: Array, stand_ins: StandIns) -> None:
         for index in stand_ins.resolve(indices).tolist():

@@ -48,7 +48,7 @@ class Objects:
         whole = affine.boxes(self.columns["boxes"])
         boxes = np.minimum(np.maximum(whole, twice(window[:2])), twice(window[2:])).astype(np.float32)
         kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2] > _THINNEST).all(axis=1))
-        columns = {name: column[kept] for name, column in (self.columns | {"boxes": boxes}).items()}
+        columns: dict[str, Array] = {name: column[kept] for name, column in (self.columns | {"boxes": boxes}).items()}
         growth = affine.scale[0] * affine.scale[1]
         share = _areas(columns["boxes"]) / _areas(whole[kept])
         columns["area"] = (columns["area"] * abs(growth) * share).astype(np.float32)

@@ -29,7 +29,9 @@ def runs_row(height: int, width: int, runs: Sequence[int] | str) -> Array:
     lengths = _expand_runs(runs) if isinstance(runs, str) else runs
     if sum(lengths) != height * width or min(lengths, default=0) < 0:
         raise ValueError(f"its run lengths add up to {sum(lengths)}, and not to {height} x {width}")
-    return np.concatenate([np.float32([_RUNS]), np.array([height, width, *lengths], np.int32).view(np.float32)])
+    return np.concatenate(
+        [np.array([_RUNS], np.float32), np.array([height, width, *lengths], np.int32).view(np.float32)]
+    )
 
 
 def _expand_runs(text: str) -> list[int]:

@@ -5,10 +5,11 @@ Workers run it, and so does the trainer with `workers: 0`. Everything else in th
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
+import cv2
 import numpy as np
 
 from prefetch.arrays import Array
@@ -38,11 +39,24 @@ def _require_unchanged(stamps: Stamps) -> None:
             raise SampleError(f"{path} has changed while in use. Make a new Loader, or restart the daemon.")
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """OpenCV's float resize rounds differently for each number of threads."""
+    threads = cv2.getNumThreads()
+    if threads > 1:
+        cv2.setNumThreads(0)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            cv2.setNumThreads(threads)
+
+
 class Pipeline:
     def __init__(self, stream: Stream, index: StreamIndex, journal: Journal) -> None:
         _require_unchanged(index.data_stamps | index.code_stamps)
         self._stream, self._index, self._journal = stream, index, journal
-        self._cache = stream.cache and Cache(stream.cache, index.cache_key, index.table.count, journal)
+        self._cache = Cache(stream.cache, index.cache_key, index.table.count, journal) if stream.cache else None
         self.samples = Samples(stream.source, index.table, journal)
         self._maker: Maker = (
             UserMaker(stream.source, self.samples, self._cache)
@@ -56,9 +70,10 @@ class Pipeline:
         if want.indices is None:
             rows = self._plan(world_size).shard(want.epoch, want.step, rank)
         else:
-            count = len(want.indices)
+            samples = self._stream.source.keys(want.indices)
+            count = len(samples)
             draws = Draws.keyed(self._stream.seed, want.epoch, Topic.TRANSFORMS, want.step, np.arange(count))
-            rows = Rows(self._stream.source.keys(want.indices), np.ones(count, bool), draws)
+            rows = Rows(samples, np.ones(count, bool), draws)
         members = self._index.table.members
         return rows if members is None else rows._replace(samples=members[rows.samples])
 
@@ -86,7 +101,8 @@ class Pipeline:
 
         _require_unchanged(self._index.data_stamps)
         try:
-            shard = self._persevere(attempt, stand_ins)
+            with _one_thread():
+                shard = self._persevere(attempt, stand_ins)
         finally:
             _require_unchanged(self._index.data_stamps)  # a rewritten file may have given zeros, or an odd error
         if self._cache:

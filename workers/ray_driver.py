@@ -17,7 +17,9 @@ class RayWorker:
     def run(self, address: str, keys: WorkerKeys) -> None:
         from prefetch.workers.remote import RemoteWorker
 
-        RemoteWorker(address, keys, wait=math.inf, on_ray=True).run()
+        worker = RemoteWorker(address, keys, wait=math.inf, on_ray=True)
+        worker.prepare()
+        worker.serve()
 
 
 def main() -> None:

@@ -5,8 +5,9 @@ import logging
 import os
 import platform
 import time
-from typing import Any, NoReturn
+from typing import NoReturn
 
+import cv2
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
@@ -30,25 +31,28 @@ class RemoteWorker:
     def __init__(self, address: str, keys: WorkerKeys, wait: float, on_ray: bool = False) -> None:
         """`wait` is how long the daemon may be absent."""
         self._address, self._keys, self._wait, self._on_ray = address, keys, wait, on_ray
-        self._context: zmq.Context[Any] = zmq.Context()
 
-    def run(self, own_config: Config | None = None) -> NoReturn:
+    def prepare(self, own_config: Config | None = None) -> None:
         """Takes the daemon's config, unless this machine keeps the data elsewhere and has its own."""
+        cv2.setNumThreads(0)
         socket, brief = self._apply(None)
         socket.close()
         assert isinstance(brief, Brief)
-        config, journal = own_config or load_config(json.loads(brief.config)), Journal()
-        index = build_index(config, journal)
-        facts = facts_of(config, index, journal)
-        worker = Worker(config, lambda: index, journal, None, remote=True)
+        self._config, self._journal = own_config or load_config(json.loads(brief.config)), Journal()
+        self._index = build_index(self._config, self._journal)
+        self._facts = facts_of(self._config, self._index, self._journal)
+
+    def serve(self) -> NoReturn:
+        """It may run in forked children, which then share the index."""
+        worker = Worker(self._config, lambda: self._index, self._journal, None, remote=True)
         while True:
-            socket, _ = self._apply(facts)
+            socket, _ = self._apply(self._facts)
             log.info("Joined the daemon at %s.", self._address)
             with socket:
                 worker.serve(socket)
 
     def _connect(self) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
-        socket = self._context.socket(zmq.DEALER)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)  # a forked child gets its own context
         socket.curve_serverkey, socket.curve_publickey, socket.curve_secretkey = self._keys
         socket.linger, socket.maxmsgsize = 0, _LARGEST_INSTRUCTION
         # After a long cut, TCP alone would take minutes to notice that the link is back.

@@ -36,7 +36,7 @@ class Ragged:
 
     @classmethod
     def of(cls, rows: Sequence[Array], dtype: type) -> "Ragged":
-        values = np.concatenate([np.empty(0, dtype), *rows], dtype=dtype, casting="unsafe")
+        values: Array = np.concatenate([np.empty(0, dtype), *rows], dtype=dtype, casting="unsafe")
         return cls(values, np.cumsum([0, *map(len, rows)]))
 
     def __getitem__(self, row: int) -> Array:
@@ -95,5 +95,5 @@ class Table:
             arrays += [self.objects.outlines.values] if self.objects.outlines else []
         hashed = hashlib.sha256(str((self.count, self.classes if self.named_labels else None)).encode())
         for array in arrays:
-            hashed.update(b"-" if array is None else np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+            hashed.update(b"-" if array is None else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return hashed.hexdigest()[:16]

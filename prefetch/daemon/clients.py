@@ -26,7 +26,7 @@ class Client:
         self.pid, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         self.is_owner = uid == os.geteuid()
         self.hello: Hello | None = None
-        self.has_left = False
+        self.holds_daemon = False
         self.taken = -1  # the latest ticket that it handed to training
         self._connection, self._poller = connection, poller
         self._outbox: deque[tuple[bytes, Sequence[int]]] = deque()

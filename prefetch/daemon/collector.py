@@ -25,6 +25,7 @@ class Collector:
     def __init__(self, runtime: Runtime) -> None:
         self.sessions: dict[SessionId, Session] = {}
         self.reserved = 0  # bytes, in all slots
+        self.depth = runtime.depth
         self._runtime = runtime
         self._crew = Crew()
         self._lanes: dict[tuple[str, int, int], Lane] = {}
@@ -59,7 +60,7 @@ class Collector:
     def window(self, session: Session) -> int:
         """How many shards a trainer should keep asked for: `depth` ready ones, and its share of those in the making."""
         in_the_making = self._crew.credits - len(self._crew.workers)
-        return self._runtime.depth + max(-(-in_the_making // min(session.lane.world_size, len(self._lanes))), 1)
+        return self.depth + max(-(-in_the_making // min(session.lane.world_size, len(self._lanes))), 1)
 
     def knows(self, worker: WorkerId) -> bool:
         return worker in self._crew.workers
@@ -251,7 +252,9 @@ class Collector:
 
     def _announce(self, work: Work, session: Session, ticket: int) -> None:
         assert work.slot
-        ready = Ready(ticket, work.slot.number, work.size, self.window(session), work.made_remotely)
+        ready = Ready(
+            ticket, work.slot.number, work.slot.generation, work.size, self.window(session), work.made_remotely
+        )
         self._commands.append(Tell(session.id, ready))
 
     def _refuse(self, work: Work, failure: Failure) -> None:
@@ -279,9 +282,9 @@ class Collector:
 
     def _new_slot(self) -> Slot:
         if self._unused_numbers:
-            return Slot(heapq.heappop(self._unused_numbers))
+            return Slot(heapq.heappop(self._unused_numbers), next(self._serial))
         self._slot_count += 1
-        return Slot(FIRST_SHARD_SLOT + self._slot_count - 1)
+        return Slot(FIRST_SHARD_SLOT + self._slot_count - 1, next(self._serial))
 
     def _free(self, slot: Slot) -> None:
         self.reserved -= slot.reserved

@@ -1,4 +1,4 @@
-"""The door for workers on other machines: it admits those with the key and the same data, and gives up on the silent."""
+"""The door for workers on other machines: it admits those with the key and the same data, and drops the silent."""
 
 import logging
 import os

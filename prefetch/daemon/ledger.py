@@ -26,6 +26,7 @@ class Stage(Enum):
 @dataclass(eq=False, slots=True)
 class Slot:
     number: int
+    generation: int
     reserved: int = 0
 
 

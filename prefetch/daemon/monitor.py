@@ -69,7 +69,7 @@ class Monitor:
             "log": launch.log,
             "uptime_s": now,
             "transport": launch.runtime.transport,
-            "depth": launch.runtime.depth,
+            "depth": self._collector.depth,
             "cores": self._cores,
             "shared_mb": self._collector.reserved / 1e6,
             "remote_mb_per_s": sum(self.workers[id_].rates(now)["bytes"] for id_ in guests) / 1e6,
@@ -89,7 +89,7 @@ class Monitor:
         ranks = []
         for id_, session in self._collector.sessions.items():
             client, meter = self._clients[id_], self.sessions[id_]
-            if session.lane.stream == name and not client.has_left:
+            if session.lane.stream == name and client.holds_daemon:
                 rates = meter.rates(now)
                 ready = sum(
                     ticket > client.taken and work.stage is Stage.READY for ticket, work in session.tickets.items()

@@ -14,7 +14,7 @@ from prefetch.beacon import Beacon
 from prefetch.daemon.events import Lost, Retiring, WorkerId
 from prefetch.errors import DaemonError
 from prefetch.rendezvous import python_command
-from prefetch.settings import Runtime
+from prefetch.settings import START_PATIENCE, Runtime
 from prefetch.slots import Arena
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Child:
             return (self._killed and self._killed[0]) or how
         if self._killed:
             return self._killed[0] if now - self._killed[1] > _REAP_PATIENCE else None
-        progress = self.beacon.read()[0]
+        progress, timeout = self.beacon.read()[0], timeout if self.joined else max(timeout, START_PATIENCE)
         if progress != self._progress or not is_busy:
             self._progress, self._progress_at = progress, now
         elif now - self._progress_at > timeout:

@@ -76,8 +76,9 @@ class Daemon:
             with rendezvous.locked(Path(self._launch.address).parent):
                 rendezvous.clear(Path(self._launch.address))
             self._accept()
-            for client in self._clients.values() if farewell else ():
-                client.send(Refused(farewell))
+            if farewell:
+                for client in self._clients.values():
+                    client.send(Refused(farewell))
 
     def _open(self, resources: ExitStack) -> None:
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -141,14 +142,15 @@ class Daemon:
         self._next_tick = now + _TICK
         if self._catalogue is None:
             self._tend_indexer()
-        for keeper in filter(None, (self._pool, self._gateway)):
+        keepers: list[Pool | Gateway] = [self._pool, self._gateway] if self._gateway else [self._pool]
+        for keeper in keepers:
             for event in keeper.tend(now, lambda worker: bool(collector.current_task(worker))):
                 self._part_with(event)
         self._feed(events.Tick(now))
         self._monitor.tick(now)
         if self._exporter and now - self._exporter.report.get("uptime_s", -1) >= 1:
             self._exporter.report = self._monitor.report(now, self._gateway)
-        if self._launch.stays or any(client.hello and not client.has_left for client in self._clients.values()):
+        if self._launch.stays or any(client.holds_daemon for client in self._clients.values()):
             self._wanted_at = now
         self._stopping |= now - self._wanted_at > _LINGER
 
@@ -300,7 +302,9 @@ class Daemon:
             case protocol.Hello() if not attached:
                 self._greet(client, request)
             case protocol.Leave():
-                client.has_left = True
+                client.holds_daemon = False
+            case protocol.Hold():
+                client.holds_daemon = True
             case protocol.GetStatus():
                 client.send(protocol.Status(self._monitor.report(self._now, self._gateway)))
             case protocol.Scale():
@@ -314,7 +318,7 @@ class Daemon:
     def _greet(self, client: Client, hello: protocol.Hello) -> None:
         if hello.version != VERSION:
             raise DaemonError(f"The daemon runs prefetchd {VERSION}, and this program {hello.version:.40}. Restart it.")
-        client.hello, self._wanted_at = hello, self._now
+        client.hello, client.holds_daemon, self._wanted_at = hello, True, self._now
         if self._catalogue:
             stream = choose_stream(hello.stream, list(self._catalogue.streams))
             self._feed(events.Attached(client.id, stream, hello.rank, hello.world_size))
@@ -324,6 +328,7 @@ class Daemon:
             client.send(welcome, [self._arena.fileno()])
 
     def _scale(self, request: protocol.Scale) -> None:
+        self._collector.depth = request.depth or self._collector.depth
         if request.ray and self._gateway:
             self._gateway.scale_ray(request.workers)
         elif request.ray:

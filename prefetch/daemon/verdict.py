@@ -45,7 +45,7 @@ def _judge(report: dict[str, Any]) -> tuple[str, str]:
     if busy < _SATURATED:
         return "queue", (
             f"{waits} although workers are only {busy:.0%} busy, so the queue is too shallow for the bursts: "
-            f"raise runtime.depth from {report['depth']}."
+            f"try `prefetchd scale {report['pid']} {len(local)} --depth {4 * report['depth']}`."
         )
     working = sum(stream["stage_ms"].values())
     if stream["stage_ms"]["read"] > working / 2 and stream["cpu_ms"] < working / 2:

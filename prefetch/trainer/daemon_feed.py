@@ -3,7 +3,6 @@
 import json
 import pickle
 import socket
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -19,19 +18,17 @@ from prefetch.differences import differences
 from prefetch.errors import DaemonError
 from prefetch.protocol import Hello, Launch, Want
 from prefetch.rendezvous import dial, dial_or_start, runtime_folder
+from prefetch.settings import START_PATIENCE
 from prefetch.shard import Shard
 from prefetch.trainer.line import DaemonGoneError, find_daemon
 from prefetch.trainer.session import Session
 from prefetch.version import VERSION
 
 _DEATHS_IN_A_ROW = 6
-_LEAST_PATIENCE = 30.0  # seconds; a daemon's start may take longer than a tight runtime.timeout allows a sample
 
 
 def launch_of(config: Config, key: str, stays: bool, log: Path | None = None) -> Launch:
     """`key` is the config's. A daemon that stays serves every Loader with these streams, whatever its `runtime`."""
-    if sys.platform != "linux":
-        raise DaemonError("The daemon needs Linux. Set runtime.workers: 0 on this system.")
     address = runtime_folder() / f"{key if stays else digest(key, config.runtime)}.sock"
     brief, modules = b"", set()
     if config.runtime.remote:
@@ -42,6 +39,13 @@ def launch_of(config: Config, key: str, stays: bool, log: Path | None = None) ->
     return Launch(
         config.name, config.runtime, pickle.dumps(config), brief, sorted(modules), stays, str(address), str(log)
     )
+
+
+def reach_daemon(config: Config, key: str) -> tuple[socket.socket, bool]:
+    """A connection to the daemon from `prefetchd start`, or else to one for this `runtime`, and whether it is new."""
+    if connection := dial(runtime_folder() / f"{key}.sock"):
+        return connection, False
+    return dial_or_start(launch_of(config, key, stays=False))
 
 
 class DaemonFeed:
@@ -59,9 +63,14 @@ class DaemonFeed:
         def reach(again: bool) -> socket.socket:
             if again and config.key() != key:
                 raise DaemonError("The daemon has ended, and its source files have changed since it started.")
-            return dial(runtime_folder() / f"{key}.sock") or dial_or_start(launch_of(config, key, stays=False))[0]
+            return reach_daemon(config, key)[0]
 
         return cls(reach, Hello(VERSION, stream, rank, world_size))
+
+    @classmethod
+    def private(cls, config: Config, key: str, stream: str, rank: int = 0, world_size: int = 1) -> "DaemonFeed":
+        """On a daemon that serves only those who know `key`."""
+        return cls(lambda again: reach_daemon(config, key)[0], Hello(VERSION, stream, rank, world_size))
 
     @classmethod
     def for_name(cls, name: str, stream: str | None, rank: int, world_size: int, wait: float) -> "DaemonFeed":
@@ -85,7 +94,7 @@ class DaemonFeed:
     def _attach(self, again: bool) -> Session:
         while True:
             try:
-                return Session(self._reach(again), self._hello, _LEAST_PATIENCE)
+                return Session(self._reach(again), self._hello, START_PATIENCE)
             except DaemonGoneError:
                 self._count_death()
 

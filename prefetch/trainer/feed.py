@@ -1,9 +1,11 @@
 """Where a Loader's shards come from."""
 
+import sys
 from collections.abc import Generator, Iterable
 from typing import Any, Protocol
 
 from prefetch.config import Config
+from prefetch.errors import DaemonError
 from prefetch.protocol import Want
 from prefetch.shard import Shard, StreamInfo
 
@@ -26,6 +28,8 @@ def open_feed(config: Config, stream: str | None, rank: int = 0, world_size: int
         from prefetch.trainer.in_process import InProcessFeed
 
         return InProcessFeed(config, name, rank, world_size)
+    if sys.platform != "linux":
+        raise DaemonError("The daemon needs Linux. Set runtime.workers: 0 on this system.")
     from prefetch.trainer.daemon_feed import DaemonFeed
 
     return DaemonFeed.for_config(config, name, rank, world_size)

@@ -2,6 +2,7 @@
 
 import socket
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import msgspec
 
 from prefetch.clock import WakingClock
 from prefetch.errors import ConfigError, DaemonError
-from prefetch.protocol import MAX_MESSAGE, GetStatus, Refused, Reply, Request, Status, encode, reply_decoder
+from prefetch.protocol import MAX_MESSAGE, GetStatus, Refused, Reply, Request, Status, Stop, encode, reply_decoder
 from prefetch.rendezvous import clear, dial, locked, runtime_folder
 
 R = TypeVar("R", bound=Reply)
@@ -30,6 +31,12 @@ class Line:
         self._buffer = memoryview(bytearray(MAX_MESSAGE))
         self.close = weakref.finalize(self, connection.close)
         connection.settimeout(_GLANCE)
+
+    @classmethod
+    def to(cls, address: Path) -> "Line":
+        if connection := dial(address):
+            return cls(connection)
+        raise DaemonGoneError
 
     def silent(self) -> DaemonError:
         return DaemonError(f"The daemon has not answered for {self.timeout:g} s. Is its process stopped?")
@@ -78,6 +85,14 @@ class Line:
                 return reply
         raise self.silent()
 
+    def status(self) -> dict[str, Any]:
+        return self.ask(GetStatus(), Status).report
+
+    def stop(self) -> None:
+        """Returns once the daemon and its workers have ended."""
+        with suppress(DaemonGoneError):
+            self.ask(Stop(), Status)
+
 
 def running_daemons() -> dict[Path, dict[str, Any]]:
     """The status of each of this user's daemons that answers, by its address."""
@@ -90,7 +105,7 @@ def running_daemons() -> dict[Path, dict[str, Any]]:
                 continue
         line = Line(connection, timeout=3)
         try:
-            reports[address] = line.ask(GetStatus(), Status).report
+            reports[address] = line.status()
         except DaemonError:
             pass
         finally:

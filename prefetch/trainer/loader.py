@@ -33,19 +33,24 @@ class Loader:
     def _begin(self, feed: Feed, rank: int, world_size: int) -> None:
         self.rank, self.world_size = rank, world_size
         self._feed: Feed | None = feed
-        self._info = feed.info
         self._position = Position(0, 0)  # of the next batch
         self._resuming = False  # whether a checkpoint has set it
         self._ahead: tuple[Position, Generator[Shard, None, None]] | None = None
         self._notes: set[str] = set()
         self._bad_samples: set[str] = set()
         try:
-            self._schedule = feed.info.schedule(world_size)
+            self._feed = self._adapted(feed)
+            self._info = self._feed.info
+            self._schedule = self._info.schedule(world_size)
         except ConfigError:
             self.close()
             raise
         for note in feed.info.notes:
             self._warn(note)
+
+    def _adapted(self, feed: Feed) -> Feed:
+        """Where a framework's Loader puts its conversion."""
+        return feed
 
     @property
     def epoch(self) -> int:
@@ -69,7 +74,7 @@ class Loader:
 
     @property
     def normalization(self) -> tuple[list[float], list[float]]:
-        """Each channel's mean and deviation, in units of 0 to 1: a pixel arrives as (level / 255 - mean) / deviation."""
+        """Each channel's mean and deviation: a pixel arrives as (level / 255 - mean) / deviation."""
         mean, deviation = self._info.normalization
         return list(mean), list(deviation)
 
@@ -134,7 +139,7 @@ class Loader:
     def _take(self, position: Position) -> Any:
         ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
         if ahead is None or ahead[0] != position:
-            ahead = position, self._open_feed().shards(_wants(self._schedule, position))
+            ahead = position, self._open_feed().shards(wants_from(self._schedule, position))
         shard = next(ahead[1])
         for note in shard.notes:
             self._warn(note)
@@ -159,7 +164,7 @@ class Loader:
             warnings.warn(printable(f"{name}: {reason}. Another sample stands in for it."), DataWarning, stacklevel=4)
 
 
-def _wants(schedule: Schedule, position: Position) -> Iterator[Want]:
+def wants_from(schedule: Schedule, position: Position) -> Iterator[Want]:
     while True:
         yield Want(*position)
         position = schedule.after(position)

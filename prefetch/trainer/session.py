@@ -9,7 +9,7 @@ import numpy as np
 from prefetch import parcel
 from prefetch.clock import WakingClock
 from prefetch.protocol import Ask, GetStatus, Hello, Leave, Ping, Ready, Refused, Reply, Status, Want, Welcome
-from prefetch.shard import Shard, StreamInfo
+from prefetch.shard import Lease, Shard, StreamInfo
 from prefetch.slots import STREAMS_SLOT, Arena
 from prefetch.trainer.leases import Leases
 from prefetch.trainer.line import DaemonGoneError, Line
@@ -34,10 +34,6 @@ class Session:
         self.window, self._shared, line.timeout = welcome.window, welcome.shared, welcome.timeout
         self.arena = Arena(line.fds[0])
         self.info: StreamInfo = self.arena.read(STREAMS_SLOT).streams[welcome.stream]
-
-    @property
-    def timeout(self) -> float:
-        return self._line.timeout
 
     def _hear(self, needed: int | None = None, with_fds: bool = False) -> Reply:
         reply = self._line.receive(with_fds)
@@ -85,12 +81,13 @@ class Session:
         view = self.arena.private_view if self._shared else self.arena.view
         memory = np.frombuffer(view(reply.slot, reply.size), np.uint8)
         del self._replies[ticket]
-        if len(self._leases) < MOST_LEASES:
-            self._leases.start(ticket, memory)
-        else:
-            memory = memory.copy()
+        if len(self._leases) >= MOST_LEASES:
             self._released.append(ticket)
-        return parcel.load(memory, reply.remote), waited
+            return parcel.load(memory.copy(), reply.remote), waited
+        self._leases.start(ticket, memory)
+        shard: Shard = parcel.load(memory, reply.remote)
+        shard.lease = None if self._shared else Lease(reply.slot, reply.generation, memory)
+        return shard, waited
 
     def stats(self) -> dict[str, Any]:
         self._line.send(GetStatus())

@@ -1,6 +1,6 @@
 """One process that feeds several GPUs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
 from typing import Any, Self
@@ -16,8 +16,11 @@ class SplitLoader:
     def __init__(self, config: ConfigLike, stream: str | None = None, *, gpus: int) -> None:
         if gpus < 1:
             raise ConfigError(f"gpus is {gpus}, and must be at least 1.")
+        self._begin(Loader(config, stream, rank=rank, world_size=gpus) for rank in range(gpus))
+
+    def _begin(self, loaders: Iterable[Loader]) -> None:
         with ExitStack() as stack:
-            self._loaders = [stack.enter_context(Loader(config, stream, rank=r, world_size=gpus)) for r in range(gpus)]
+            self._loaders = [stack.enter_context(loader) for loader in loaders]
             stack.pop_all()
         first = self._loaders[0]
         self.classes, self.category_ids = first.classes, first.category_ids

@@ -54,7 +54,7 @@ class Renderer:
             for row, place in enumerate(placements(draft.geometry)):
                 self._write_one(draft, row, place, writer, images[row])
         for rectangles in draft.erased:
-            for row in np.flatnonzero(rectangles[:, 2]):
+            for row in np.flatnonzero(rectangles[:, 2]).tolist():
                 within(images[row], rectangles[row].tolist())[...] = 0
 
     def _write_one(self, draft: Draft, row: int, place: Placement, writer: PixelWriter, image: Array) -> None:

@@ -15,7 +15,9 @@ from prefetch.workers.journal import Journal
 from prefetch.workers.table import Table
 from prefetch.workers.usercode import UserCode
 
-IMAGE_SUFFIXES = ("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2")  # fmt: skip
+IMAGE_SUFFIXES = (
+    "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2",
+)  # fmt: skip
 
 # Indices to encoded images, or to a stack of pixels, (N, H, W, C) uint8.
 Reader = Callable[[Array], Sequence[bytes] | Array]
@@ -63,6 +65,9 @@ class Source(Settings, frozen=True, tag_field="type", kw_only=True):
 
     def user_code(self) -> list[UserCode]:
         return []
+
+    def preload(self, worker: int) -> None:
+        """Runs in each of the daemon's workers before it takes a task. They are numbered from 0."""
 
 
 class Labelled(Source, frozen=True, kw_only=True):

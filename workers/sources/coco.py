@@ -48,7 +48,7 @@ class _Annotation(msgspec.Struct, gc=False):
 
     def shape(self) -> list[list[float]] | _Runs:
         shape = msgspec.json.decode(self.segmentation, type=list[list[float] | float] | _Runs | None) or []
-        return [shape] if isinstance(shape, list) and shape and isinstance(shape[0], float) else shape  # type: ignore[return-value,list-item]
+        return [shape] if isinstance(shape, list) and shape and isinstance(shape[0], float) else shape  # type: ignore[list-item]
 
     def box(self) -> tuple[float, ...]:
         if self.bbox:
@@ -153,7 +153,7 @@ class CocoSource(Detection, frozen=True, tag="coco"):
                 results.append(read(annotation))
         except (ValueError, OverflowError, msgspec.DecodeError) as error:
             raise ConfigError(
-                f"{self.annotations}: annotation {len(results)}, of image {annotation.image_id!r}, is unusable: {error}."
+                f"{self.annotations}: annotation {len(results)}, of image {annotation.image_id!r}: {error}."
             ) from None
         return results
 

@@ -18,10 +18,11 @@ from prefetch.workers.usercode import UserCode, seed_globals
 class Dataset:
     """A user's object, whichever of the two forms it has."""
 
-    count: int | None
+    count: int
     get: Callable[[Any], Any]
     collate: Callable[[list[Any]], Any] | None
     original: Any
+    get_many: Callable[[list[Any]], Any] | None = None
 
 
 class PythonSource(Source, frozen=True, tag="python"):
@@ -60,7 +61,7 @@ class PythonSource(Source, frozen=True, tag="python"):
 
     def scan(self, journal: Journal) -> Table:
         dataset = self.dataset()
-        count = dataset.count or 0
+        count = dataset.count
         # The names under which torchvision's datasets keep them. Orders by identity need the labels.
         labels = getattr(dataset.original, "targets", getattr(dataset.original, "labels", None))
         classes = getattr(dataset.original, "classes", None)

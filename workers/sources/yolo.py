@@ -89,7 +89,7 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
                 polygons.append(polygon)
         boxes = [(min(p[::2]), min(p[1::2]), max(p[::2]), max(p[1::2])) for p in polygons]
         outlines = [polygon_row([polygon]) for polygon in polygons] if "masks" in self.targets else []
-        root = Path(os.path.commonpath([os.path.dirname(path) for path in paths] or [self._file.parent]))
+        root = Path(os.path.commonpath([os.path.dirname(path) for path in paths] or [str(self._file.parent)]))
         return Table(
             len(paths),
             root=root,

@@ -1,0 +1,18 @@
+# YOLO: mosaic and HSV jitter for 300 epochs, with letterboxes for the last ten.
+streams:
+  train:
+    source: {type: yolo, path: data.yaml, split: train}
+    batch_size: 16  # all GPUs together
+    order: {type: shuffle}
+    transforms:
+      - {type: mosaic, size: 640, scale: [0.5, 1.5], translate: 0.1, epochs: [0, 290]}
+      - {type: letterbox, size: 640, epochs: [290, null]}
+      - {type: color_jitter, space: hsv, hue: 0.015, saturation: 0.7, brightness: 0.4}
+      - {type: flip, horizontal: 0.5}
+    output: {normalize: {divide: 255}}
+  val:
+    source: {type: yolo, path: data.yaml, split: val}
+    batch_size: 16
+    transforms:
+      - {type: letterbox, size: 640}
+    output: {normalize: {divide: 255}}

@@ -1,0 +1,100 @@
+"""The commands that have the workers go over every sample once."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import typer
+
+from prefetch.commands.options import AsJson, ConfigFile, EveryStream, Overrides, load_alone
+from prefetch.commands.screen import complain, console, progress, say, say_json, table
+from prefetch.config import Config
+from prefetch.errors import ConfigError
+from prefetch.protocol import Job, Want
+from prefetch.shard import Shard
+from prefetch.terminal import printable
+from prefetch.trainer.feed import Feed, open_feed
+
+_TASK_SIZE = 32
+_MOST_SHOWN = 20
+
+
+def _sweep(feed: Feed, job: Job) -> Iterator[Shard]:
+    count = feed.info.samples
+    tasks = (range(first, min(first + _TASK_SIZE, count)) for first in range(0, count, _TASK_SIZE))
+    with progress() as bar:
+        task = bar.add_task(printable(feed.info.name), total=count)
+        for shard in feed.shards(Want(0, 0, list(places), job) for places in tasks):
+            bar.advance(task, shard.samples)
+            yield shard
+
+
+def _names(config: Config, stream: str | None) -> list[str]:
+    return [config.stream_name(stream)] if stream else list(config.streams)
+
+
+def cache(file: ConfigFile, stream: EveryStream = None, overrides: Overrides = None) -> None:
+    """Fill the cache ahead of training. An interrupted run goes on where it stopped."""
+    config = load_alone(file, overrides)
+    folders = {name: settings.path for name in _names(config, stream) if (settings := config.streams[name].cache)}
+    if not folders:
+        raise ConfigError(f"{stream or file} has no cache. Add `cache: {{path: a/folder}}` to a stream.")
+    for name, folder in folders.items():
+        with closing(open_feed(config, name)) as feed:
+            bad = {file: why for shard in _sweep(feed, "cache") for file, why in shard.bad_samples.items()}
+        for bad_file, why in bad.items():
+            complain(f"Warning: {bad_file}: {why}.")
+        say(f"{name}: {feed.info.samples - len(bad):,} samples are cached in {folder}")
+
+
+def check(file: ConfigFile, stream: EveryStream = None, as_json: AsJson = False, overrides: Overrides = None) -> None:
+    """Read every sample, and report bad files, dropped boxes and class counts."""
+    config = load_alone(file, overrides)
+    findings = {name: _findings(config, name) for name in _names(config, stream)}
+    if as_json:
+        say_json(findings)
+    else:
+        for name, found in findings.items():
+            _show(name, found)
+    raise typer.Exit(int(any(found["errors"] for found in findings.values())))
+
+
+def _findings(config: Config, stream: str) -> dict[str, Any]:
+    labels: Counter[int] = Counter()
+    errors, dropped = {}, {}
+    with closing(open_feed(config, stream)) as feed:
+        notes = dict.fromkeys(feed.info.notes)
+        for shard in _sweep(feed, "check"):
+            labels += shard.value.labels
+            errors |= shard.value.errors
+            dropped |= shard.value.dropped_boxes
+            notes |= dict.fromkeys(shard.notes)
+    names = dict(enumerate(feed.info.classes))
+    classes: Counter[str] = Counter()
+    for label, count in sorted(labels.items()):
+        classes[str(names.get(label, label))] += count
+    return {
+        "samples": feed.info.samples,
+        "errors": errors,
+        "dropped_boxes": dropped,
+        "warnings": list(notes),
+        "classes": classes,
+    }
+
+
+def _show(stream: str, found: dict[str, Any]) -> None:
+    errors, dropped = found["errors"], found["dropped_boxes"]
+    say(f"{stream}: {found['samples']:,} samples, {len(errors):,} errors, {sum(dropped.values()):,} dropped boxes")
+    if found["classes"]:
+        console.print(table(["class", "count"], found["classes"].most_common()))
+    for lines in (
+        [f"Warning: {note}" for note in found["warnings"]],
+        [f"Warning: {file}: {count} of its boxes are empty or outside it." for file, count in dropped.items()],
+        [f"Error: {file}: {why}." for file, why in errors.items()],
+    ):
+        for line in lines[:_MOST_SHOWN]:
+            say(line)
+        if len(lines) > _MOST_SHOWN:
+            say(f"... and {len(lines) - _MOST_SHOWN:,} more. --json lists them all.")
+    say()

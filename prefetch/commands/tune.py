@@ -1,0 +1,152 @@
+"""Searches for the cheapest runtime settings that keep the trainer fed."""
+
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+from msgspec.structs import replace
+
+from prefetch.commands.options import AsJson, ConfigFile, OneStream, Overrides, Ranks, StepMs, load_alone
+from prefetch.commands.rig import Measurement, Rig
+from prefetch.commands.screen import console, progress, say, say_json, table
+from prefetch.commands.yamledit import set_runtime
+from prefetch.config import Config, Stream
+from prefetch.machine import usable_cores
+from prefetch.settings import CacheSettings
+from prefetch.workers.sources import PythonSource
+
+_GOOD_ENOUGH = 0.97  # of the best throughput
+_DEPTHS, _GENEROUS_DEPTH = (1, 2, 4, 8), 4
+_ROUNDS = 3
+_SEARCH_SHARE = 0.55  # of the time; starting workers and trying the suggestions take the rest
+_REPEATED_SAMPLES = 256
+
+
+class Setting(NamedTuple):
+    """In order of cost."""
+
+    workers: int
+    depth: int
+
+
+class Search:
+    """Workers first, with a queue too deep to matter, and then the queue."""
+
+    def __init__(self, cores: int) -> None:
+        self.results: defaultdict[Setting, list[Measurement]] = defaultdict(list)
+        # More workers than cores help where they wait for storage.
+        self._ladder = sorted({*(1 << power for power in range(cores.bit_length())), cores, 2 * cores})
+        self.most_trials = _ROUNDS * (len(self._ladder) + 2 * (cores > 2) + len(_DEPTHS))
+
+    def median(self, setting: Setting, figure: str = "images_per_s") -> float:
+        return float(statistics.median(getattr(result, figure) for result in self.results[setting]))
+
+    def choice(self) -> Setting:
+        best = max(map(self.median, self.results))
+        return min(setting for setting in self.results if self.median(setting) >= _GOOD_ENOUGH * best)
+
+    def trials(self) -> Iterator[Setting]:
+        """Each result has to be in `results` before the next is drawn."""
+        yield from [Setting(workers, _GENEROUS_DEPTH) for workers in self._ladder] * _ROUNDS
+        for _ in range(2):
+            enough = self.choice().workers
+            too_few = max((setting.workers for setting in self.results if setting.workers < enough), default=0)
+            if enough - too_few > 1:
+                yield from [Setting((enough + too_few) // 2, _GENEROUS_DEPTH)] * _ROUNDS
+        yield from [Setting(self.choice().workers, depth) for depth in _DEPTHS] * _ROUNDS
+
+
+def _variants(stream: Stream, folder: Path) -> Iterator[tuple[str, Stream]]:
+    if not isinstance(stream.source, PythonSource) and stream.output.dtype != "uint8":
+        output = replace(stream.output, dtype="uint8", normalize="none")
+        yield "output.dtype: uint8, normalised on the GPU", replace(stream, output=output)
+    transforms = tuple(
+        replace(transform, interpolation="antialias")
+        if getattr(transform, "interpolation", "") == "linear"
+        else transform
+        for transform in stream.transforms
+    )
+    if transforms != stream.transforms:
+        yield "interpolation: antialias, which decodes less", replace(stream, transforms=transforms)
+    if not stream.cache:
+        yield "a warm cache, which needs disk", replace(stream, cache=CacheSettings(folder))
+
+
+def _gains(config: Config, name: str, measure: Callable[[Config], float], deadline: float) -> dict[str, float]:
+    """Of the changes that are the user's to decide, as far as the time allows."""
+    gains, baseline = {}, 0.0
+    with tempfile.TemporaryDirectory() as folder:
+        for text, stream in _variants(config.streams[name], Path(folder)):
+            if time.monotonic() < deadline:
+                baseline = baseline or measure(config)
+                gains[text] = measure(replace(config, streams=config.streams | {name: stream})) / baseline
+    return gains
+
+
+def tune(
+    file: ConfigFile,
+    stream: OneStream = None,
+    seconds: Annotated[float, typer.Option(min=1, help="The time budget.")] = 60,
+    step_ms: StepMs = 0,
+    ranks: Ranks = 1,
+    write: Annotated[bool, typer.Option("--write", help="Put the settings into CONFIG.")] = False,
+    as_json: AsJson = False,
+    overrides: Overrides = None,
+) -> None:
+    """Find the fewest workers and the shortest queue that keep the trainer fed."""
+    config, search = load_alone(file, overrides, workers=1), Search(usable_cores())
+    name, start = config.stream_name(stream), time.monotonic()
+    trial_seconds = _SEARCH_SHARE * seconds / search.most_trials
+    with progress() as bar:
+        task = bar.add_task("Tuning", total=seconds)
+        with Rig(config, name, ranks) as rig:
+            for setting in search.trials():
+                rig.adjust(*setting)
+                search.results[setting].append(rig.measure(trial_seconds, step_ms))
+                bar.update(task, completed=time.monotonic() - start)
+                if cut_short := time.monotonic() > start + seconds:
+                    break
+        choice = search.choice()
+
+        def flat_out(variant: Config) -> float:
+            with Rig(variant, name, ranks, _REPEATED_SAMPLES) as rig:
+                bar.update(task, completed=time.monotonic() - start)
+                return rig.measure(seconds / 30).images_per_s
+
+        chosen = replace(config, runtime=replace(config.runtime, **choice._asdict()))
+        gains = _gains(chosen, name, flat_out, start + 0.95 * seconds)
+    figures = ("images_per_s", "waiting", "cpu_ms")
+    trials = [one._asdict() | {key: search.median(one, key) for key in figures} for one in sorted(search.results)]
+    if as_json:
+        say_json({"runtime": choice._asdict(), "trials": trials, "suggestions": gains, "cut_short": cut_short})
+    else:
+        _show(trials, choice, gains, step_ms > 0)
+        if cut_short:
+            say("The time ran out before all settings were tried. Raise --seconds.")
+    if write:
+        set_runtime(file, choice._asdict())
+
+
+def _show(trials: Iterable[dict[str, float]], choice: Setting, gains: dict[str, float], simulated: bool) -> None:
+    best = max(trial["images_per_s"] for trial in trials)
+    rows = (
+        [
+            f"{trial['workers']}{' <' * ((trial['workers'], trial['depth']) == choice)}",
+            trial["depth"],
+            f"{trial['cpu_ms']:.3g}",
+            f"{trial['waiting']:.0%}" if simulated else "-",
+            f"{trial['images_per_s']:,.0f}",
+            ("#" * round(24 * trial["images_per_s"] / best)).ljust(24, "."),
+        ]
+        for trial in trials
+    )
+    console.print(table(["workers", "depth", "CPU ms", "waiting", "images/s", ""], rows))
+    say(f"\nThe cheapest settings within {1 - _GOOD_ENOUGH:.0%} of the best:\n")
+    say(f"runtime: {{workers: {choice.workers}, depth: {choice.depth}}}\n")
+    if gains:
+        console.print(table(["yours to decide", "loader's speed"], ([k, f"{v:.2f}x"] for k, v in gains.items())))

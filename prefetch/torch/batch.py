@@ -1,0 +1,56 @@
+"""A batch of tensors, and the forms in which detection models take it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import prefetch
+from prefetch.errors import ConfigError
+from prefetch.settings import Output
+
+
+@dataclass(eq=False, repr=False)
+class Batch(prefetch.Batch):
+    """`images`, `labels`, `targets` and `extras` are on the device. The other arrays are tensors on the CPU."""
+
+    images: Any
+    _output: Output = field(kw_only=True)
+    _normalization: tuple[list[float], list[float]] = field(kw_only=True)
+
+    def _planes(self, model: str) -> torch.Tensor:
+        if self._output.channels == "BGR":
+            raise ConfigError(f"output.channels is BGR, and {model} takes RGB.")
+        images: torch.Tensor = self.images
+        return images if self._output.layout == "CHW" else images.permute(0, 3, 1, 2)
+
+    def _objects(self) -> list[dict[str, Any]]:
+        """Without crowds, which neither kind of model can learn from."""
+        if not all(self.targets):
+            raise ConfigError("The stream has no boxes. Use a coco, voc or yolo source.")
+        return [{name: rows[target["iscrowd"] == 0] for name, rows in target.items()} for target in self.targets]
+
+    def for_torchvision(self) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
+        """For `model(images, targets)`: unpadded images from 0 to 1, and labels from 1, since 0 is the background."""
+        mean, deviation = self._normalization
+        if any(mean) or set(deviation) not in ({1}, {1 / 255}):
+            raise ConfigError("The images are normalised, and torchvision would do it again. Use normalize: none.")
+        images = self._planes("torchvision").float() * deviation[0]
+        return (
+            [image[:, :height, :width] for image, (height, width) in zip(images, self.sizes.tolist(), strict=True)],
+            [target | {"labels": target["labels"] + 1} for target in self._objects()],
+        )
+
+    def for_detr(self) -> dict[str, Any]:
+        """For Hugging Face's `model(**batch.for_detr())`. Boxes are centre and size, as shares of their own image."""
+        if not any(self._normalization[0]):
+            raise ConfigError("DETR takes normalised images. Use normalize: imagenet.")
+        images = self._planes("DETR")
+        real = torch.zeros((len(images), *images.shape[2:]), dtype=torch.int64, device=images.device)
+        labels = []
+        for mask, target, (height, width) in zip(real, self._objects(), self.sizes.tolist(), strict=True):
+            mask[:height, :width] = 1
+            corners = target.pop("boxes") / real.new_tensor([width, height, width, height])
+            boxes = torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], dim=1)
+            labels.append({"class_labels": target.pop("labels"), "boxes": boxes} | target)
+        return {"pixel_values": images, "pixel_mask": real, "labels": labels}

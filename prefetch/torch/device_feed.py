@@ -1,0 +1,132 @@
+"""Turns shards into tensors on a device. Each copy starts a step early, on a stream of its own."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+
+import prefetch
+from prefetch.errors import ConfigError, PrefetchError
+from prefetch.normalization import normalization
+from prefetch.protocol import Want
+from prefetch.schema import convert
+from prefetch.settings import Output
+from prefetch.shard import Shard, StreamInfo
+from prefetch.torch.batch import Batch
+from prefetch.torch.pins import Pins
+from prefetch.trainer.feed import Feed
+
+_ON_DEVICE = ("images", "labels", "targets", "extras")
+
+
+class _Copy(NamedTuple):
+    shard: Shard
+    tensors: list[torch.Tensor]
+    done: Any  # an event
+
+
+def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The same nesting, with each array and tensor changed."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return change(torch.from_numpy(value))
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) is dict:
+        return {key: _mapped(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([_mapped(item, change) for item in value])
+    return value
+
+
+def _normalized(info: StreamInfo, normalize: object) -> StreamInfo:
+    def no_moments() -> Any:
+        raise ConfigError("The device cannot measure the dataset. Pass its mean and std as normalize.")
+
+    if info.output.dtype != "uint8":
+        raise ConfigError(f"normalize needs output.dtype: uint8, and the stream {info.name} has {info.output.dtype}.")
+    settings = msgspec.structs.asdict(info.output) | {"dtype": "float32", "normalize": normalize}
+    output = convert(settings, Output, "", Path())
+    return replace(info, output=output, normalization=normalization(output, no_moments))
+
+
+class DeviceFeed:
+    def __init__(self, feed: Feed, device: torch.device, normalize: object, pin_memory: bool) -> None:
+        self._feed, self._device, self._normalizes = feed, device, normalize is not None
+        self.info = feed.info if normalize is None else _normalized(feed.info, normalize)
+        self._is_cuda = device.type == "cuda"
+        self._api: Any = torch.cuda if self._is_cuda else torch.cpu  # whose streams and events do nothing
+        self._stream = torch.cuda.Stream(device) if self._is_cuda else None  # type: ignore[no-untyped-call]
+        self._pins = Pins(torch.cuda.cudart()) if self._is_cuda and pin_memory else None  # type: ignore[no-untyped-call]
+        self._sources: deque[tuple[Any, Shard]] = deque()  # each keeps a lease until its event
+        shape = (-1, 1, 1) if self.info.output.layout == "CHW" else (-1,)
+        mean, deviation = (torch.tensor(values).view(shape) for values in self.info.normalization)
+        self._gain, self._bias = (1 / (255 * deviation)).to(device), (-mean / deviation).to(device)
+
+    def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
+        copies: deque[_Copy] = deque()
+        failure = None
+        with closing(self._feed.shards(wants)) as shards:
+            try:
+                for copy in map(self._start, shards):
+                    copies.append(copy)
+                    if len(copies) > 1:
+                        yield self._finish(copies.popleft())
+            except PrefetchError as error:  # it belongs to the step after the one under way
+                failure = error
+        if copies:
+            yield self._finish(copies.pop())
+        if failure:
+            raise failure
+
+    def _start(self, shard: Shard) -> _Copy:
+        tensors: list[torch.Tensor] = []
+
+        def send(tensor: torch.Tensor) -> torch.Tensor:
+            tensors.append(tensor.to(self._device, non_blocking=self._is_cuda))
+            return tensors[-1]
+
+        if self._pins and shard.lease:
+            self._pins.cover(shard.lease)
+        value, done = shard.unpack(), self._api.Event()
+        with self._api.stream(self._stream):
+            if isinstance(value, prefetch.Batch):
+                fields = {k: _mapped(v, send if k in _ON_DEVICE else lambda same: same) for k, v in vars(value).items()}
+                value = Batch(**fields, _output=self.info.output, _normalization=self.info.normalization)
+            else:
+                value = _mapped(value, send)
+            done.record(self._stream)
+        self._sources.append((done, shard))
+        while self._sources and (len(self._sources) > 2 or self._sources[0][0].query()):
+            self._sources[0][0].synchronize()
+            self._sources.popleft()
+        return _Copy(replace(shard, value=value, masks=[], lease=None), tensors, done)
+
+    def _finish(self, copy: _Copy) -> Shard:
+        stream, batch = self._api.current_stream(self._device), copy.shard.value
+        copy.done.wait(stream)
+        for tensor in copy.tensors if self._is_cuda else ():
+            tensor.record_stream(stream)  # or the allocator could reuse it for the next copy too early
+        if self._normalizes:
+            batch.images = torch.addcmul(self._bias, batch.images, self._gain)
+            planes = batch.images if self.info.output.layout == "CHW" else batch.images.permute(0, 3, 1, 2)
+            for row in (batch.sizes != torch.tensor(planes.shape[2:])).any(dim=1).nonzero().flatten().tolist():
+                height, width = batch.sizes[row].tolist()
+                planes[row, :, height:] = planes[row, :, :, width:] = 0
+        return copy.shard
+
+    def stats(self) -> dict[str, Any]:
+        return self._feed.stats()
+
+    def close(self) -> None:
+        while self._sources:
+            self._sources[0][0].synchronize()
+            self._sources.popleft()
+        if self._pins:
+            self._pins.close()
+        self._feed.close()

@@ -1,0 +1,64 @@
+"""The Loaders, with tensors for arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed
+
+import prefetch
+from prefetch.config import ConfigLike
+from prefetch.errors import ConfigError
+from prefetch.torch.device_feed import DeviceFeed
+from prefetch.trainer.feed import Feed
+
+Device = str | int | torch.device
+
+
+class Loader(prefetch.Loader):
+    """Gives tensors on `device`, without a copy on the CPU.
+
+    `normalize` takes what `output.normalize` does, and applies it to a uint8 stream on the device.
+    """
+
+    def __init__(
+        self,
+        config: ConfigLike,
+        stream: str | None = None,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: Device = "cpu",
+        normalize: str | Mapping[str, Any] | None = None,
+        pin_memory: bool = True,
+    ) -> None:
+        self._delivery = torch.device(device), normalize, pin_memory
+        super().__init__(config, stream, rank=rank, world_size=world_size)
+
+    def _adapted(self, feed: Feed) -> Feed:
+        return DeviceFeed(feed, *self._delivery)
+
+    def check_ranks(self) -> None:
+        """Raises ConfigError unless all ranks have the same data, settings and position. Every rank must call it."""
+        if torch.distributed.is_initialized():
+            states: list[Any] = [None] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(states, self.state_dict())
+            prefetch.check_agreement(states)
+
+
+class SplitLoader(prefetch.SplitLoader):
+    """Each step is a list with one batch on each of `devices`."""
+
+    def __init__(
+        self,
+        config: ConfigLike,
+        stream: str | None = None,
+        *,
+        devices: Sequence[Device],
+        normalize: str | Mapping[str, Any] | None = None,
+        pin_memory: bool = True,
+    ) -> None:
+        if not devices:
+            raise ConfigError("devices is empty. Name at least one.")
+        options: dict[str, Any] = {"world_size": len(devices), "normalize": normalize, "pin_memory": pin_memory}
+        self._begin(Loader(config, stream, rank=rank, device=one, **options) for rank, one in enumerate(devices))

@@ -1,0 +1,38 @@
+"""Keeps the slots pinned, so that the GPU copies straight out of shared memory."""
+
+from typing import Any, NamedTuple
+
+from prefetch.errors import DaemonError
+from prefetch.shard import Lease
+
+_PORTABLE = 1  # cudaHostRegisterPortable: for every device
+
+
+class _Pin(NamedTuple):
+    generation: int
+    address: int
+    size: int
+    mapping: object  # it must outlive the pin
+
+
+class Pins:
+    def __init__(self, cudart: Any) -> None:
+        self._cudart = cudart
+        self._pins: dict[int, _Pin] = {}
+
+    def cover(self, lease: Lease) -> None:
+        """No copy from this slot may be under way. A pin holds pages, so a slot that was freed needs a new one."""
+        view: Any = lease.memory.base
+        wanted = _Pin(lease.generation, lease.memory.ctypes.data, len(lease.memory), view.obj)
+        pin = self._pins.get(lease.slot)
+        if pin and pin[:2] == wanted[:2] and pin.size >= wanted.size:
+            return
+        if pin:
+            self._cudart.cudaHostUnregister(self._pins.pop(lease.slot).address)
+        if error := int(self._cudart.cudaHostRegister(wanted.address, wanted.size, _PORTABLE)):
+            raise DaemonError(f"Cannot pin {wanted.size:,} bytes (CUDA error {error}). Pass pin_memory=False.")
+        self._pins[lease.slot] = wanted
+
+    def close(self) -> None:
+        while self._pins:
+            self._cudart.cudaHostUnregister(self._pins.popitem()[1].address)
