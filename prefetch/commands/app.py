@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -13,13 +14,14 @@ from prefetch.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for panel, commands in {
+_PANELS: dict[str, list[Callable[..., None]]] = {
     "Get started": [demo.demo, init.init],
     "Look at the data": [sweeps.check, preview.preview],
     "Run a daemon": [daemons.start, daemons.stop, daemons.run, status.status],
     "Make it faster": [bench.bench, tune.tune, daemons.scale, sweeps.cache],
     "Use other machines": [lend.keys, lend.worker],
-}.items():
+}
+for panel, commands in _PANELS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
 

@@ -62,7 +62,8 @@ def check(file: ConfigFile, stream: EveryStream = None, as_json: AsJson = False,
 
 def _findings(config: Config, stream: str) -> dict[str, Any]:
     labels: Counter[int] = Counter()
-    errors, dropped = {}, {}
+    errors: dict[str, str] = {}
+    dropped: dict[str, int] = {}
     with closing(open_feed(config, stream)) as feed:
         notes = dict.fromkeys(feed.info.notes)
         for shard in _sweep(feed, "check"):

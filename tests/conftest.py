@@ -1,0 +1,109 @@
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+from PIL import Image
+
+from prefetch.commands.demo_data import write_demo
+from prefetch.trainer.line import running_daemons
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also test frameworks, clusters and installation")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.timeout(600))
+            if not config.getoption("--slow"):
+                item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+
+
+@pytest.fixture(autouse=True)
+def runtime_folder(monkeypatch):
+    """Each test has a folder of sockets to itself, so it sees, and ends, only the daemons that it started."""
+    folder = Path(tempfile.mkdtemp(prefix="pf", dir="/tmp"))
+    monkeypatch.setenv("PREFETCH_RUNTIME_DIR", str(folder))
+    for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID"):
+        monkeypatch.delenv(name, raising=False)
+    yield folder
+    monkeypatch.setenv("PREFETCH_RUNTIME_DIR", str(folder))
+    for report in running_daemons().values():
+        with suppress(ProcessLookupError):
+            os.kill(report["pid"], signal.SIGKILL)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def spawn():
+    """Popen, for processes that end with the test."""
+    processes = []
+
+    def start(*command, **options):
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True} | options
+        processes.append(subprocess.Popen(list(map(str, command)), **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        if process.poll() is None:
+            for child in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("PREFETCH_TEST_DATA"):
+        pytest.skip("PREFETCH_TEST_DATA does not name the public test data")
+    return Path(os.environ["PREFETCH_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """A folder source of 21 pictures in 3 classes, each of another size. Every third is upright."""
+    folder, random = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for number in range(21):
+        size = (70 + number, 120 + 3 * number) if number % 3 == 0 else (120 + 3 * number, 70 + number)
+        (folder / "abc"[number // 7]).mkdir(exist_ok=True)
+        picture = Image.fromarray(random.integers(0, 256, (9, 9, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
+        picture.save(folder / "abc"[number // 7] / f"{number:02}.jpg")
+    return {"type": "folder", "path": str(folder)}
+
+
+@pytest.fixture
+def own_photos(photos, tmp_path):
+    """The same, to be spoilt."""
+    return {"type": "folder", "path": str(shutil.copytree(photos["path"], tmp_path / "photos"))}
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    return write_demo(tmp_path_factory.mktemp("demo"))
+
+
+@pytest.fixture(scope="session")
+def shapes(demo):
+    """A coco source of 50 pictures of painted shapes."""
+    return {"type": "coco", "images": str(demo.parent / "val"), "annotations": str(demo.parent / "val.json")}
+
+
+@pytest.fixture(scope="session")
+def coco(data):
+    annotations = data / "coco/annotations/instances_val2017.json"
+    return {"type": "coco", "images": str(data / "coco/val2017"), "annotations": str(annotations)}

@@ -1,0 +1,175 @@
+"""What many tests need."""
+
+import hashlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import warnings
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import psutil
+import pytest
+import yaml
+from PIL import Image
+
+import prefetch
+from prefetch.commands.app import main
+
+ROOT = Path(__file__).parent.parent
+PREFETCHD = [sys.executable, str(ROOT / "run_pipeline.py")]
+RAW = {"dtype": "uint8", "layout": "HWC"}
+AUGMENTED = {
+    "order": {"type": "shuffle", "group_by_aspect": True},
+    "transforms": [{"type": "resize", "short_edge": [96, 112, 128]}, {"type": "flip"}],
+    "output": {"normalize": "imagenet", "pad_to_multiple": 32},
+}
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+
+def config(source, batch_size=4, workers=0, runtime=(), **stream):
+    streams = {"train": {"source": source, "batch_size": batch_size, **stream}}
+    return {"runtime": {"workers": workers, **dict(runtime)}, "streams": streams}
+
+
+def with_runtime(settings, **runtime):
+    return settings | {"runtime": settings.get("runtime", {}) | runtime}
+
+
+def saved(settings, folder, name="job"):
+    file = folder / f"{name}.yaml"
+    file.write_text(yaml.safe_dump(settings, sort_keys=False))
+    return file
+
+
+def epoch(settings, stream=None, **ranks):
+    with prefetch.Loader(settings, stream, **ranks) as loader:
+        return list(loader)
+
+
+def whole(source, **stream):
+    """The first thousand samples, in one batch."""
+    return epoch(config(source, 1000, **stream))[0]
+
+
+def fingerprint(value):
+    """Of every byte, shape and type."""
+    if isinstance(value, prefetch.Batch):
+        value = {name: field for name, field in vars(value).items() if not name.startswith("_")}
+    if hasattr(value, "numpy"):
+        value = value.numpy()
+    if isinstance(value, np.ndarray):
+        text = f"{value.dtype}{value.shape}".encode() + value.tobytes()
+    elif isinstance(value, dict):
+        text = str({key: fingerprint(item) for key, item in value.items()}).encode()
+    elif isinstance(value, list | tuple):
+        text = str([type(value).__name__, *map(fingerprint, value)]).encode()
+    else:
+        text = repr(value).encode()
+    return hashlib.sha1(text).hexdigest()[:12]
+
+
+def take(loader, steps):
+    return [fingerprint(batch) for batch in loader.steps(steps)]
+
+
+def undisturbed(settings, steps, stream=None, **ranks):
+    """What `workers: 0` gives."""
+    with prefetch.Loader(settings | {"runtime": {"workers": 0}}, stream, **ranks) as loader:
+        return take(loader, steps)
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.01)
+    return result
+
+
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def worker_pids(loader):
+    return [worker["pid"] for worker in loader.stats()["workers"]]
+
+
+def wait_for_full_queues(loader):
+    def are_full():
+        ranks = [rank for stream in loader.stats()["streams"].values() for rank in stream["ranks"]]
+        return all(rank["queued"] >= rank["queue_size"] - 1 for rank in ranks)
+
+    wait_for(are_full)
+
+
+def cli(*arguments):
+    """Runs the command line in this process. An exception that would show a traceback fails the test."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        patch.object(sys, "argv", ["prefetchd", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        warnings.catch_warnings(action="default"),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    return SimpleNamespace(code=ending.value.code or 0, out=out.getvalue(), err=err.getvalue())
+
+
+def cli_json(*arguments):
+    result = cli(*arguments, "--json")
+    assert result.out, result.err
+    return json.loads(result.out)
+
+
+def run(*command, **options):
+    """The output of a command that has to succeed."""
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **{"cwd": ROOT} | options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def trainer(settings, steps, **ranks):
+    """A command that prints a fingerprint a step, and then waits for a line before it ends."""
+    return [sys.executable, ROOT / "tests/trainer.py", json.dumps([settings, steps, ranks])]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def picture(path, width=40, height=30):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(width * height).integers(0, 256, (height, width, 3), np.uint8)
+    Image.fromarray(pixels).save(path)
+    return pixels
+
+
+def npz(folder, images, name="arrays", **columns):
+    np.savez(folder / f"{name}.npz", images=images, **columns)
+    labels = {"labels": "labels"} if "labels" in columns else {}
+    return {"type": "npz", "path": str(folder / f"{name}.npz"), **labels}
+
+
+def noise(*shape):
+    return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+
+
+def python_source(name, **arguments):
+    return {"type": "python", "factory": f"tests.user_code:{name}", "args": arguments}
+
+
+def python_transform(name, **arguments):
+    return {"type": "python", "function": f"tests.user_code:{name}", "args": arguments}

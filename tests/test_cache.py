@@ -1,0 +1,141 @@
+import os
+import resource
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from prefetch import DataWarning, Loader
+from tests.kit import (
+    AUGMENTED,
+    PREFETCHD,
+    cli,
+    config,
+    epoch,
+    noise,
+    npz,
+    picture,
+    python_source,
+    python_transform,
+    saved,
+    take,
+    undisturbed,
+    wait_for,
+    whole,
+)
+
+FIXED = [{"type": "resize", "size": 64}, {"type": "materialize"}, {"type": "random_crop", "size": 48}]
+REDUCED = [{"type": "random_resized_crop", "size": 16, "interpolation": "antialias"}]
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return {"path": str(tmp_path / "cache")}
+
+
+def misses_of(settings, steps):
+    with Loader(settings) as loader:
+        return take(loader, steps), loader.stats()["streams"]["train"]["cache_misses"]
+
+
+@pytest.mark.parametrize("transforms", [AUGMENTED["transforms"], FIXED, REDUCED], ids=["decoded", "fixed", "reduced"])
+@pytest.mark.parametrize("kind", ["photos", "shapes", "arrays"])
+def test_the_bytes_are_the_same_without_a_cache_and_with_a_cold_and_a_warm_one(
+    request, tmp_path, cache, kind, transforms
+):
+    source = npz(tmp_path, noise(21, 30, 30, 3)) if kind == "arrays" else request.getfixturevalue(kind)
+    source = source | {"targets": ["boxes", "masks"]} if kind == "shapes" else source
+    expected = undisturbed(config(source, 8, transforms=transforms), 9)
+    (cold, cold_misses), warm = (misses_of(config(source, 8, transforms=transforms, cache=cache), 9) for _ in range(2))
+    assert cold == expected and cold_misses and warm == (expected, 0)
+    assert len(list(Path(cache["path"]).iterdir())) == 1
+
+
+def test_an_expensive_function_runs_once_a_sample_for_all_workers_ranks_and_restarts(photos, cache, tmp_path):
+    log = tmp_path / "calls"
+    transforms = [python_transform("expensive", log=str(log)), {"type": "materialize"}, {"type": "flip"}]
+    settings = config(photos, workers=2, transforms=transforms, cache=cache)
+    assert "21 samples are cached" in cli("cache", saved(settings, tmp_path)).out
+    batches = [batch for rank in range(2) for batch in epoch(settings, rank=rank, world_size=2)]
+    assert sorted(map(int, log.read_text().split())) == list(range(21))
+    assert all([len(rows) for rows in batch.extras.get("rows", [])] == list(batch.indices + 1) for batch in batches)
+
+
+def test_a_python_sources_samples_are_cached_on_request(cache, tmp_path):
+    source = python_source("Counted", log=str(tmp_path / "calls"))
+    cached = undisturbed(config(source, cache=cache), 30)
+    assert len((tmp_path / "calls").read_text().split()) == 40
+    assert cached == undisturbed(config(source), 30)
+
+
+@pytest.mark.parametrize("transforms", [[], FIXED], ids=["decoded", "fixed"])
+def test_a_changed_picture_is_made_again(tmp_path, cache, transforms):
+    source = {"type": "folder", "path": str(tmp_path / "images")}
+    picture(path := tmp_path / "images/a.bmp")
+    before = whole(source, transforms=transforms, cache=cache).images
+    path.write_bytes(path.read_bytes()[:-3000] + bytes(3000))
+    os.utime(path, ns=(0, 1))
+    after = whole(source, transforms=transforms, cache=cache).images
+    assert (after != before).any() and (after == whole(source, transforms=transforms).images).all()
+
+
+def test_a_changed_setting_module_or_version_is_made_again(photos, cache, tmp_path):
+    (module := tmp_path / "cached_steps.py").write_text("def step(image, target, n): return image // n, target\n")
+
+    def misses(n=2, **options):
+        step = {"type": "python", "function": "cached_steps:step", "path": str(tmp_path), "args": {"n": n}}
+        return misses_of(config(photos, transforms=[step, {"type": "materialize"}], cache=cache | options), 1)[1]
+
+    assert [misses(), misses(), misses(n=3), misses(version="b")] == [4, 0, 4, 4]
+    module.write_text(module.read_text() + "# edited\n")
+    assert misses() == 4
+
+
+def test_a_killed_build_goes_on_where_it_stopped(cache, tmp_path, spawn):
+    log = tmp_path / "calls"
+    log.touch()
+    settings = config(python_source("Counted", log=str(log), count=1500), cache=cache)
+    build = spawn(*PREFETCHD, "cache", saved(settings, tmp_path))
+    wait_for(lambda: len(log.read_text().split()) > 100)
+    build.kill()
+    build.wait()
+    assert all((images == labels[:, None]).all() for images, labels in epoch(settings))
+    assert 1500 <= len(log.read_text().split()) <= 1500 + 32
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.5])
+def test_a_file_that_is_cut_short_is_never_served(photos, cache, share):
+    settings = config(photos, cache=cache)
+    expected = undisturbed(settings, 6)
+    (file,) = Path(cache["path"]).iterdir()
+    os.truncate(file, int(file.stat().st_size * share))
+    assert undisturbed(settings, 6) == undisturbed(settings, 6) == expected
+
+
+def test_the_size_limit_holds_and_costs_only_speed(photos, cache, tmp_path):
+    settings = config(photos, cache=cache | {"max_gb": 0.0002})
+    with pytest.warns(DataWarning, match="max_gb"):
+        assert undisturbed(settings, 12) == undisturbed(config(photos), 12)
+    assert 100_000 < next(Path(cache["path"]).iterdir()).stat().st_size <= 200_000
+    result = cli("cache", saved(settings, tmp_path))
+    assert result.code == 1 and "max_gb" in result.err
+
+
+def test_a_full_disk_gives_a_warning_and_the_right_samples(photos, cache):
+    expected, limits = undisturbed(config(photos), 12), resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, limits[1]))
+    try:
+        with pytest.warns(DataWarning, match="takes no more samples"):
+            during = undisturbed(config(photos, cache=cache), 12)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert during == expected == undisturbed(config(photos, cache=cache), 12)
+
+
+def test_editing_a_batch_does_not_reach_the_cache(cache):
+    with Loader(config(python_source("Numbers", count=1), 1, cache=cache)) as loader:
+        for images, _ in loader.steps(3):
+            assert not np.any(images)
+            images += 1

@@ -1,0 +1,95 @@
+"""Image files of every kind, whole and broken."""
+
+import io
+import struct
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from prefetch import DataWarning, SampleError
+from tests.kit import RAW, config, epoch, noise, picture, whole
+
+
+def folder(path, **options):
+    return {"type": "folder", "path": str(path), **options}
+
+
+def pillows(path):
+    image = ImageOps.exif_transpose(Image.open(path))
+    if image.mode.startswith("I"):
+        return np.dstack([np.asarray(image) >> 8] * 3)
+    return np.asarray(image.convert("RGBA"))[..., :3].astype(int)
+
+
+@pytest.mark.filterwarnings("ignore::prefetch.DataWarning")
+@pytest.mark.parametrize("kind", ["exif", "pngsuite", "pillow"])
+def test_every_format_decodes_as_pillow_reads_it(data, kind):
+    path = data / "formats" / kind
+    batches = epoch(config(folder(path), 1, output=RAW))
+    assert {batch.names[0] for batch in batches} == {file.name for file in path.iterdir()} - {"LICENSE"}
+    for batch in batches:
+        name, expected = batch.names[0], pillows(path / batch.names[0])
+        assert batch.images[0].shape == expected.shape, name
+        assert abs(batch.images[0] - expected).max() <= (2 if "cmyk" in name else 0), name
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_turns_a_picture_upright_unless_it_is_ignored(tmp_path, suffix, orientation):
+    image, exif, path = Image.fromarray(noise(30, 40, 3)), Image.Exif(), tmp_path / f"a.{suffix}"
+    exif[0x0112] = orientation
+    image.save(path, exif=exif)
+    image.save(plain := io.BytesIO(), Image.registered_extensions()[path.suffix])
+    assert np.array_equal(whole(folder(tmp_path), output=RAW).images[0], pillows(path))
+    assert np.array_equal(whole(folder(tmp_path, exif="ignore"), output=RAW).images[0], Image.open(plain))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.jpg", {"format": "PNG"}), ("a.jpg", {"format": "WEBP"}), ("a.JPG", {"progressive": True})],
+    ids=str,
+)
+def test_the_content_decides_the_format_and_not_the_name(tmp_path, name, options):
+    Image.fromarray(noise(30, 40, 3)).save(tmp_path / name, **options)
+    assert (whole(folder(tmp_path), output=RAW).images[0] == pillows(tmp_path / name)).all()
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "ppm"])
+def test_sixteen_bits_give_their_high_byte(tmp_path, suffix):
+    pixels = np.random.default_rng(0).integers(0, 65536, (20, 30, 3), np.uint16)
+    cv2.imwrite(str(tmp_path / f"a.{suffix}"), pixels[..., ::-1])
+    assert (whole(folder(tmp_path), output=RAW).images[0] == pixels >> 8).all()
+
+
+def test_twelve_bits_in_sixteen_give_a_warning(tmp_path):
+    cv2.imwrite(str(tmp_path / "scan.png"), np.full((8, 8), 4095, np.uint16))
+    with pytest.warns(DataWarning, match="scan.png.*nearly black"):
+        assert whole(folder(tmp_path)).images.max() == 15
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.7])
+def test_a_file_that_is_cut_short_is_an_error_and_stays_as_it_is(tmp_path, suffix, share):
+    picture(path := tmp_path / f"broken.{suffix}", 90, 90)
+    content = path.read_bytes()[: int(share * path.stat().st_size)]
+    path.write_bytes(content)
+    with pytest.raises(SampleError, match=f"{path}: .*on_error: substitute"):
+        whole(folder(tmp_path))
+    assert path.read_bytes() == content
+
+
+def test_a_missing_file_is_named(tmp_path):
+    (tmp_path / "list.txt").write_text("gone.jpg\n")
+    with pytest.raises(SampleError, match=f"{tmp_path}/gone.jpg"):
+        whole({"type": "list", "path": str(tmp_path / "list.txt")})
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [12_000, 60_000])
+def test_a_header_that_claims_too_many_pixels_is_refused(tmp_path, side):
+    picture(path := tmp_path / "bomb.jpg", 40, 30)
+    path.write_bytes(path.read_bytes().replace(struct.pack(">HH", 30, 40), struct.pack(">HH", side, side), 1))
+    with pytest.raises(SampleError, match="limit of 120,000,000 pixels"):
+        whole(folder(tmp_path))

@@ -1,0 +1,127 @@
+"""Boxes, masks and keypoints stay on their objects, which are painted in colours that tell them apart."""
+
+import json
+import math
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from prefetch import Loader
+from tests.kit import RAW, config, whole
+
+BOXES = [(10, 12, 60, 50), (80, 20, 130, 70), (30, 75, 100, 105)]  # red, green and blue
+
+sizes = st.lists(st.integers(48, 200), min_size=2, max_size=2)
+interpolations = st.sampled_from(["linear", "antialias", "nearest"])
+
+
+def transform(kind, **fields):
+    return st.fixed_dictionaries({"type": st.just(kind), **fields})
+
+
+branches = st.one_of(
+    transform("resize", size=sizes, interpolation=interpolations),
+    transform("resize", short_edge=sizes, max_size=st.just(220), interpolation=interpolations),
+    transform("flip", vertical=st.just(0.5)),
+    transform("random_crop", size=sizes, padding=st.integers(0, 20)),
+    transform("center_crop", size=sizes),
+    transform("random_resized_crop", size=sizes, scale=st.just([0.4, 1]), interpolation=interpolations),
+    transform("letterbox", size=sizes, fill=st.just(0)),
+    transform("scale_jitter", size=sizes, scale=st.just([0.6, 1.6]), fill=st.just(0)),
+)
+steps = branches | transform("one_of", choices=st.lists(st.lists(branches, max_size=2), min_size=1, max_size=2))
+starts = st.sampled_from(
+    [
+        [],
+        [{"type": "resize", "size": [130, 171]}, {"type": "materialize"}],
+        [{"type": "mosaic", "size": 160, "fill": 0}],
+    ]
+)
+
+
+@pytest.fixture(scope="module")
+def painted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("painted")
+    pixels, annotations = np.zeros((113, 141, 3), np.uint8), []
+    for colour, (x1, y1, x2, y2) in enumerate(BOXES):
+        pixels[y1:y2, x1:x2, colour] = 255
+        shape = {"bbox": [x1, y1, x2 - x1, y2 - y1], "segmentation": [[x1, y1, x2, y1, x2, y2, x1, y2]]}
+        shape["keypoints"] = [(x1 + x2) / 2, (y1 + y2) / 2, 2]
+        annotations += [shape | {"image_id": image, "category_id": colour} for image in range(4)]
+    Image.fromarray(pixels).save(folder / "a.png")
+    images = [{"id": image, "file_name": "a.png"} for image in range(4)]
+    (folder / "a.json").write_text(json.dumps({"images": images, "annotations": annotations}))
+    targets = ["boxes", "masks", "keypoints"]
+    return {"type": "coco", "images": str(folder), "annotations": str(folder / "a.json"), "targets": targets}
+
+
+def same_but_for_the_edge(first, second, width):
+    kernel = np.ones((2 * width + 1, 2 * width + 1), np.uint8)
+    first, second = first.astype(np.uint8), second.astype(np.uint8)
+    return not any((cv2.erode(a, kernel, borderValue=0) > b).any() for a, b in ((first, second), (second, first)))
+
+
+@settings(max_examples=150)
+@given(starts, st.lists(steps, max_size=3), st.integers(0, 100))
+def test_annotations_stay_on_their_objects_through_any_chain(painted, start, chain, seed):
+    batch = whole(painted, transforms=start + chain, output=RAW, seed=seed)
+    for image, target, (height, width), scales in zip(
+        batch.images, batch.targets, batch.sizes, batch.scales, strict=True
+    ):
+        boxes, edge = target["boxes"], math.ceil(scales.max() / 2 + 0.5)  # half a pixel, before and after resizing
+        assert (boxes[:, 2:] > boxes[:, :2]).all() and (boxes >= 0).all() and (boxes[:, 2:] <= (width, height)).all()
+        for colour in range(3):
+            own, paint = target["labels"] == colour, image[:height, :width, colour] > 127
+            boxed = np.zeros_like(paint)
+            for x1, y1, x2, y2 in boxes[own].round().astype(int):
+                boxed[y1:y2, x1:x2] = True
+            assert same_but_for_the_edge(boxed, paint, edge)
+            assert same_but_for_the_edge(target["masks"][own].any(axis=0), paint, edge)
+            for x, y, seen in target["keypoints"][own, 0]:
+                assert not seen or paint[max(int(y) - 1, 0) : int(y) + 2, max(int(x) - 1, 0) : int(x) + 2].any()
+
+
+@given(st.lists(steps, max_size=3), st.integers(0, 100))
+def test_boxes_map_back_into_the_originals(painted, chain, seed):
+    batch = whole(painted | {"targets": ["boxes"]}, transforms=chain, output=RAW, seed=seed)
+    for i, target in enumerate(batch.targets):
+        back, original = batch.to_original(i, target["boxes"]), np.array(BOXES)[target["labels"]]
+        assert (back[:, :2] > original[:, :2] - 0.01).all() and (back[:, 2:] < original[:, 2:] + 0.01).all()
+        if all(step["type"] in ("resize", "flip", "letterbox") for step in chain):
+            assert back == pytest.approx(np.array(BOXES), abs=0.01)
+
+
+def test_a_chain_matches_torchvisions(painted):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    from torchvision import tv_tensors
+
+    chain = [
+        {"type": "resize", "size": [170, 200]},
+        {"type": "flip", "horizontal": 1},
+        {"type": "center_crop", "size": 121},
+    ]
+    before, after = (whole(painted, transforms=transforms) for transforms in ([], chain))
+    image, boxes, masks = v2.Compose(
+        [
+            v2.Resize([170, 200], antialias=False),
+            v2.RandomHorizontalFlip(1),
+            v2.CenterCrop(121),
+            v2.ClampBoundingBoxes(),
+        ]
+    )(
+        tv_tensors.Image(before.images[0]),
+        tv_tensors.BoundingBoxes(before.targets[0]["boxes"], format="XYXY", canvas_size=(113, 141)),
+        tv_tensors.Mask(before.targets[0]["masks"]),
+    )
+    assert abs(after.images[0] - image.numpy()).max() <= 1
+    assert after.targets[0]["boxes"] == pytest.approx(boxes.numpy(), abs=1e-3)
+    assert all(map(same_but_for_the_edge, after.targets[0]["masks"], masks.numpy(), [1] * 3))
+
+
+def test_a_transform_applies_only_in_its_epochs(painted):
+    with Loader(config(painted, transforms=[{"type": "mosaic", "size": 64, "epochs": [1, 3]}])) as loader:
+        assert [batch.images.shape[2] for batch in loader.steps(4)] == [113, 64, 64, 113]

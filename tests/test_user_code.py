@@ -1,0 +1,65 @@
+"""The `python` source and transform."""
+
+import random
+
+import numpy as np
+import pytest
+
+from prefetch import ConfigError, Loader, SampleError
+from tests.kit import RAW, config, epoch, fingerprint, python_source, python_transform, take, undisturbed, whole
+from tests.user_code import Nested
+
+
+def is_shared(array):
+    start = array.ctypes.data
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:prefetchd" in line]
+    return any(int(low, 16) <= start < int(high, 16) for low, high in spans)
+
+
+def test_the_trainer_gets_exactly_what_collate_returned_with_large_arrays_shared():
+    batches = epoch(config(python_source("Nested"), workers=1))
+    expected = [Nested().collect_batch(samples) for samples in ([0, 1, 2, 3], [4, 5, 6, 7], [8, 9])]
+    assert fingerprint(batches) == fingerprint(expected)
+    assert all(map(is_shared, batches[0]["large"]))
+
+
+def test_samples_are_stacked_by_default_and_an_empty_shard_is_none():
+    settings = config(python_source("Numbers", count=5, size=3))
+    (images, labels), last = epoch(settings, rank=1, world_size=2)
+    assert (images.tolist(), labels.tolist(), last) == ([[2] * 3, [3] * 3], [2, 3], None)
+
+
+def test_global_generators_differ_for_each_sample_and_epoch_and_repeat_in_workers():
+    settings = config(python_source("Random", count=8), workers=2)
+    with Loader(settings) as loader:
+        batches = list(loader.steps(6))
+    assert len(np.unique(batches)) == 2 * 4 * 6
+    assert list(map(fingerprint, batches)) == undisturbed(settings, 6)
+
+
+def test_user_code_in_the_trainer_leaves_its_generators_alone():
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    epoch(config(python_source("Random")))
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_a_python_transform_is_repeatable_and_differs_between_epochs(photos):
+    settings = config(photos, 21, transforms=[python_transform("noisy")])
+    with Loader(settings) as loader:
+        first, second = loader.steps(2)
+        loader.set_epoch(0)
+        assert take(loader, 1) == [fingerprint(first)] and (first.images != second.images).any()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"), [("returns_floats", "must return a uint8 image"), ("forgets_labels", "0 boxes but")]
+)
+def test_a_wrong_result_of_a_python_transform_is_named(shapes, function, message):
+    with pytest.raises(SampleError, match=f"000.jpg.*{message}"):
+        whole(shapes, transforms=[python_transform(function)], output=RAW)
+
+
+def test_a_factory_that_cannot_be_loaded_is_a_config_error():
+    with pytest.raises(ConfigError, match=r"Cannot load tests\.user_code:Absent"):
+        Loader(config(python_source("Absent"), workers=1))

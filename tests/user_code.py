@@ -1,0 +1,136 @@
+"""Datasets and functions as users write them, some of them badly."""
+
+import ctypes
+import errno
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+class Numbers:
+    def __init__(self, count=40, size=20_000):
+        self.count, self.size = count, size
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return np.full(self.size, index, np.float32), index
+
+
+class Random(Numbers):
+    def __getitem__(self, index):
+        return random.random(), np.random.rand()
+
+
+class Nested:
+    num_samples = 10
+
+    def get_sample(self, index):
+        return index
+
+    def collect_batch(self, samples):
+        return {
+            "large": [np.full((300, 100 + index), index, np.float32) for index in samples],
+            "strided": np.arange(100_000).reshape(100, -1)[:, :: samples[0] + 1].T,
+            "mixed": (samples, "é", 1.5, None, {"empty": np.zeros((0, 4))}),
+        }
+
+
+class Faulty(Numbers):
+    """Sample 13 misbehaves, on its first `times` readings."""
+
+    def __init__(self, fault, marks, times=1000):
+        super().__init__()
+        self.fault, self.marks, self.times = fault, Path(marks), times
+
+    def __getitem__(self, index):
+        if index == 13 and (seen := len(list(self.marks.glob("mark*")))) < self.times:
+            (self.marks / f"mark{seen}").write_text(str(os.getpid()))
+            getattr(self, self.fault)()
+        return super().__getitem__(index)
+
+    def segfault(self):
+        ctypes.string_at(0)
+
+    def exit(self):
+        os._exit(3)
+
+    def hang(self):
+        os.read(os.pipe()[0], 1)
+
+    def stop(self):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def bug(self):
+        raise ZeroDivisionError("a bug of the user's")
+
+    def io_error(self):
+        raise OSError(errno.EIO, "Input/output error")
+
+    def time_out(self):
+        raise TimeoutError("the server is slow")
+
+    def missing(self):
+        raise FileNotFoundError(errno.ENOENT, "No such file")
+
+
+class Leaky(Numbers):
+    kept = ()
+
+    def __getitem__(self, index):
+        self.kept += (np.ones(2 << 20, np.uint8),)
+        time.sleep(0.002)
+        return super().__getitem__(index)
+
+
+class Costly(Numbers):
+    """Every `every`th sample takes `ms`, of sleep or of computing."""
+
+    def __init__(self, ms, every=1, computes=False):
+        super().__init__(count=4096, size=16)
+        self.seconds, self.every, self.computes = ms / 1000, every, computes
+
+    def __getitem__(self, index):
+        if index % self.every == 0:
+            end = time.process_time() + self.seconds
+            while self.computes and time.process_time() < end:
+                pass
+            time.sleep(0 if self.computes else self.seconds)
+        return super().__getitem__(index)
+
+
+def _count(log, index):
+    with open(log, "a") as file:
+        file.write(f"{index}\n")
+
+
+class Counted(Numbers):
+    def __init__(self, log, count=40):
+        super().__init__(count)
+        self.log = log
+
+    def __getitem__(self, index):
+        _count(self.log, index)
+        return super().__getitem__(index)
+
+
+def expensive(image, target, log):
+    _count(log, target["index"])
+    return 255 - image, target | {"rows": image[: 1 + target["index"]].copy(), "mean": image.mean(axis=0)}
+
+
+def noisy(image, target):
+    return image // 2 + np.random.randint(0, 100, image.shape, np.uint8), target
+
+
+def returns_floats(image, target):
+    return image / 255, target
+
+
+def forgets_labels(image, target):
+    return image, target | {"boxes": target["boxes"][:0]}
