@@ -55,9 +55,9 @@ def test_the_bytes_are_the_same_without_a_cache_and_with_a_cold_and_a_warm_one(
 def test_an_expensive_function_runs_once_a_sample_for_all_workers_ranks_and_restarts(photos, cache, tmp_path):
     log = tmp_path / "calls"
     transforms = [python_transform("expensive", log=str(log)), {"type": "materialize"}, {"type": "flip"}]
-    settings = config(photos, workers=2, transforms=transforms, cache=cache)
-    assert "21 samples are cached" in cli("cache", saved(settings, tmp_path)).out
-    batches = [batch for rank in range(2) for batch in epoch(settings, rank=rank, world_size=2)]
+    file = saved(config(photos, workers=2, transforms=transforms, cache=cache), tmp_path)
+    assert "21 samples are cached" in cli("cache", file).out
+    batches = [batch for rank in range(2) for batch in epoch(file, rank=rank, world_size=2)]
     assert sorted(map(int, log.read_text().split())) == list(range(21))
     assert all([len(rows) for rows in batch.extras.get("rows", [])] == list(batch.indices + 1) for batch in batches)
 
@@ -95,12 +95,12 @@ def test_a_changed_setting_module_or_version_is_made_again(photos, cache, tmp_pa
 def test_a_killed_build_goes_on_where_it_stopped(cache, tmp_path, spawn):
     log = tmp_path / "calls"
     log.touch()
-    settings = config(python_source("Counted", log=str(log), count=1500), cache=cache)
-    build = spawn(*PREFETCHD, "cache", saved(settings, tmp_path))
+    file = saved(config(python_source("Counted", log=str(log), count=1500), cache=cache), tmp_path)
+    build = spawn(*PREFETCHD, "cache", file)
     wait_for(lambda: len(log.read_text().split()) > 100)
     build.kill()
     build.wait()
-    assert all((images == labels[:, None]).all() for images, labels in epoch(settings))
+    assert all((images == labels[:, None]).all() for images, labels in epoch(file))
     assert 1500 <= len(log.read_text().split()) <= 1500 + 32
 
 

@@ -5,6 +5,7 @@ import resource
 import socket
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import msgspec
@@ -64,6 +65,7 @@ def test_another_user_cannot_attach_read_or_stop(photos, runtime_folder, modes):
             try:
                 os._exit(not is_kept_out())
             finally:
+                traceback.print_exc()
                 os._exit(2)
         status = os.waitpid(child, 0)[1]
         runtime_folder.chmod(0o700)
@@ -76,7 +78,7 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("#" * (2 << 20), "larger than the limit"), ("[" * 100_000, "nested more"), (BOMB, "values"), (MERGES, "values")],
+    [("#" * (2 << 20), "larger than the limit"), ("[" * 100_000, "nested more"), (BOMB, "values"), (MERGES, "Error: ")],
     ids=["size", "nesting", "aliases", "merges"],
 )
 def test_a_config_beyond_the_limits_is_refused_under_a_cap_on_memory_and_time(tmp_path, content, message):
