@@ -19,7 +19,7 @@ from prefetch.identity_orders import Identity, Pairs, Triplets
 from prefetch.orders import RepeatFactor, Sequential, Shuffle
 from prefetch.plan import Tail
 from prefetch.schema import choose_stream, convert, suggestion
-from prefetch.settings import CacheSettings, Natural, Output, Runtime, Seed, Settings
+from prefetch.settings import CacheSettings, Natural, Output, Runtime, Seed, Settings, stated
 from prefetch.version import VERSION
 from prefetch.workers.sources import AnySource, PythonSource
 from prefetch.workers.transforms import AnyTransform, check_chain
@@ -59,9 +59,17 @@ class Stream(Settings, frozen=True):
     def user_code(self) -> list[UserCode]:
         return [code for part in (self.source, *self.transforms) for code in part.user_code()]
 
+    def stamps(self) -> list[object]:
+        """The state of every file and folder that the index is built from."""
+        try:
+            paths = [*self.source.files(), *self.source.folders(), *(code.file() for code in self.user_code())]
+        except (OSError, ConfigError):  # building the index reports it
+            return []
+        return [(path, stamp(path)) for path in paths]
+
     def portable(self) -> dict[str, Any]:
         """The settings that decide the bytes, by dotted key. Paths are left out, so that the data may move."""
-        settings = msgspec.to_builtins(self, enc_hook=str) | {"tail": self.resolved_tail}
+        settings = stated(self) | {"tail": self.resolved_tail}
         return {
             key: value
             for key, value in _flatten(settings, "").items()
@@ -89,12 +97,8 @@ class Config(Settings, frozen=True):
 
     def key(self) -> str:
         """Equal for two configs only if they have the same streams, on the same files, in the same release."""
-        files = [
-            [*stream.source.files(), *stream.source.folders(), *(code.file() for code in stream.user_code())]
-            for _, stream in sorted(self.streams.items())
-        ]
         streams = {name: msgspec.structs.replace(s, tail=s.resolved_tail) for name, s in self.streams.items()}
-        return digest(VERSION, self.reference, streams, [[(path, stamp(path)) for path in paths] for paths in files])
+        return digest(VERSION, self.reference, streams, {name: s.stamps() for name, s in self.streams.items()})
 
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config

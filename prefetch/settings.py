@@ -1,7 +1,8 @@
 """The typed building blocks of a config. `prefetch.config` puts them together."""
 
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -17,8 +18,27 @@ Pixels = Annotated[int, Meta(ge=1, le=32768)]
 Size = Pixels | Annotated[tuple[Pixels, ...], Meta(min_length=2, max_length=2)]
 
 
-class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A section of a config. `__post_init__` refuses a bad combination by raising ValueError."""
+
+
+_fields = cache(msgspec.structs.fields)
+
+
+def stated(value: Any) -> Any:
+    """Settings as JSON values, less the defaults: checkpoints and caches then outlive the arrival of new settings."""
+    if isinstance(value, Settings):
+        given = {"type": value.__struct_config__.tag} if value.__struct_config__.tag else {}
+        for field in _fields(type(value)):
+            default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+            if getattr(value, field.name) != default:
+                given[field.name] = getattr(value, field.name)
+        return stated(given)
+    if isinstance(value, dict):
+        return {key: stated(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(stated, value))
+    return msgspec.to_builtins(value, enc_hook=str)
 
 
 Address = Annotated[str, Meta(pattern=r"^[\w.-]+:\d{1,5}$")]  # host:port

@@ -3,7 +3,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from PIL import Image
 
 from prefetch.commands.demo_data import write_demo
 from prefetch.trainer.line import running_daemons
+from tests.network import Network
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -65,6 +66,15 @@ def spawn():
                 with suppress(psutil.NoSuchProcess):
                     child.kill()
         process.wait()
+
+
+@pytest.fixture
+def network():
+    if os.geteuid() or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and iproute2")
+    with closing(Network()) as machines:
+        machines.connect()
+        yield machines
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,7 @@ def fingerprint(value):
     if isinstance(value, prefetch.Batch):
         value = {name: field for name, field in vars(value).items() if not name.startswith("_")}
     if hasattr(value, "numpy"):
-        value = value.numpy()
+        value = value.cpu().numpy()
     if isinstance(value, np.ndarray):
         text = f"{value.dtype}{value.shape}".encode() + value.tobytes()
     elif isinstance(value, dict):

@@ -96,3 +96,9 @@ def test_ranks_that_disagree_are_told_what_differs(photos):
     check_agreement(states[:2])
     with pytest.raises(ConfigError, match="seed is 1 on rank 0 and 2 on rank 2"):
         check_agreement(states)
+
+
+def test_a_checkpoint_is_the_same_with_and_without_a_daemon_and_with_defaults_spelled_out(photos):
+    spelled_out = config(photos, seed=0, transforms=[{"type": "flip", "horizontal": 0.5}], output={"layout": "CHW"})
+    with Loader(spelled_out) as one, Loader(config(photos, workers=1, transforms=[{"type": "flip"}])) as other:
+        assert one.state_dict() == other.state_dict()

@@ -14,6 +14,7 @@ from prefetch.config import Config, Stream, digest, stamp
 from prefetch.errors import ConfigError
 from prefetch.normalization import normalization
 from prefetch.orders import Population, RepeatFactor
+from prefetch.settings import stated
 from prefetch.shard import StreamInfo
 from prefetch.workers.journal import Journal
 from prefetch.workers.labels import numbered, with_subset
@@ -138,4 +139,4 @@ def _cache_key(stream: Stream, info: StreamInfo, data_stamps: Stamps) -> str:
     files = [code.file() for part in (stream.source, *(fixed or ())) for code in part.user_code()]
     code = [file.read_bytes() for file in files if file]
     stamps = list(data_stamps.values())
-    return digest(stream.source, fixed, stamps, info.data_hash, code, stream.cache.version, cv2.__version__)
+    return digest(stated([stream.source, fixed]), stamps, info.data_hash, code, stream.cache.version, cv2.__version__)

@@ -10,15 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from prefetch.clock import WakingClock
 from prefetch.config import Config, digest
 from prefetch.differences import differences
 from prefetch.errors import DaemonError
 from prefetch.protocol import Hello, Launch, Want
 from prefetch.rendezvous import dial, dial_or_start, runtime_folder
-from prefetch.settings import START_PATIENCE
+from prefetch.settings import START_PATIENCE, stated
 from prefetch.shard import Shard
 from prefetch.trainer.line import DaemonGoneError, find_daemon
 from prefetch.trainer.session import Session
@@ -32,8 +30,7 @@ def launch_of(config: Config, key: str, stays: bool, log: Path | None = None) ->
     address = runtime_folder() / f"{key if stays else digest(key, config.runtime)}.sock"
     brief, modules = b"", set()
     if config.runtime.remote:
-        streams = msgspec.to_builtins(config.streams, enc_hook=str)
-        brief = json.dumps({"streams": streams, "reference": config.reference}).encode()
+        brief = json.dumps({"streams": stated(config.streams), "reference": config.reference}).encode()
         modules = {str(root) for s in config.streams.values() for code in s.user_code() if (root := code.root())}
     log = log or address.with_suffix(".log")
     return Launch(

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from prefetch import parcel
+from prefetch.arrays import Array
 from prefetch.clock import WakingClock
+from prefetch.errors import SampleError
 from prefetch.protocol import Ask, GetStatus, Hello, Leave, Ping, Ready, Refused, Reply, Status, Want, Welcome
 from prefetch.shard import Lease, Shard, StreamInfo
 from prefetch.slots import STREAMS_SLOT, Arena
@@ -17,6 +19,15 @@ from prefetch.trainer.line import DaemonGoneError, Line
 MOST_LEASES = 4  # a trainer that holds more batches gets copies, so that memory stays bounded
 
 _PING_EVERY = 0.5  # seconds
+
+
+def _shard_in(memory: Array, remote: bool) -> Shard:
+    try:
+        shard: Shard = parcel.load(memory, remote)
+    except Exception as error:
+        origin = "A shard from a remote worker" if remote else "A shard"
+        raise SampleError(f"{origin} cannot be unpacked in the trainer: {type(error).__name__}: {error}") from error
+    return shard
 
 
 class Session:
@@ -83,9 +94,9 @@ class Session:
         del self._replies[ticket]
         if len(self._leases) >= MOST_LEASES:
             self._released.append(ticket)
-            return parcel.load(memory.copy(), reply.remote), waited
+            return _shard_in(memory.copy(), reply.remote), waited
         self._leases.start(ticket, memory)
-        shard: Shard = parcel.load(memory, reply.remote)
+        shard = _shard_in(memory, reply.remote)
         shard.lease = None if self._shared else Lease(reply.slot, reply.generation, memory)
         return shard, waited
 

@@ -83,8 +83,6 @@ class FolderSource(Labelled, frozen=True, tag="folder"):
     reid_names: bool = False  # take the identity and camera from names like 0002_c1s1_000451_03.jpg
 
     def folders(self) -> list[Path]:
-        if not self.path.is_dir():
-            return [self.path]
         with os.scandir(self.path) as entries:
             return [self.path, *sorted(Path(entry) for entry in entries if entry.is_dir() and not is_stray(entry.name))]
 

@@ -41,10 +41,7 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
         return [self._file]
 
     def folders(self) -> list[Path]:
-        try:
-            return [_label_file(image) for image in self._images(self._description())]
-        except (ConfigError, OSError):  # `scan` reports it
-            return []
+        return [_label_file(image) for image in self._images(self._description())]
 
     def _description(self) -> dict[str, Any]:
         description = read_yaml(self._file)

@@ -1,0 +1,6 @@
+from tests.chaos import run_chaos
+
+
+def test_a_round_of_every_fault_changes_no_byte(demo):
+    result = run_chaos(demo, seconds=0)
+    assert len(result["by_kind"]) == 7 and result["batches"] > 150 and result["wrong_batches"] == 0
