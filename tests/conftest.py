@@ -7,13 +7,14 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
 from prefetch.commands.demo_data import write_demo
 from prefetch.trainer.line import running_daemons
+from tests.cluster import Cluster
+from tests.kit import ROOT, kill_tree
 from tests.network import Network
 
 settings.register_profile(
@@ -39,6 +40,9 @@ def runtime_folder(monkeypatch):
     """Each test has a folder of sockets to itself, so it sees, and ends, only the daemons that it started."""
     folder = Path(tempfile.mkdtemp(prefix="pf", dir="/tmp"))
     monkeypatch.setenv("PREFETCH_RUNTIME_DIR", str(folder))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or it asks PyPI for its latest release
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID"):
         monkeypatch.delenv(name, raising=False)
     yield folder
@@ -62,9 +66,7 @@ def spawn():
     yield start
     for process in processes:
         if process.poll() is None:
-            for child in [*psutil.Process(process.pid).children(recursive=True), process]:
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
+            kill_tree(process.pid)
         process.wait()
 
 
@@ -75,6 +77,12 @@ def network():
     with closing(Network()) as machines:
         machines.connect()
         yield machines
+
+
+@pytest.fixture
+def cluster(network, spawn, runtime_folder):
+    pytest.importorskip("ray")
+    return Cluster(network, spawn, runtime_folder)  # Ray's sockets need a short path too
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,7 @@ from prefetch.commands.app import main
 
 ROOT = Path(__file__).parent.parent
 PREFETCHD = [sys.executable, str(ROOT / "run_pipeline.py")]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 RAW = {"dtype": "uint8", "layout": "HWC"}
 AUGMENTED = {
     "order": {"type": "shuffle", "group_by_aspect": True},
@@ -101,6 +102,13 @@ def is_running(pid):
     return False
 
 
+def kill_tree(pid):
+    process = psutil.Process(pid)
+    for one in [*process.children(recursive=True), process]:
+        with suppress(psutil.NoSuchProcess):
+            one.kill()
+
+
 def worker_pids(loader):
     return [worker["pid"] for worker in loader.stats()["workers"]]
 
@@ -142,7 +150,7 @@ def run(*command, **options):
 
 def trainer(settings, steps, **ranks):
     """A command that prints a fingerprint a step, and then waits for a line before it ends."""
-    return [sys.executable, ROOT / "tests/trainer.py", json.dumps([settings, steps, ranks])]
+    return [sys.executable, "-m", "tests.trainer", json.dumps([settings, steps, ranks])]
 
 
 def free_port():

@@ -205,6 +205,6 @@ def test_a_cifar_pickle_runs_no_code(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     (tmp_path / "data_batch_1").write_bytes(pickle.dumps({b"data": Trap()}))
-    with pytest.raises(ConfigError, match="asks to run posix.mkdir"):
+    with pytest.raises(ConfigError, match=r"asks to run posix.mkdir"):
         whole({"type": "cifar", "path": str(tmp_path)})
     assert not (tmp_path / "ran").exists()

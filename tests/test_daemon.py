@@ -106,7 +106,7 @@ def test_scaling_changes_no_byte(photos):
         for workers in (3, 1):
             assert cli("scale", "prefetch", workers).code == 0
             wait_for(lambda: not seen.extend(take(loader, 1)) and all(w["shards"] for w in loader.stats()["workers"]))
-            seen += take(loader, 10)
+            seen.extend(take(loader, 10))
             assert len(worker_pids(loader)) == workers
         assert loader.stats()["restarts"] == 0
     assert seen == undisturbed(settings, len(seen))

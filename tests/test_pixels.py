@@ -4,12 +4,13 @@ import colorsys
 import itertools
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
 from prefetch import Loader
-from tests.kit import RAW, config, epoch, noise, npz, picture, whole
+from tests.kit import RAW, config, epoch, noise, npz, picture, undisturbed, whole
 
 MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
@@ -187,3 +188,16 @@ def test_validation_is_normalised_by_the_training_statistics(tmp_path, photos):
     pixels = np.concatenate([np.reshape(image, (-1, 3)) for image in originals(photos, whole(photos))])
     expected = (noise(4, 8, 8, 3) - pixels.mean(axis=0)) / pixels.std(axis=0)
     assert epoch(settings, "val")[0].images == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_trainers_opencv_threads_change_no_byte_and_are_kept(photos):
+    settings, before = config(photos, transforms=[{"type": "resize", "short_edge": 800}]), cv2.getNumThreads()
+    seen = set()
+    try:
+        for threads in (1, 2, 7):
+            cv2.setNumThreads(threads)
+            seen.add(tuple(undisturbed(settings, 2)))
+            assert cv2.getNumThreads() == threads
+    finally:
+        cv2.setNumThreads(before)
+    assert len(seen) == 1

@@ -69,7 +69,7 @@ def test_a_changed_stream_or_dataset_is_refused_with_what_differs_unless_overrid
     state = state_after(config(own_photos), 2)
     picture(Path(own_photos["path"], "a/new.png"))
     with Loader(config(own_photos, 5)) as loader:
-        with pytest.raises(ConfigError, match="batch_size is 4 in the checkpoint and 5 now; data.hash.*21 in"):
+        with pytest.raises(ConfigError, match=r"batch_size is 4 in the checkpoint and 5 now; data.hash.*21 in"):
             loader.load_state_dict(state)
         loader.load_state_dict(state, strict=False)
         assert next(iter(loader)).step == 2

@@ -39,6 +39,7 @@ def training(settings, *step_seconds):
         for _ in loader.steps(10**9):
             if stop.wait(seconds):
                 return loader.close()
+        return None
 
     loaders = [Loader(settings, rank=rank, world_size=len(step_seconds)) for rank in range(len(step_seconds))]
     threads = [threading.Thread(target=train, args=pair) for pair in zip(loaders, step_seconds, strict=True)]

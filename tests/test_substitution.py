@@ -35,7 +35,7 @@ def test_a_stand_in_has_the_same_identity(own_photos):
     with Loader(config(own_photos, 8, order={"type": "identity"}, on_error="substitute")) as loader:
         batches = list(loader.steps(20))
     assert sum(batch.substituted.sum() for batch in batches) > 4
-    assert all((batch.labels.reshape(2, 4).T == batch.labels[::4]).all() for batch in batches)
+    assert all((batch.labels[::4] == batch.labels.reshape(2, 4).T).all() for batch in batches)
 
 
 def test_more_bad_samples_than_the_budget_are_an_error(own_photos):

@@ -17,7 +17,10 @@ def is_bad_sample(error: Exception, from_user_code: bool) -> bool:
     return error.errno in _LASTING or (error.errno is None and from_user_code)  # Pillow's errors have no number
 
 
-def reason(error: Exception) -> str:
+def reason(error: Exception, sample: str) -> str:
+    """What to say after the sample's name."""
+    if isinstance(error, OSError) and error.filename == sample:
+        return f"it cannot be read ({error.strerror})"
     if isinstance(error, BadSampleError):
         return str(error)
     return f"{type(error).__name__}: {error}"

@@ -127,12 +127,12 @@ class Pipeline:
                 if index is not None and is_bad_sample(error, isinstance(self._maker, UserMaker)):
                     remedy = self._why_not_substituted(stand_ins)
                     if remedy:
-                        raise SampleError(f"{name}: {reason(error)}. {remedy}") from error
-                    stand_ins.bad[index] = name, reason(error)
+                        raise SampleError(f"{name}: {reason(error, name)}. {remedy}") from error
+                    stand_ins.bad[index] = name, reason(error, name)
                 elif isinstance(error, OSError) and pauses:
                     time.sleep(pauses.pop(0))
                 else:
-                    raise SampleError(f"{name}: {reason(error)}") from error
+                    raise SampleError(f"{name}: {reason(error, name)}") from error
 
     def _why_not_substituted(self, stand_ins: StandIns) -> str:
         if self._stream.on_error == "fail":
@@ -144,11 +144,12 @@ class Pipeline:
     def _inspect(self, indices: Array) -> Inspection:
         found = Inspection(Counter(), {}, {})
         for index in indices.tolist():
+            name = self.samples.describe(index)
             try:
                 labels, dropped = self._maker.inspect(index)
             except Exception as error:
-                found.errors[self.samples.describe(index)] = reason(error)
+                found.errors[name] = reason(error, name)
             else:
                 found.labels.update(labels)
-                found.dropped_boxes.update({self.samples.describe(index): dropped} if dropped else {})
+                found.dropped_boxes.update({name: dropped} if dropped else {})
         return found

@@ -67,7 +67,8 @@ def pixel_moments(stream: Stream, table: Table, journal: Journal) -> tuple[Array
         except Exception as error:
             if stream.on_error == "substitute" and is_bad_sample(error, from_user_code=False):
                 return np.zeros((4, 3))
-            raise SampleError(f"{samples.describe(index)}: {reason(error)}.") from error
+            name = samples.describe(index)
+            raise SampleError(f"{name}: {reason(error, name)}.") from error
 
     def chunk(indices: Array) -> Array:
         if samples.are_stacked:

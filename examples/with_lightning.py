@@ -1,0 +1,59 @@
+"""A classifier in Lightning, on any number of devices. Its checkpoints hold the Loader's position.
+
+python examples/with_lightning.py CONFIG [DEVICES [CHECKPOINT]]
+"""
+
+import sys
+
+import lightning
+import torch
+from torch import nn
+
+from prefetch.torch import Batch, Loader
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self, config: str) -> None:
+        super().__init__()
+        self.config = config
+        with Loader(config, "train", world_size=1) as loader:
+            classes = len(loader.classes)
+        self.layers = nn.Sequential(
+            nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(256, classes)
+        )
+
+    def _loader(self, stream: str) -> Loader:
+        return Loader(
+            self.config, stream, rank=self.global_rank, world_size=self.trainer.world_size, device=self.device
+        )
+
+    def train_dataloader(self) -> Loader:
+        return self._loader("train")
+
+    def val_dataloader(self) -> Loader:
+        return self._loader("val")
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch  # the Loader has put it there
+
+    def training_step(self, batch: Batch) -> torch.Tensor:
+        return nn.functional.cross_entropy(self.layers(batch.images), batch.labels)
+
+    def validation_step(self, batch: Batch) -> None:
+        right = self.layers(batch.images).argmax(dim=1) == batch.labels
+        # Sums, since the last step's shards differ in size and may be empty.
+        self.log_dict({"right": right.sum(), "seen": len(batch)}, reduce_fx="sum", batch_size=1, sync_dist=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+def main(config: str, devices: str = "1", checkpoint: str | None = None) -> None:
+    trainer = lightning.Trainer(max_epochs=5, devices=int(devices), logger=False, enable_progress_bar=False)
+    trainer.fit(Classifier(config), ckpt_path=checkpoint)
+    if trainer.is_global_zero:
+        print(f"accuracy {trainer.callback_metrics['right'] / trainer.callback_metrics['seen']:.3f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,133 @@
+"""The Python in the README and in docs/recipes.md, run as it stands, on the presets as they stand."""
+
+import json
+import re
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.kit import RAW, ROOT, cli, config, epoch, fingerprint, noise, with_runtime
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+def follow(heading, *presets, page="docs/recipes.md", **names):
+    """Saves the section's modules and runs its programs. Gives the arguments of each `train_step`."""
+    for preset in presets:
+        Path(f"{preset}.yaml").write_text(cli("init", preset).out)
+    section, steps = (ROOT / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0], []
+    for code in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
+        if module := re.match(r"# (\w+\.py)\n", code):
+            Path(module[1]).write_text(code)
+        else:
+            exec(code, {"train_step": lambda *arguments: steps.append(arguments), **names})
+    return steps
+
+
+@pytest.fixture
+def like_coco(shapes):
+    Path("annotations").mkdir()
+    for split in ("train2017", "val2017"):
+        Path(split).symlink_to(shapes["images"])
+        shutil.copy(shapes["annotations"], f"annotations/instances_{split}.json")
+    return json.loads(Path(shapes["annotations"]).read_text())["annotations"]
+
+
+def test_detection_results_are_in_the_datasets_own_terms(like_coco):
+    def evaluate(batch):
+        return [target | {"scores": np.ones(len(target["boxes"]))} for target in batch.targets]
+
+    follow("Detection", "detection", evaluate=evaluate)
+    for result, truth in zip(json.loads(Path("results.json").read_text()), like_coco, strict=True):
+        assert (result["image_id"], result["category_id"]) == (truth["image_id"], truth["category_id"])
+        assert result["bbox"] == pytest.approx(truth["bbox"], abs=0.01)
+
+
+def test_yolos_table_points_at_the_objects():
+    Path("data.yaml").write_text("{train: images, val: images, names: [white]}")
+    Path("images").mkdir()
+    for number in range(16):
+        Image.fromarray(np.pad(np.full((20, 20), 255, np.uint8), [(10, 10), (30, 30)])).save(f"images/{number}.png")
+        Path(f"images/{number}.txt").write_text("0 0.5 0.5 0.25 0.5")
+    ((images, table),) = follow("YOLO's targets", "yolo")
+    large = table[(table[:, 4:] > 0.02).all(axis=1)]
+    assert len(large) >= 16 and not table[:, 1].any()
+    assert all(images[int(i), :, int(y * 640), int(x * 640)].min() > 0.55 for i, _, x, y, _, _ in large)
+
+
+def write_hdf5(name, **arrays):
+    with h5py.File(name, "w") as file:
+        file.update(arrays)
+
+
+def test_hdf5_gives_endless_one_hot_batches():
+    labels = np.arange(100) % 5
+    write_hdf5("train.h5", images=np.tile(labels.astype(np.uint8)[:, None, None, None], (8, 8, 3)), labels=labels + 1)
+    shutil.copy("train.h5", "val.h5")
+    steps = follow("Classification from HDF5", "hdf5")
+    assert len(steps) == 100 and {one_hot.shape for _, one_hot in steps} == {(64, 5)}
+    assert all((np.rint(images[:, 0, 0, 0] * 255) == one_hot.argmax(axis=1)).all() for images, one_hot in steps)
+
+
+def test_reid_gives_identities_with_their_pairs_and_an_ordered_evaluation():
+    who, names = np.arange(128) // 4, [f"{n}.jpg" for n in range(128)]
+    columns = {"image_data": noise(128, 16, 8, 3), "cid": who % 3, "id": np.arange(128), "image_name": names}
+    write_hdf5("train.h5", label=who, pid=who, **columns)
+    write_hdf5("test.h5", label=who + 100, pid=who + 100, **columns)
+    scored = []
+    steps = follow("Re-identification", "reid", evaluate=lambda _, names, pid, cid: scored.extend(names))
+    assert len(steps) == 2 and scored == names
+    for images, labels, positive, negative in steps:
+        assert images.shape == (64, 3, 256, 128) and (len(positive), len(negative)) == (16 * 4 * 3, 16 * 4 * 4 * 15)
+        assert not np.diff(labels[positive]).any() and np.diff(labels[negative]).all()
+
+
+def test_cifar_tells_its_shape_and_classes_and_is_normalised():
+    records = np.column_stack([np.arange(256, dtype=np.uint8) % 10, noise(256, 3072)])
+    with tarfile.open("cifar-10-python.tar.gz", "w:gz") as archive:
+        for name in ("data_batch_1.bin", "test_batch.bin"):
+            records.tofile(name)
+            archive.add(name)
+    models = []
+    steps = follow("CIFAR and MNIST", "cifar", make_model=lambda *arguments: models.append(arguments))
+    centres = np.concatenate([images[:, :, 4:-4, 4:-4] for images, _ in steps])
+    assert models == [((3, 32, 32), 10)] and (centres.mean(), centres.std()) == pytest.approx((0, 1), abs=0.02)
+
+
+def test_cached_features_arrive_beside_their_images(photos):
+    Path("train").symlink_to(photos["path"])
+    images, points = follow("Preprocess once")[0]
+    assert len(points[0]) and np.array_equal(points[0], np.argwhere(images[0].mean(axis=0) > 200))
+    assert len(list(Path("cache").iterdir())) == 1
+
+
+def test_a_users_class_and_the_list_source_give_the_same_dicts(photos):
+    Path("train.txt").write_text("\n".join(map(str, sorted(Path(photos["path"]).rglob("*.jpg")))))
+    (from_class,), (from_list,) = follow("Your own dataset", "python")
+    for theirs, ours in zip(from_class, from_list, strict=True):
+        assert theirs["imgs"].shape == (8, 3, 240, 320) and theirs.pop("scales") == pytest.approx(ours.pop("scales"))
+        assert fingerprint(theirs) == fingerprint(ours)
+
+
+@pytest.mark.slow
+def test_albumentations_moves_boxes_with_the_pixels_and_is_repeatable(shapes):
+    pytest.importorskip("albumentations")
+    follow("Albumentations")
+    settings = config(shapes, 10, transforms=[{"type": "python", "function": "augment:augment"}], output=RAW)
+    batches, plain = epoch(settings), epoch(config(shapes, 10, output=RAW))
+    assert fingerprint(batches) == fingerprint(epoch(with_runtime(settings, workers=2)))
+    assert sum(fingerprint(a.images) != fingerprint(b.images) for a, b in zip(batches, plain, strict=True)) == 5
+    for batch in batches:
+        for image, target in zip(batch.images, batch.targets, strict=True):
+            for x, y in ((target["boxes"][:, :2] + target["boxes"][:, 2:]) / 2).astype(int):
+                assert image[y, x].mean() > np.median(image)
