@@ -1,0 +1,47 @@
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import classify, detect, mosaic, user_dataset
+from benchmarks.race import Referee, stop_daemons
+from prefetch.rendezvous import FOLDER_VARIABLE, WORKER_ENVIRONMENT
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in [
+        detect.detect,
+        detect.python_step,
+        detect.boxes,
+        classify.classify,
+        classify.small,
+        classify.frames,
+        mosaic.mosaic,
+        user_dataset.user_dataset,
+    ]
+}
+
+
+def main() -> None:
+    listing = "\n".join(f"{name:14}{function.__doc__}" for name, function in BENCHMARKS.items())
+    parser = argparse.ArgumentParser("./dev bench", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="by default all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2, help="of each contender in each round")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark {min(unknown)}")
+    if not os.environ.get("PLAIN"):
+        os.environ.update(WORKER_ENVIRONMENT)  # every peer gets the allocator settings that our workers have
+    for name in options.names or BENCHMARKS:
+        print(f"### {name}\n\n{BENCHMARKS[name].__doc__}\n", flush=True)
+        with tempfile.TemporaryDirectory(prefix="pf", dir="/tmp") as folder:
+            os.environ[FOLDER_VARIABLE] = f"{folder}/run"
+            try:
+                BENCHMARKS[name](Referee(options.rounds, options.seconds), Path(folder))
+            finally:
+                stop_daemons()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""Batches of one size: `classify`, `small` and `frames`."""
+
+import statistics
+import tarfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import h5py
+import numpy as np
+from PIL import Image
+
+import prefetch
+from benchmarks.contenders import Batches, Mapped, config_of, dataloader, floor, prefetchd
+from benchmarks.data import DEVIATION, MEAN, coco_photos, list_source, public, shuffled_batches
+from benchmarks.race import WORKERS, Referee
+from benchmarks.report import OURS, at_least, standings, table
+
+PEER = "DataLoader + torchvision"
+
+_CROP = {"type": "random_resized_crop", "size": 224, "interpolation": "antialias"}
+
+
+def _stream(source: dict[str, Any], batch_size: int, *transforms: dict[str, Any]) -> dict[str, Any]:
+    order, output = {"type": "shuffle"}, {"normalize": "imagenet"}
+    return {"source": source, "batch_size": batch_size, "order": order, "transforms": transforms, "output": output}
+
+
+def _with_torchvision(read: Any, items: Any, batch_size: int, transforms: list[tuple[Any, ...]]) -> Batches:
+    """Geometry on uint8, and normalising last, as torchvision recommends."""
+    import torch
+    from torchvision.transforms import v2
+
+    steps = [getattr(v2, name)(*arguments) for name, *arguments in transforms]
+    chain = v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, DEVIATION, inplace=True)])
+    return dataloader(Mapped(lambda item: (chain(read(item)), 0), items), shuffled_batches(len(items), batch_size))
+
+
+def _photos_with_torchvision(paths: list[str], batch_size: int, *transforms: tuple[Any, ...]) -> Batches:
+    from torchvision.io import decode_image
+
+    return _with_torchvision(partial(decode_image, mode="RGB"), paths, batch_size, list(transforms))
+
+
+def _hdf5_with_torchvision(file: Path) -> Batches:
+    import torch
+
+    images = h5py.File(file)["images"][:]  # in memory, which is the peer's best case
+    transforms = [("RandomCrop", 32, 4), ("RandomHorizontalFlip",)]
+    return _with_torchvision(lambda image: torch.from_numpy(image).permute(2, 0, 1), images, 256, transforms)
+
+
+def _turboloader(archive: Path) -> Batches:
+    import turboloader
+
+    options = {"image_size": 224, "output_format": "numpy_chw", "antialias": True, "train_aug": True, "shuffle": True}
+    loader = turboloader.DataLoader(str(archive), 32, WORKERS, transform=turboloader.ImageNetNormalize(), **options)
+    for epoch in range(1 << 30):
+        loader.set_epoch(epoch)
+        for images, _ in loader:
+            yield images
+
+
+def classify_stream(folder: Path) -> dict[str, Any]:
+    paths = [photo.path for photo in coco_photos()] * 8
+    return _stream(list_source(folder / "classify.txt", paths), 32, _CROP, {"type": "flip"})
+
+
+def classify(referee: Referee, folder: Path) -> None:
+    """COCO photos, a random resized crop to 224 with antialiasing, flipped and normalised, in batches of 32."""
+    paths, stream = [photo.path for photo in coco_photos()], classify_stream(folder)
+    with tarfile.open(folder / "photos.tar", "w", dereference=True) as archive:
+        for number, path in enumerate(paths * 32):
+            archive.add(path, f"{number}.jpg")
+    cached = stream | {"cache": {"path": str(folder / "cache")}}
+    with prefetch.Loader(config_of(cached)) as loader:
+        sum(map(len, loader.steps(30 * len(loader))))
+    rates = referee.race(
+        {
+            "floor": partial(floor, [(path, 3 * 224 * 224) for path in paths]),
+            OURS: partial(prefetchd, stream),
+            "warm cache": partial(prefetchd, cached),
+            "TurboLoader": partial(_turboloader, folder / "photos.tar"),
+            PEER: partial(_photos_with_torchvision, paths, 32, ("RandomResizedCrop", 224), ("RandomHorizontalFlip",)),
+        }
+    )
+    standings({name: rate for name, rate in rates.items() if name != "warm cache"}, {"floor": 0.9, "TurboLoader": 1.15})
+    standings({name: rates[name] for name in ("warm cache", PEER)}, {PEER: 6}, "warm cache")
+    decibels = statistics.median(_likeness(list_source(folder / "once.txt", paths)))
+    table(["Median PSNR against Pillow's bilinear", "Target"], [[f"{decibels:.1f} dB", at_least(decibels, 38, " dB")]])
+
+
+def _likeness(source: dict[str, Any]) -> list[float]:
+    stream = {"source": source, "batch_size": 100, "transforms": [_CROP], "output": {"dtype": "uint8", "layout": "HWC"}}
+    with prefetch.Loader(config_of(stream, workers=0)) as loader:
+        (batch,) = loader
+    decibels = []
+    for i, (name, ours) in enumerate(zip(batch.names, batch.images, strict=True)):
+        crop = batch.to_original(i, [0, 0, 224, 224])[0].round().tolist()
+        theirs = Image.open(name).convert("RGB").crop(crop).resize((224, 224), Image.Resampling.BILINEAR)
+        decibels.append(cv2.PSNR(ours, np.asarray(theirs)))
+    return decibels
+
+
+def small(referee: Referee, folder: Path) -> None:
+    """32x32 images from HDF5, with a padded crop, flipped and normalised, in batches of 256."""
+    with h5py.File(folder / "small.h5", "w") as file:
+        file["images"] = np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8)
+        file["labels"] = np.arange(50_000) % 10
+    source = {"type": "hdf5", "path": str(folder / "small.h5"), "labels": "labels"}
+    stream = _stream(source, 256, {"type": "random_crop", "size": 32, "padding": 4}, {"type": "flip"})
+    contenders = {OURS: partial(prefetchd, stream), PEER: partial(_hdf5_with_torchvision, folder / "small.h5")}
+    standings(referee.race(contenders), {PEER: 15})
+
+
+def frames(referee: Referee, folder: Path) -> None:
+    """1080p frames to 640x360 with antialiasing, normalised, in batches of 4."""
+    paths = sorted(map(str, public("frames/images").iterdir()))
+    resize = {"type": "resize", "size": [360, 640], "interpolation": "antialias"}
+    ours = partial(prefetchd, _stream(list_source(folder / "frames.txt", paths * 20), 4, resize))
+    theirs = partial(_photos_with_torchvision, paths, 4, ("Resize", [360, 640]))
+    standings(referee.race({OURS: ours, PEER: theirs}), {PEER: 2})

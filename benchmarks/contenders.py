@@ -1,0 +1,105 @@
+"""The contenders that several workloads have."""
+
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+import prefetch
+from benchmarks.race import WORKERS, ahead
+from prefetch.config import load_config
+from prefetch.parcel import Writer
+from prefetch.plan import Position
+from prefetch.protocol import Want
+from prefetch.trainer.loader import wants_from
+from prefetch.workers.index import build_index
+from prefetch.workers.journal import Journal
+from prefetch.workers.pipeline import Pipeline
+
+Batches = Generator[Any, None, None]
+
+ENDLESS = 1 << 60
+
+
+def config_of(stream: dict[str, Any], **runtime: Any) -> dict[str, Any]:
+    return {"runtime": {"workers": WORKERS, **runtime}, "streams": {"train": stream}}
+
+
+def prefetchd(stream: dict[str, Any], **runtime: Any) -> Batches:
+    with prefetch.Loader(config_of(stream, **runtime)) as loader:
+        yield from loader.steps(ENDLESS)
+
+
+def kernels_in_threads(stream: dict[str, Any]) -> Batches:
+    """Our own `make_shard` inside the trainer, into reused memory and with no delivery at all."""
+    cv2.setNumThreads(0)
+    config, own = load_config(config_of(stream)), threading.local()
+    index = build_index(config, Journal())["train"]
+    slots = itertools.cycle([Writer(partial(_start_of, np.empty(1 << 28, np.uint8))) for _ in range(2 * WORKERS + 2)])
+
+    def make(task: tuple[Want, Writer]) -> Any:
+        if not hasattr(own, "pipeline"):
+            own.pipeline = Pipeline(config.streams["train"], index, Journal())
+        return own.pipeline.make_shard(task[0], 0, 1, task[1]).value
+
+    wants = wants_from(index.info.schedule(1), Position(0, 0))
+    yield from ahead(ThreadPoolExecutor(WORKERS), make, zip(wants, slots, strict=False))
+
+
+def _start_of(memory: np.ndarray, size: int) -> memoryview:
+    return memory.data[:size]
+
+
+class Mapped:
+    """A map-style dataset."""
+
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        self.function, self.items = function, items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.function(self.items[index])
+
+
+def dataloader(dataset: Any, batches: Iterable[list[int]], collate: Any = None, kind: Any = None) -> Batches:
+    """PyTorch's, unless `kind` is another. Each sample is a tuple that starts with its image."""
+    import torch.utils.data
+
+    cv2.setNumThreads(0)
+    options = {"batch_sampler": batches, "collate_fn": collate, "num_workers": WORKERS, "persistent_workers": True}
+    for batch in (kind or torch.utils.data.DataLoader)(dataset, **options):
+        yield batch[0]
+
+
+def shared_tensor(shape: Sequence[int]) -> Any:
+    """Where PyTorch's own collate function stacks in a worker. It saves a copy on the way to the trainer."""
+    import torch
+
+    return torch.empty(0).set_(torch.UntypedStorage._new_shared(4 * int(np.prod(shape)))).view(shape)
+
+
+@cache
+def _ring() -> np.ndarray:
+    cv2.setNumThreads(0)
+    return np.ones((4, 3 * 1344 * 1344), np.float32)
+
+
+def _decode_and_write(tasks: list[tuple[str, int]]) -> range:
+    for memory, (path, values) in zip(itertools.cycle(_ring()), tasks):
+        cv2.imdecode(np.frombuffer(Path(path).read_bytes(), np.uint8), cv2.IMREAD_COLOR)
+        memory[:values].view(np.uint8).fill(1)
+    return range(len(tasks))
+
+
+def floor(tasks: list[tuple[str, int]]) -> Batches:
+    """Processes that only decode each JPEG, and write as many bytes as its output has, once."""
+    chunks = [tasks[first : first + 20] for first in range(0, len(tasks), 20)]
+    yield from ahead(ProcessPoolExecutor(WORKERS), _decode_and_write, itertools.cycle(chunks))

@@ -1,0 +1,73 @@
+"""The data that benchmarks read: public photos, and files that are generated."""
+
+import itertools
+import json
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Photo(NamedTuple):
+    path: str
+    width: int
+    height: int
+    boxes: list[list[float]]  # xywh
+    labels: list[int]
+
+
+def public(name: str) -> Path:
+    if not os.environ.get("PREFETCH_TEST_DATA"):
+        raise SystemExit("Set PREFETCH_TEST_DATA to the folder of the public data. docs/performance.md describes it.")
+    return Path(os.environ["PREFETCH_TEST_DATA"], name).absolute()
+
+
+def coco_photos() -> list[Photo]:
+    photos = []
+    for split in ("train2017", "val2017"):
+        content = json.loads(public(f"coco/annotations/instances_{split}.json").read_text())
+        for image in content["images"]:
+            own = [one for one in content["annotations"] if one["image_id"] == image["id"]]
+            place = str(public(f"coco/{split}/{image['file_name']}")), image["width"], image["height"]
+            photos.append(Photo(*place, [one["bbox"] for one in own], [one["category_id"] for one in own]))
+    return photos
+
+
+def coco_source(file: Path, photos: list[Photo], **details: Any) -> dict[str, Any]:
+    """Writes the annotation file. Each annotation also gets `details`."""
+    images = [{"id": n, "file_name": p.path, "width": p.width, "height": p.height} for n, p in enumerate(photos)]
+    objects = [
+        {"image_id": number, "bbox": box, "category_id": label, **details}
+        for number, photo in enumerate(photos)
+        for box, label in zip(photo.boxes, photo.labels, strict=True)
+    ]
+    file.write_text(json.dumps({"images": images, "annotations": objects}))
+    return {"type": "coco", "images": "/", "annotations": str(file)}
+
+
+def list_source(file: Path, paths: list[str]) -> dict[str, Any]:
+    file.write_text("".join(f"{path} {number % 10}\n" for number, path in enumerate(paths)))
+    return {"type": "list", "path": str(file)}
+
+
+def shuffled_batches(count: int, size: int) -> Iterator[list[int]]:
+    """Endless, so that no peer pays for the end of an epoch."""
+    indices = (index for _ in itertools.count() for index in np.random.permutation(count).tolist())
+    while True:
+        yield list(itertools.islice(indices, size))
+
+
+def batches_by_aspect(photos: list[Photo], size: int) -> Iterator[list[int]]:
+    groups: dict[bool, list[int]] = {True: [], False: []}
+    while True:
+        for index in random.sample(range(len(photos)), len(photos)):
+            group = groups[photos[index].height > photos[index].width]
+            group.append(index)
+            if len(group) == size:
+                yield group.copy()
+                group.clear()
