@@ -88,8 +88,11 @@ class Writer(Memory):
     def finish(self, value: object, remote: bool = False) -> int:
         """Writes `value` and returns the parcel's size."""
         spans: list[int] = []
+        smallest = min([LARGE, *(len(memory) for memory, _ in self._placed)])
 
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < smallest:  # the commonest case, so it comes first
+                return True
             data = np.frombuffer(buffer.raw(), np.uint8)
             start = self._start_of(data)
             if start is None:

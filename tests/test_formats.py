@@ -9,6 +9,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from prefetch import DataWarning, SampleError
+from prefetch.workers.faults import BadSampleError
+from prefetch.workers.journal import Journal
+from prefetch.workers.pixels.decode import Encoded
 from tests.kit import RAW, config, epoch, noise, picture, whole
 
 
@@ -93,3 +96,26 @@ def test_a_header_that_claims_too_many_pixels_is_refused(tmp_path, side):
     path.write_bytes(path.read_bytes().replace(struct.pack(">HH", 30, 40), struct.pack(">HH", side, side), 1))
     with pytest.raises(SampleError, match="limit of 120,000,000 pixels"):
         whole(folder(tmp_path))
+
+
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+@pytest.mark.parametrize("reduction", [1, 2, 8])
+def test_a_jpeg_that_is_decoded_only_down_to_a_row_has_the_same_pixels_there(subsampling, reduction, capfd):
+    file = io.BytesIO()
+    Image.fromarray(noise(150, 70, 3)).save(file, "JPEG", subsampling=subsampling)
+    encoded = Encoded.of(file.getvalue(), True, Journal())
+    complete = encoded.pixels(reduction)
+    for rows in range(1, 151):
+        needed = -(-rows // reduction)
+        assert np.array_equal(encoded.pixels(reduction, rows)[:needed], complete[:needed])
+    assert len(encoded.pixels(reduction, 20)) < len(complete) / 2 and not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_jpeg_that_is_cut_short_is_an_error_even_below_the_rows_in_use(options, capfd):
+    file = io.BytesIO()
+    Image.fromarray(noise(150, 70, 3)).save(file, "JPEG", **options)
+    intact = Encoded.of(file.getvalue(), True, Journal())
+    assert np.array_equal(intact.pixels(1, 8)[:8], intact.pixels()[:8]) and not capfd.readouterr().err
+    with pytest.raises(BadSampleError, match="cut short"):
+        Encoded.of(file.getvalue()[:-500], True, Journal()).pixels(1, 8)

@@ -24,7 +24,7 @@ TRANSFORMS = {
     "{type: random_crop, size: 100, max_size: 200}": "ff34063cd0b8",
     "{type: random_resized_crop, size: 32}": "eabc4ca5094c",
     "{type: scale_jitter, size: 64}": "c749045a9f7f",
-    "{type: mosaic, size: 64}": "4e24c9fc6262",
+    "{type: mosaic, size: 64}": "6c33a26a405b",
     "{type: one_of, choices: [[], [{type: flip, horizontal: 1}]]}": "bc67aa02361f",
 }
 CHECKPOINT = """

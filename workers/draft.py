@@ -22,8 +22,8 @@ class Picture(Protocol):
     def reducible(self) -> bool:
         """Whether `pixels` takes a reduction of 2, 4 or 8."""
 
-    def pixels(self, reduction: int = 1) -> Array:
-        """(H, W, C) uint8, RGB or grey. Never write to it."""
+    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
+        """(H, W, C) uint8, RGB or grey. Never write to it. What lies below `rows`, at full size, may be missing."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Decoded:
     def size(self) -> tuple[int, int]:
         return self.array.shape[1], self.array.shape[0]
 
-    def pixels(self, reduction: int = 1) -> Array:
+    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
         return self.array
 
 

@@ -70,9 +70,9 @@ class Drafter:
         return self._table.used()
 
     def renderer(self, stage: str) -> Renderer:
-        def decode(draft: Draft, row: int, reduction: int) -> Array:
+        def decode(draft: Draft, row: int, reduction: int, rows: int | None) -> Array:
             self._samples.at("decode", int(draft.indices[row]))
-            pixels = draft.picture(row).pixels(reduction)
+            pixels = draft.picture(row).pixels(reduction, rows)
             self._journal.at(stage)
             return pixels
 

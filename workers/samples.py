@@ -105,7 +105,7 @@ class _CachedPicture:
     def _encoded(self) -> Encoded:
         return self.samples.encoded(self.index)
 
-    def pixels(self, reduction: int = 1) -> Array:
+    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
         kind = reduction.bit_length()
         if hit := self.cache.get(self.index, kind, self.stamp):
             return np.asarray(hit[0])

@@ -58,7 +58,7 @@ class UserCode:
 def seed_globals(key: int) -> None:
     """Seeds the generators that user code draws from without saying so."""
     random.seed(key)
-    np.random.seed([key & 0xFFFFFFFF, key >> 32, 1])  # without the 1 it would repeat the numbers of `random`
+    np.random.seed((key ^ key >> 32) & 0xFFFFFFFF)  # a longer seed takes six times as long
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)
 

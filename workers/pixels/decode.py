@@ -1,6 +1,7 @@
 """Encoded images to upright RGB. Pillow reads the header and OpenCV the pixels."""
 
 import io
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
@@ -12,6 +13,7 @@ from PIL import ExifTags, Image
 from prefetch.arrays import Array
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.journal import Journal
+from prefetch.workers.pixels.jpeg import PlainJpeg
 
 MAX_PIXELS = 120_000_000
 
@@ -82,15 +84,28 @@ def eight_bits(pixels: Array, journal: Journal) -> Array:
     return (pixels >> 8).astype(np.uint8)
 
 
+def _decoded(data: bytes | bytearray, reduction: int) -> Array | None:
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _REDUCTIONS[reduction]
+    try:
+        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error:
+        return None
+
+
 @dataclass(frozen=True)
 class Encoded:
     data: bytes
     header: Header
+    plain: PlainJpeg | None
     journal: Journal
 
     @classmethod
     def of(cls, data: bytes, upright: bool, journal: Journal) -> "Encoded":
-        return cls(data, read_header(io.BytesIO(data), upright), journal)
+        plain = PlainJpeg.of(data)
+        if plain and not plain.may_be_turned and math.prod(plain.size) <= MAX_PIXELS:
+            return cls(data, Header(plain.size, turn=1, jpeg=True), plain, journal)
+        header = read_header(io.BytesIO(data), upright)
+        return cls(data, header, plain if header.turn == 1 else None, journal)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -100,12 +115,11 @@ class Encoded:
     def reducible(self) -> bool:
         return self.header.jpeg
 
-    def pixels(self, reduction: int = 1) -> Array:
-        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _REDUCTIONS[reduction]
-        try:
-            decoded = cv2.imdecode(np.frombuffer(self.data, np.uint8), flags)
-        except cv2.error:
-            decoded = None
+    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
+        top = self.plain.top(self.data, rows) if self.plain and rows else None
+        if top and (decoded := _decoded(top, reduction)) is not None:
+            return decoded
+        decoded = _decoded(self.data, reduction)
         if decoded is None:
             raise BadSampleError("it cannot be decoded, and is probably cut short or damaged")
         pixels = eight_bits(decoded, self.journal)

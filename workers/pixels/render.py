@@ -16,8 +16,8 @@ from prefetch.workers.pixels.writer import PixelWriter
 
 _SMALL = 64 * 64  # up to here, Python's cost for each picture outweighs its pixels'
 
-# (draft, row, reduction) to pixels. The pipeline passes it in, to time the decoding and to name the sample.
-Decode = Callable[[Draft, int, int], Array]
+# `Picture.pixels`, for a row of a draft. The pipeline passes it in, to time the decoding and to name the sample.
+Decode = Callable[[Draft, int, int, int | None], Array]
 
 
 class Renderer:
@@ -39,7 +39,7 @@ class Renderer:
     def paste(self, draft: Draft, row: int, place: Placement, canvas: Array | None = None) -> Array:
         """Draws one picture on a uint8 canvas: by default a new one, of its fill."""
         reduction = place.reduction(draft.picture(row))
-        pixels = self._decode(draft, row, reduction)
+        pixels = self._decode(draft, row, reduction, place.crop[3])
         if canvas is None:
             canvas = np.full((place.size[1], place.size[0], pixels.shape[2]), place.fill, np.uint8)
         if not place.is_blank:
@@ -59,7 +59,7 @@ class Renderer:
 
     def _write_one(self, draft: Draft, row: int, place: Placement, writer: PixelWriter, image: Array) -> None:
         reduction = place.reduction(draft.picture(row))
-        pixels = self._decode(draft, row, reduction)
+        pixels = self._decode(draft, row, reduction, place.crop[3])
         width, height = place.size
         if not place.is_blank:
             out = within(image, place.visible)
@@ -76,7 +76,7 @@ class Renderer:
         geometry = draft.geometry
         stack = draft.pictures
         if not isinstance(stack, np.ndarray):
-            stack = _stacked([self._decode(draft, row, 1) for row in range(len(draft))])
+            stack = _stacked([self._decode(draft, row, 1, None) for row in range(len(draft))])
         if (geometry.crop_size != stack.shape[2:0:-1]).any() or (geometry.extent != geometry.crop_size).any():
             places = placements(geometry)
             stack = np.array(

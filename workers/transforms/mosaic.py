@@ -44,7 +44,8 @@ class Mosaic(Transform, frozen=True, tag="mosaic"):
         on_sheet = geometry.resized(fitted, self.interpolation).window(
             sheet_start - (meeting - fitted * (1 - corner)), sheet_size
         )
-        return on_sheet.window(-sheet_start, size, self.fill)
+        # The last resize only narrows the crop to what shows, so that no more is decoded and resized.
+        return on_sheet.window(-sheet_start, size, self.fill).resized(size, self.interpolation)
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
         size, uniform = width_height(self.size), draws.child(0).uniform(5)
