@@ -3,7 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import classify, detect, mosaic, user_dataset
+from benchmarks import chart, classify, cluster, detect, gpu, growth, mosaic, promptness, tuning, user_dataset
 from benchmarks.race import Referee, stop_daemons
 from prefetch.rendezvous import FOLDER_VARIABLE, WORKER_ENVIRONMENT
 
@@ -18,6 +18,16 @@ BENCHMARKS = {
         classify.frames,
         mosaic.mosaic,
         user_dataset.user_dataset,
+        promptness.latency,
+        promptness.storage,
+        promptness.measuring,
+        growth.memory,
+        growth.samples,
+        growth.collector,
+        tuning.tune,
+        cluster.share,
+        cluster.tcp,
+        gpu.gpu,
     ]
 }
 
@@ -28,19 +38,21 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default all")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2, help="of each contender in each round")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the result of detect")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {min(unknown)}")
-    if not os.environ.get("PLAIN"):
-        os.environ.update(WORKER_ENVIRONMENT)  # every peer gets the allocator settings that our workers have
+    os.environ.update(WORKER_ENVIRONMENT)  # every peer gets the allocator settings that our workers have
     for name in options.names or BENCHMARKS:
         print(f"### {name}\n\n{BENCHMARKS[name].__doc__}\n", flush=True)
         with tempfile.TemporaryDirectory(prefix="pf", dir="/tmp") as folder:
             os.environ[FOLDER_VARIABLE] = f"{folder}/run"
             try:
-                BENCHMARKS[name](Referee(options.rounds, options.seconds), Path(folder))
+                rates = BENCHMARKS[name](Referee(options.rounds, options.seconds), Path(folder))
             finally:
                 stop_daemons()
+        if rates and options.chart:
+            chart.draw(rates, options.chart)
 
 
 if __name__ == "__main__":

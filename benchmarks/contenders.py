@@ -1,5 +1,6 @@
 """The contenders that several workloads have."""
 
+import ctypes
 import itertools
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -69,14 +70,30 @@ class Mapped:
         return self.function(self.items[index])
 
 
-def dataloader(dataset: Any, batches: Iterable[list[int]], collate: Any = None, kind: Any = None) -> Batches:
+def dataloader(
+    dataset: Any, batches: Iterable[list[int]], collate: Any = None, kind: Any = None, **options: Any
+) -> Batches:
     """PyTorch's, unless `kind` is another. Each sample is a tuple that starts with its image."""
     import torch.utils.data
 
     cv2.setNumThreads(0)
-    options = {"batch_sampler": batches, "collate_fn": collate, "num_workers": WORKERS, "persistent_workers": True}
+    options = {
+        "batch_sampler": batches,
+        "collate_fn": collate,
+        "num_workers": WORKERS,
+        "persistent_workers": True,
+    } | options
     for batch in (kind or torch.utils.data.DataLoader)(dataset, **options):
         yield batch[0]
+
+
+def as_usually_run(contender: Callable[[], Batches]) -> Batches:
+    """With glibc's default of a fresh mapping for each large allocation."""
+    libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
+    # The two thresholds are where glibc's own adjustment ends up.
+    for setting, value in {mmap_max: 65536, mmap_threshold: 32 << 20, trim_threshold: 64 << 20}.items():
+        libc.mallopt(setting, value)
+    return contender()
 
 
 def shared_tensor(shape: Sequence[int]) -> Any:

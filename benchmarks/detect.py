@@ -10,7 +10,16 @@ from typing import Any
 import cv2
 import numpy as np
 
-from benchmarks.contenders import Batches, Mapped, dataloader, floor, kernels_in_threads, prefetchd, shared_tensor
+from benchmarks.contenders import (
+    Batches,
+    Mapped,
+    as_usually_run,
+    dataloader,
+    floor,
+    kernels_in_threads,
+    prefetchd,
+    shared_tensor,
+)
 from benchmarks.data import DEVIATION, MEAN, Photo, batches_by_aspect, coco_photos, coco_source
 from benchmarks.race import WORKERS, Contender, Referee
 from benchmarks.report import OURS, standings, table, under
@@ -101,6 +110,18 @@ def _opencv_step(photos: list[Photo]) -> tuple[Any, Any]:
     return _opencv_batch(list(map(_opencv_sample, photos)))
 
 
+def _numpy_step(photos: list[Photo]) -> tuple[Any, Any]:
+    """Normalises and pads as most code does."""
+    cv2.setNumThreads(0)
+    images, boxes = zip(*map(_opencv_sample, photos), strict=True)
+    batch = np.zeros(_padded_shape([image.shape[:2] for image in images]), np.float32)
+    for image, out in zip(images, batch, strict=True):
+        planes = out[:, : image.shape[0], : image.shape[1]]
+        np.multiply(image.transpose(2, 0, 1), _GAINS[:, None, None].astype(np.float32), out=planes)
+        planes += _BIASES[:, None, None].astype(np.float32)
+    return batch, boxes
+
+
 @cache
 def _photos() -> list[Photo]:
     return coco_photos()
@@ -110,8 +131,10 @@ def _steps() -> Any:
     return ([_photos()[index] for index in batch] for batch in batches_by_aspect(_photos(), BATCH))
 
 
-def with_torchvision() -> Batches:
-    return dataloader(Mapped(_torchvision_sample, _photos()), batches_by_aspect(_photos(), BATCH), _torchvision_batch)
+def with_torchvision(**options: Any) -> Batches:
+    return dataloader(
+        Mapped(_torchvision_sample, _photos()), batches_by_aspect(_photos(), BATCH), _torchvision_batch, **options
+    )
 
 
 def with_opencv() -> Batches:
@@ -119,10 +142,10 @@ def with_opencv() -> Batches:
     return dataloader(Mapped(_opencv_sample, _photos()), batches_by_aspect(_photos(), BATCH), collate)
 
 
-def spdl() -> Batches:
+def spdl(step: Any) -> Batches:
     from spdl.pipeline import PipelineBuilder
 
-    builder = PipelineBuilder().add_source(_steps()).pipe(_opencv_step, concurrency=WORKERS)
+    builder = PipelineBuilder().add_source(_steps()).pipe(step, concurrency=WORKERS)
     pipeline = builder.add_sink(2 * WORKERS).build(num_threads=WORKERS)
     with pipeline.auto_stop():
         for images, _ in pipeline:
@@ -183,7 +206,8 @@ def detect(referee: Referee, folder: Path) -> dict[str, float]:
             OURS: partial(prefetchd, stream),
             "prefetchd, zmq transport": partial(prefetchd, stream, transport="zmq"),
             THREADS: partial(kernels_in_threads, stream),
-            "SPDL + OpenCV": spdl,
+            "SPDL + OpenCV": partial(spdl, _opencv_step),
+            "SPDL + OpenCV, untuned": partial(as_usually_run, partial(spdl, _numpy_step)),
             "Grain + OpenCV, threads": partial(grain_with, processes=False),
             "Grain + OpenCV, processes": partial(grain_with, processes=True),
             "DALI, CPU": dali,

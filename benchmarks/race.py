@@ -49,6 +49,10 @@ def wait_for_quiet() -> None:
     raise SystemExit("The machine is busy with something else, so a measurement would mean nothing.")
 
 
+def cpu_seconds(*processes: psutil.Process) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
 def stop_daemons() -> None:
     """The benchmarks have a runtime folder of their own, so these are theirs."""
     for address in running_daemons():

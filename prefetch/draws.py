@@ -11,7 +11,9 @@ import numpy as np
 
 from prefetch.arrays import Array
 
+_CHUNK = 1 << 15  # so that temporary arrays stay small
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = [tuple(np.array(one, np.uint64)) for one in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]]
 
 
 class Topic(IntEnum):
@@ -26,9 +28,10 @@ class Topic(IntEnum):
 
 def _absorb(state: Array, value: int | Array) -> Array:
     mixed: Array = state + (np.array(value, np.uint64, ndmin=1) + np.uint64(1)) * _GOLDEN
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(mixed ^ (mixed >> np.uint64(31)))
+    for shift, factor in _ROUNDS:
+        mixed ^= mixed >> shift
+        mixed *= factor
+    return mixed
 
 
 @dataclass(frozen=True)
@@ -57,5 +60,11 @@ class Draws:
         return (self.uniform(columns) * stop).astype(np.int64)
 
     def permutation(self, count: int) -> Array:
-        """A shuffle of range(count), from a single key. The sort has no ties, since the mixing is one to one."""
-        return np.argsort(_absorb(self.keys, np.arange(count)))
+        """A shuffle of range(count), from a single key."""
+        # Each place rides in the low bits of its random number: sorting these is several times faster than argsort.
+        numbers, low = np.arange(count, dtype=np.uint64), np.uint64((1 << int(count).bit_length()) - 1)
+        for places in np.split(numbers, range(_CHUNK, count, _CHUNK)):
+            places |= _absorb(self.keys, places) & ~low
+        numbers.sort()
+        numbers &= low
+        return numbers.view(np.int64)

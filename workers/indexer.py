@@ -1,5 +1,6 @@
 """The process that builds the index into shared memory. It then ends, and what parsing took goes with it."""
 
+import gc
 import os
 import pickle
 import sys
@@ -16,6 +17,7 @@ from prefetch.workers.journal import Journal
 
 def main() -> None:
     arena, launch = child.begin()
+    gc.disable()  # parsing makes millions of objects, and no cycles
     result: Catalogue | Failure
     try:
         config = pickle.loads(launch.config)

@@ -1,7 +1,6 @@
 """What every source is: typed settings that can list their samples and read them."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -134,4 +133,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 
 def clean_path(text: str) -> str:
-    return re.sub(r"^(\./)+", "", text.replace("\\", "/"))
+    path = text.replace("\\", "/")
+    while path.startswith("./"):
+        path = path[2:]
+    return path

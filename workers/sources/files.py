@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,9 @@ from prefetch.workers.table import Table, text_column
 
 _SEPARATOR = r"\s*[\s,;]\s*"
 # Names may hold spaces, so the path is what is quoted, or runs to its image suffix, or to a whole number at the end.
-_LINE_FORMS = [
-    re.compile(rf'"([^"]+)"(?:{_SEPARATOR}"?(.*?)"?)?'),
-    re.compile(rf'(.+\.(?:{"|".join(IMAGE_SUFFIXES)}))(?:{_SEPARATOR}"?(.*?)"?)?', re.IGNORECASE),
-    re.compile(r"(.+?)(?:[\s,;]([-+]?\d+))?"),
-]
+_QUOTED = re.compile(rf'"([^"]+)"(?:{_SEPARATOR}"?(.*?)"?)?')
+_WITH_SUFFIX = re.compile(rf'(.+\.(?:{"|".join(IMAGE_SUFFIXES)}))(?:{_SEPARATOR}"?(.*?)"?)?', re.IGNORECASE)
+_ANY_NAME = re.compile(r"(.+?)(?:[\s,;]([-+]?\d+))?")
 _LONGEST_LINE = 4096
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?")
 _IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
@@ -46,32 +45,35 @@ class ListSource(Labelled, frozen=True, tag="list"):
     def files(self) -> list[Path]:
         return [self.path, *super().files()]
 
-    def _entry(self, number: int, line: str) -> tuple[str, str]:
+    def _entry(self, number: int, line: str, journal: Journal) -> tuple[str, str]:
+        if not number % 4096:
+            journal.at("index", journal.sample)  # a sign of life
         if len(line) > _LONGEST_LINE:
             raise ConfigError(f"{self.path}, line {number} is longer than the limit of {_LONGEST_LINE} characters.")
-        match = next(filter(None, (form.fullmatch(line) for form in _LINE_FORMS)))
+        match = _QUOTED.fullmatch(line) or _WITH_SUFFIX.fullmatch(line) or _ANY_NAME.fullmatch(line)
+        assert match
         return clean_path(match[1].strip()), match[2] or ""
+
+    def _labels(self, labels: list[str], line_of: Callable[[str], int]) -> dict[str, Any]:
+        matches = {label: _WHOLE_NUMBER.fullmatch(label) for label in dict.fromkeys(labels)}
+        numbers = {label: int(match[1]) for label, match in matches.items() if match}
+        if "" in matches:
+            raise ConfigError(
+                f"{self.path}, line {line_of('')} has no label, and other lines have one. "
+                "Label all or none, and remove any header line."
+            )
+        if len(numbers) == len(matches):
+            return {"labels": np.array([numbers[label] for label in labels], np.int64)}
+        if numbers and not any(map(str.isalpha, "".join(matches))):
+            label = next(label for label in matches if label not in numbers)
+            raise ConfigError(f"{self.path}, line {line_of(label)}: the label {label!r} is not one whole number.")
+        return _named(labels)
 
     def scan(self, journal: Journal) -> Table:
         lines = [(number, line) for number, line in read_lines(self.path) if not line.startswith("# ")]
-        entries = [self._entry(number, line) for number, line in lines]
+        entries = [self._entry(number, line, journal) for number, line in lines]
         labels = [label for _, label in entries]
-        columns: dict[str, Any] = {}
-        if any(labels):
-            numbers = [_WHOLE_NUMBER.fullmatch(label) for label in labels]
-            if not all(labels):
-                raise ConfigError(
-                    f"{self.path}, line {lines[labels.index('')][0]} has no label, and other lines have one. "
-                    "Label all or none, and remove any header line."
-                )
-            if any(numbers) and not all(numbers) and not any(map(str.isalpha, "".join(labels))):
-                line, label = next(
-                    (line[0], label) for line, label, n in zip(lines, labels, numbers, strict=True) if not n
-                )
-                raise ConfigError(f"{self.path}, line {line}: the label {label!r} is not one whole number.")
-            columns = (
-                {"labels": np.array([int(n[1]) for n in numbers if n], np.int64)} if all(numbers) else _named(labels)
-            )
+        columns = self._labels(labels, lambda label: lines[labels.index(label)][0]) if any(labels) else {}
         names = text_column(name for name, _ in entries)
         return Table(len(entries), root=self.root or self.path.parent, names=names, **columns)
 
