@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,24 +35,23 @@ def _cold_start(config: dict[str, Any]) -> float:
 
 
 def latency(referee: Referee, folder: Path) -> None:
-    """On `detect`: `next()` after a step of 40 ms, the first batch of a new Python process, and an idle daemon."""
+    """On `detect`: `next()` on a ready batch, the first batch of a new Python process, and an idle daemon."""
     config, waits = config_of(detect_stream(folder)), []
     (first,) = referee.medians({"": partial(_cold_start, config)}).values()
     with prefetch.Loader(config) as loader:
         batches = loader.steps(ENDLESS)
-        for _ in range(200):
-            time.sleep(0.04)
-            start = time.perf_counter()
-            next(batches)
-            waits.append(1000 * (time.perf_counter() - start))
+        for _ in range(150):
+            time.sleep(0.06)
+            waits.append([1000 * timeit.timeit(batches.__next__, number=1) for _ in range(2)])
         time.sleep(1)
         daemon = psutil.Process(loader.stats()["pid"])
         before = cpu_seconds(daemon, *daemon.children())
         time.sleep(10)
         idle = 100 * (cpu_seconds(daemon, *daemon.children()) - before) / 10
-    wait = statistics.median(waits)
+    cold, warm = map(statistics.median, zip(*waits, strict=True))
     rows = [
-        ["`next()` on a ready batch", f"{wait:.2f} ms", under(wait, 0.3, " ms")],
+        ["`next()` on a ready batch, after 60 ms of sleep", f"{cold:.2f} ms", under(cold, 0.3, " ms")],
+        ["`next()` again at once", f"{warm:.2f} ms", under(warm, 0.3, " ms")],
         ["First batch from a cold start", f"{first:.2f} s", under(first, 1.5, " s")],
         ["Idle daemon and workers", f"{idle:.1f}% of a core", under(idle, 1, "%")],
     ]
