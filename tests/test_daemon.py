@@ -110,3 +110,10 @@ def test_scaling_changes_no_byte(photos):
             assert len(worker_pids(loader)) == workers
         assert loader.stats()["restarts"] == 0
     assert seen == undisturbed(settings, len(seen))
+
+
+def test_a_daemon_that_is_about_to_end_does_not_make_a_name_ambiguous(photos, tmp_path):
+    assert cli("start", saved(config(photos, workers=1), tmp_path), "--detach").code == 0
+    started = cli_json("status", "job")["pid"]
+    Loader(config(photos, workers=1, seed=1) | {"name": "job"}).close()
+    assert cli_json("status", "job")["pid"] == started

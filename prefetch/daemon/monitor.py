@@ -48,6 +48,9 @@ class Monitor:
         for meter in (*self.streams.values(), *self.sessions.values(), *self.workers.values()):
             meter.tick(now)
 
+    def is_wanted(self) -> bool:
+        return self._launch.stays or any(client.holds_daemon for client in self._clients.values())
+
     def report(self, now: float, gateway: Gateway | None) -> dict[str, Any]:
         launch, guests = self._launch, gateway.guests if gateway else {}
         workers = [
@@ -65,7 +68,7 @@ class Monitor:
             "name": launch.name,
             "pid": os.getpid(),
             "version": VERSION,
-            "state": "serving" if self.streams else "starting",
+            "state": "ending" if not self.is_wanted() else "serving" if self.streams else "starting",
             "log": launch.log,
             "uptime_s": now,
             "transport": launch.runtime.transport,

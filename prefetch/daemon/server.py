@@ -150,7 +150,7 @@ class Daemon:
         self._monitor.tick(now)
         if self._exporter and now - self._exporter.report.get("uptime_s", -1) >= 1:
             self._exporter.report = self._monitor.report(now, self._gateway)
-        if self._launch.stays or any(client.holds_daemon for client in self._clients.values()):
+        if self._monitor.is_wanted():
             self._wanted_at = now
         self._stopping |= now - self._wanted_at > _LINGER
 

@@ -117,6 +117,8 @@ def find_daemon(name: str) -> Path:
     """By its name or its process id."""
     reports = running_daemons()
     found = {address: report for address, report in reports.items() if name in (report["name"], str(report["pid"]))}
+    # One whose last trainer has just left does not make the name ambiguous.
+    found = {address: report for address, report in found.items() if report["state"] != "ending"} or found
     if len(found) == 1:
         return next(iter(found))
     candidates = ", ".join(f"{report['name']} (process {report['pid']})" for report in (found or reports).values())
