@@ -21,7 +21,7 @@ _type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 def suggestion(word: object, known: Iterable[object]) -> str:
     choices = sorted(map(str, known))
     nearest = difflib.get_close_matches(str(word), choices, n=1, cutoff=0.5)
-    return (f"Did you mean {nearest[0]}? " if nearest else "") + f"The choices are: {', '.join(choices)}."
+    return (f"Did you mean {nearest[0]}? " if nearest else "") + f"The choices are: {', '.join(choices) or 'none'}."
 
 
 def choose_stream(name: str | None, streams: list[str]) -> str:

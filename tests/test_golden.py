@@ -8,7 +8,7 @@ import yaml
 
 from prefetch import Loader
 from prefetch.draws import Draws
-from tests.kit import config, epoch, fingerprint, noise, npz
+from tests.kit import config, epoch, fingerprint, noise, npz, python_source
 
 ORDERS = {
     "shuffle": ([23, 0, 6, 1, 20, 9, 21, 17], "3958597cebe8"),
@@ -93,3 +93,8 @@ def test_a_checkpoint_of_format_1_opens(people):
         loader.load_state_dict(json.loads(CHECKPOINT))
         batch = next(iter(loader))
     assert (batch.epoch, batch.step, batch.indices.tolist()) == (1, 1, [2, 8, 0, 19, 20, 11, 1, 16])
+
+
+def test_the_seeds_of_users_code_are_fixed():
+    python, numpy = epoch(config(python_source("Random"), 2, seed=7))[1]
+    assert [*python.round(4), *numpy.round(4)] == [0.3676, 0.0495, 0.9332, 0.1326]

@@ -37,6 +37,7 @@ def test_a_list_gives_its_names_and_labels(listed):
         CLEAN.replace("png ", "png,"),
         CLEAN.replace("/", "\\"),
         "./" + CLEAN,
+        CLEAN.replace("png ", "png,").replace("\n", ",\n,,\n"),
         "# made by a script\n" + CLEAN,
         '"a.png";3\n"sub folder/my photo 2.png";0\n"café, 7.png";12.0\n',
     ],
@@ -53,10 +54,11 @@ def test_a_list_as_people_save_it_is_the_clean_list(listed, text):
         (CLEAN, "cp1252", "Save it as UTF-8"),
         ("path,label\n" + CLEAN, "utf-8", "line 1 has no label.*header"),
         (CLEAN.replace("12", "1.5"), "utf-8", "line 3: the label '1.5'"),
+        ("a.png,cat,checked", "utf-8", "line 1 has more than a path and a label"),
         ("x" * 5000, "utf-8", "limit of 4096"),
         ("\n", "utf-8", "no samples"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_unclear_list_names_the_cause(listed, text, encoding, message):
     with pytest.raises(ConfigError, match=message):

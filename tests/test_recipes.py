@@ -10,8 +10,10 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from msgspec.inspect import type_info
 from PIL import Image
 
+from prefetch.config import Config
 from tests.kit import RAW, ROOT, cli, config, epoch, fingerprint, noise, with_runtime
 
 
@@ -131,3 +133,21 @@ def test_albumentations_moves_boxes_with_the_pixels_and_is_repeatable(shapes):
         for image, target in zip(batch.images, batch.targets, strict=True):
             for x, y in ((target["boxes"][:, :2] + target["boxes"][:, 2:]) / 2).astype(int):
                 assert image[y, x].mean() > np.median(image)
+
+
+def test_the_readmes_trainer_runs(like_coco):
+    Path("coco.yaml").write_text(cli("init", "detection").out)
+    shapes = []
+    follow("Train with it", page="README.md", train_step=lambda images, boxes: shapes.append((len(images), len(boxes))))
+    assert shapes == [(16, 16)] * 12 * 3
+
+
+def test_the_reference_names_every_key_and_type():
+    page, pending, words = (ROOT / "docs/config.md").read_text(), [type_info(Config)], set()
+    while pending:
+        kind = pending.pop()
+        fields = getattr(kind, "fields", ())
+        words |= {field.name for field in fields} | {getattr(kind, "tag", None) or "type"}
+        pending += [*(field.type for field in fields), *getattr(kind, "types", ())]
+        pending += [getattr(kind, name) for name in ("item_type", "value_type") if hasattr(kind, name)]
+    assert len(words) > 80 and not words - set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))

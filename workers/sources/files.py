@@ -20,11 +20,11 @@ from prefetch.workers.sources.base import (
 )
 from prefetch.workers.table import Table, text_column
 
-_SEPARATOR = r"\s*[\s,;]\s*"
+_LABEL = r'(?:(?P<separator>\s*[\s,;]\s*)(?P<quote>"?)(?P<label>.*?)"?)?'
 # Names may hold spaces, so the path is what is quoted, or runs to its image suffix, or to a whole number at the end.
-_QUOTED = re.compile(rf'"([^"]+)"(?:{_SEPARATOR}"?(.*?)"?)?')
-_WITH_SUFFIX = re.compile(rf'(.+\.(?:{"|".join(IMAGE_SUFFIXES)}))(?:{_SEPARATOR}"?(.*?)"?)?', re.IGNORECASE)
-_ANY_NAME = re.compile(r"(.+?)(?:[\s,;]([-+]?\d+))?")
+_QUOTED = re.compile(rf'"([^"]+)"{_LABEL}')
+_WITH_SUFFIX = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)})){_LABEL}", re.IGNORECASE)
+_ANY_NAME = re.compile(r"(.+?)(?:(?P<separator>[\s,;])(?P<quote>)(?P<label>[-+]?\d+))?")
 _LONGEST_LINE = 4096
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?")
 _IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
@@ -52,7 +52,10 @@ class ListSource(Labelled, frozen=True, tag="list"):
             raise ConfigError(f"{self.path}, line {number} is longer than the limit of {_LONGEST_LINE} characters.")
         match = _QUOTED.fullmatch(line) or _WITH_SUFFIX.fullmatch(line) or _ANY_NAME.fullmatch(line)
         assert match
-        return clean_path(match[1].strip()), match[2] or ""
+        label = match["label"] or ""
+        if label and not match["quote"] and (mark := match["separator"].strip(" ")) and mark in label:
+            raise ConfigError(f"{self.path}, line {number} has more than a path and a label. Remove the other columns.")
+        return clean_path(match[1].strip()), label
 
     def _labels(self, labels: list[str], line_of: Callable[[str], int]) -> dict[str, Any]:
         matches = {label: _WHOLE_NUMBER.fullmatch(label) for label in dict.fromkeys(labels)}
@@ -70,7 +73,10 @@ class ListSource(Labelled, frozen=True, tag="list"):
         return _named(labels)
 
     def scan(self, journal: Journal) -> Table:
-        lines = [(number, line) for number, line in read_lines(self.path) if not line.startswith("# ")]
+        trimmed = (
+            (number, line.rstrip(",; \t")) for number, line in read_lines(self.path)
+        )  # spreadsheets' empty cells
+        lines = [(number, line) for number, line in trimmed if line and not line.startswith("# ")]
         entries = [self._entry(number, line, journal) for number, line in lines]
         labels = [label for _, label in entries]
         columns = self._labels(labels, lambda label: lines[labels.index(label)][0]) if any(labels) else {}
