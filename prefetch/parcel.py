@@ -30,7 +30,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Sends tensors as arrays, which pickle can leave out of band, and the trainer's own classes by name."""
         if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.flags.c_contiguous:
-            return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value))  # loads faster than NumPy's
+            return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value.data))  # the quickest to load
         if isinstance(value, type) and value.__module__ == "__main__":
             return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
         torch = sys.modules.get("torch")

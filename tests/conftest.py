@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also test frameworks, clusters and installation")
+    parser.addoption("--slow", action="store_true", help="also test chaos, frameworks, clusters and installation")
 
 
 def pytest_collection_modifyitems(config, items):

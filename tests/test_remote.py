@@ -196,6 +196,7 @@ def test_an_array_of_pointers_is_not_decoded():
         parcel.dump(np.array([None]), remote=True)
 
 
+@pytest.mark.slow
 def test_a_cut_link_that_heals_only_costs_speed(photos, remote, lend, spawn, network):
     remote["listen"] = f"{network.addresses[0]}:5555"
     settings = config(photos, workers=1, runtime={"remote": remote | {"timeout": 1}}, **AUGMENTED)

@@ -73,9 +73,7 @@ class ListSource(Labelled, frozen=True, tag="list"):
         return _named(labels)
 
     def scan(self, journal: Journal) -> Table:
-        trimmed = (
-            (number, line.rstrip(",; \t")) for number, line in read_lines(self.path)
-        )  # spreadsheets' empty cells
+        trimmed = ((number, line.rstrip(",; \t")) for number, line in read_lines(self.path))  # of empty cells
         lines = [(number, line) for number, line in trimmed if line and not line.startswith("# ")]
         entries = [self._entry(number, line, journal) for number, line in lines]
         labels = [label for _, label in entries]
