@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from prefetch.arrays import Array
+from prefetch.arrays import Array, as_list
 from prefetch.geometry import Affine
 
 
@@ -38,5 +38,5 @@ class Batch:
 
     def to_original(self, i: int, boxes: ArrayLike) -> Array:
         """Maps (n, 4) xyxy boxes from the output pixels of sample `i` to its original image's. Gives float32."""
-        corners = np.asarray(boxes.tolist() if hasattr(boxes, "tolist") else boxes, np.float64).reshape(-1, 4)
+        corners = np.asarray(as_list(boxes), np.float64).reshape(-1, 4)
         return self._mapping[i].inverse().boxes(corners).astype(np.float32)

@@ -29,8 +29,9 @@ LARGE = 1 << 16  # smaller arrays are copied out, so that keeping one holds no s
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Sends tensors as arrays, which pickle can leave out of band, and the trainer's own classes by name."""
-        if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.flags.c_contiguous:
-            return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value.data))  # the quickest to load
+        if type(value) is np.ndarray and value.dtype.kind in "biufc" and not value.flags.fnc:
+            data = pickle.PickleBuffer(np.ascontiguousarray(value).data)
+            return np.ndarray, (value.shape, value.dtype.str, data)  # loads sooner than NumPy's own form
         if isinstance(value, type) and value.__module__ == "__main__":
             return pkgutil.resolve_name, (f"__main__:{value.__qualname__}",)
         torch = sys.modules.get("torch")

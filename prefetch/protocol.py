@@ -83,9 +83,10 @@ class Want(Message, frozen=True):
 
 
 class Ask(Message, frozen=True):
-    """All that a trainer has to say at a step. Each want gets the session's next ticket number."""
+    """All that a trainer has to say at a step."""
 
     want: Want | None = None
+    ticket: int = 0  # the number by which both sides know the want from now on
     released: list[int] = []  # leases that have ended, and tickets that are no longer awaited
     taken: int | None = None  # the ticket that it has just handed to training
     waited: float = 0.0  # seconds that it waited for that one

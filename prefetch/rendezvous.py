@@ -29,7 +29,8 @@ _LONGEST_FOLDER = 60  # a socket's path holds 107 bytes
 # Keeping freed memory spares a page fault for every 4 kB of every temporary array.
 _TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-WORKER_ENVIRONMENT = _TUNING | _ONE_THREAD
+_SAME_HASHES = {"PYTHONHASHSEED": "0"}  # or a user's list(set(names)) would number the classes anew in each worker
+WORKER_ENVIRONMENT = _TUNING | _SAME_HASHES | _ONE_THREAD
 
 
 def runtime_folder() -> Path:
@@ -91,7 +92,8 @@ def python_command(module: str, *arguments: object) -> list[str]:
 
 def child_environment() -> dict[str, str]:
     """Children import what this process would."""
-    return _TUNING | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return WORKER_ENVIRONMENT | os.environ | _ONE_THREAD | {"PYTHONPATH": path}
 
 
 def _arena_with(launch: Launch) -> Arena:

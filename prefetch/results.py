@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from prefetch.arrays import as_list
 from prefetch.batch import Batch
 
 
@@ -13,12 +14,12 @@ def coco_results(
 ) -> list[dict[str, Any]]:
     """Records in COCO's results format, ready for `json.dump`. Filler samples are left out.
 
-    `predictions` has `boxes` (xyxy, in output pixels), `labels` and `scores` for each sample, as arrays or tensors.
-    `category_ids` is the Loader's.
+    `predictions` has `boxes` (xyxy, in output pixels), `labels` and `scores` for each sample, as lists, arrays or
+    tensors. `category_ids` is the Loader's.
     """
     records = []
     for i, (prediction, valid) in enumerate(zip(predictions, batch.valid.tolist(), strict=True)):
-        boxes, labels, scores = (prediction[key].tolist() for key in ("boxes", "labels", "scores"))
+        boxes, labels, scores = (as_list(prediction[key]) for key in ("boxes", "labels", "scores"))
         corners = np.clip(batch.to_original(i, boxes), 0, np.tile(batch.original_sizes[i].tolist()[::-1], 2))
         corners[:, 2:] -= corners[:, :2]
         records += [

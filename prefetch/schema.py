@@ -20,7 +20,7 @@ _type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 def suggestion(word: object, known: Iterable[object]) -> str:
     choices = sorted(map(str, known))
-    nearest = difflib.get_close_matches(str(word), choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(word), choices, n=1)
     return (f"Did you mean {nearest[0]}? " if nearest else "") + f"The choices are: {', '.join(choices) or 'none'}."
 
 
@@ -48,6 +48,8 @@ def _check_words(value: Any, expected: inspect.Type, where: str) -> None:
                 _check_words(item, known[key], _join(where, key))
             elif key != structs[tag].tag_field:
                 raise ConfigError(f"{_join(where, key)} is not a known key. {suggestion(key, known or ['type'])}")
+    if isinstance(value, str) and value in structs:
+        raise ConfigError(f"{where} is {value!r}. Write it as {{type: {value}}}.")
     for option in options:
         if isinstance(value, list) and isinstance(option, inspect.VarTupleType):
             for place, item in enumerate(value):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefetch.arrays import Array
@@ -10,6 +11,8 @@ from prefetch.masks import PackedMasks
 from prefetch.orders import Batching, Order
 from prefetch.plan import Schedule, Tail
 from prefetch.settings import Output
+
+Stamps = dict[Path, tuple[int, int] | None]  # each file's size and time of last change
 
 
 class Lease(NamedTuple):
@@ -58,6 +61,7 @@ class StreamInfo:
     normalization: tuple[list[float], list[float]]  # each output channel's mean and deviation, in units of 0 to 1
     settings: dict[str, Any]  # all that decides the bytes, by dotted key, without paths
     data_hash: str
+    code_stamps: Stamps  # of the user's modules
     notes: list[str]
 
     def identity(self) -> dict[str, Any]:

@@ -139,3 +139,15 @@ def test_editing_a_batch_does_not_reach_the_cache(cache):
         for images, _ in loader.steps(3):
             assert not np.any(images)
             images += 1
+
+
+def test_forked_loaders_fill_one_cache_without_harm(cache):
+    settings = config(python_source("Numbers", count=3000, size=100), 100, cache=cache)
+    with Loader(settings) as loader:
+        child = os.fork()
+        loader.load_state_dict(loader.state_dict() | {"step": 15 * bool(child)})
+        list(loader.steps(15))
+        if not child:
+            os._exit(0)
+        os.waitpid(child, 0)
+    assert all((rows == indices[:, None]).all() for rows, indices in epoch(settings))

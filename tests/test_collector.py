@@ -64,7 +64,7 @@ class World:
             trainer["awaited"][trainer["tickets"]] = *trainer["lane"], want
             trainer["step"] += 1
             trainer["tickets"] += 1
-            self.feed(events.Asked(session, want, self.now))
+            self.feed(events.Asked(session, trainer["tickets"] - 1, want, self.now))
 
     def let_go(self, session, kind, tickets):
         for ticket in tickets:
@@ -187,6 +187,6 @@ def test_the_earliest_needed_step_goes_first_and_no_trainer_starves_another():
     for session in (0, 1):
         machine.handle(events.Attached(session, "train", session, 2))
         for step in range(3):
-            machine.handle(events.Asked(session, Want(0, step), 0))
+            machine.handle(events.Asked(session, step, Want(0, step), 0))
     commands = [command for worker in (b"a", b"b", b"c") for command in machine.handle(events.Joined(worker))]
     assert [(c.task.want.step, c.task.rank) for c in commands] == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1)]

@@ -1,14 +1,17 @@
 """Whatever fails, the trainer gets the batches of an undisturbed run, or a clear error."""
 
+import gc
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from prefetch import DaemonError, Loader, SampleError, connect
+from prefetch import DaemonError, Loader, PrefetchError, SampleError, connect
+from prefetch.trainer.line import Line
 from tests.kit import (
     AUGMENTED,
     cli,
@@ -119,6 +122,60 @@ def test_a_trainer_that_forks_harms_nothing_and_its_child_keeps_its_batch(photos
         os.write(writing, b"!")
         assert os.waitpid(child, 0)[1] == 0
         assert take(loader, 15) == expected[16:]
+
+
+def test_a_forked_child_keeps_its_batch_after_its_parent_has_closed_the_loader(photos):
+    settings, (reading, writing) = config(photos, workers=1, **AUGMENTED), os.pipe()
+    expected = undisturbed(settings, 21)
+    with Loader(settings) as witness:
+        with Loader(settings) as loader:
+            (batch,) = loader.steps(1)
+            if not (child := os.fork()):
+                os.read(reading, 1)
+                os._exit(fingerprint(batch) != expected[0])
+        del batch, loader
+        gc.collect()
+        assert take(witness, 21) == expected
+        os.write(writing, b"!")
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def test_an_interrupt_right_after_a_message_changes_no_batch(photos, monkeypatch):
+    def interrupted(line, request):
+        monkeypatch.setattr(Line, "send", send)
+        send(line, request)
+        raise KeyboardInterrupt
+
+    settings, send = config(photos, workers=1, **AUGMENTED), Line.send
+    with Loader(settings) as loader:
+        monkeypatch.setattr(Line, "send", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            take(loader, 1)
+        assert take(loader, 12) == undisturbed(settings, 12)
+
+
+def test_another_thread_may_ask_for_stats(photos):
+    settings = config(photos, workers=1, **AUGMENTED)
+    with Loader(settings) as loader, ThreadPoolExecutor(1) as thread:
+        reports = [thread.submit(loader.stats) for _ in range(200)]
+        assert take(loader, 60) == undisturbed(settings, 60)
+        assert len({report.result(30)["pid"] for report in reports}) == 1
+
+
+@pytest.mark.parametrize("victim", ["worker", "daemon"])
+def test_old_and_new_code_of_a_helper_module_are_never_mixed(tmp_path, victim):
+    (tmp_path / "mine.py").write_text("import helper\ndef make(): return [helper.VALUE] * 8")
+    (tmp_path / "helper.py").write_text("VALUE = 1")
+    file = saved(config({"type": "python", "factory": "mine:make"}, workers=1), tmp_path)
+    with Loader(file) as old:
+        next(old.steps(1))
+        (tmp_path / "helper.py").write_text("VALUE = 22")
+        with Loader(file) as new:
+            assert [{int(batch[0]) for batch in loader.steps(9)} for loader in (old, new)] == [{1}, {22}]
+        os.kill(worker_pids(old)[0] if victim == "worker" else old.stats()["pid"], signal.SIGKILL)
+        with pytest.raises(PrefetchError, match=r"helper\.py"):
+            for batch in old.steps(20):
+                assert batch[0] == 1
 
 
 def test_a_killed_daemon_takes_its_workers_along_and_the_loaders_go_on(photos):

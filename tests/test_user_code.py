@@ -63,3 +63,17 @@ def test_a_wrong_result_of_a_python_transform_is_named(shapes, function, message
 def test_a_factory_that_cannot_be_loaded_is_a_config_error():
     with pytest.raises(ConfigError, match=r"Cannot load tests\.user_code:Absent"):
         Loader(config(python_source("Absent"), workers=1))
+
+
+def test_workers_agree_on_the_order_of_a_set(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    first, second = (epoch(config(python_source("in_a_sets_order"), workers=count)) for count in (1, 2))
+    assert fingerprint(first) == fingerprint(second)
+
+
+@pytest.mark.slow
+def test_torch_is_seeded_even_if_the_users_code_imports_it_late():
+    pytest.importorskip("torch")
+    settings = config(python_source("split_by_torch"), workers=2)
+    with Loader(settings) as loader:
+        assert take(loader, 6) == undisturbed(settings, 6)

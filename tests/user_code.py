@@ -37,8 +37,19 @@ class Nested:
         return {
             "large": [np.full((300, 100 + index), index, np.float32) for index in samples],
             "strided": np.arange(100_000).reshape(100, -1)[:, :: samples[0] + 1].T,
+            "odd": [np.arange(5, dtype=">i4")[::-1], np.array(1.5), np.ones((2, 3), np.complex64, order="F")],
             "mixed": (samples, "é", 1.5, None, {"empty": np.zeros((0, 4))}),
         }
+
+
+def in_a_sets_order():
+    return [int(text) for text in set(map(str, range(8)))]
+
+
+def split_by_torch():
+    import torch
+
+    return torch.randperm(8).tolist()
 
 
 class Faulty(Numbers):

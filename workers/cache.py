@@ -61,6 +61,16 @@ class Cache:
         except OSError as error:
             self.trouble = f"The cache in {self._settings.path} takes no more samples: {error.strerror}."
 
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Through a descriptor of its own, since forked processes would share the lock of an inherited one."""
+        with open(self._path, "r+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)
+
     @staticmethod
     def _entry_offset(index: int, kind: int) -> int:
         return len(_MAGIC) + (index * KINDS + kind) * _ENTRY.size
@@ -92,8 +102,7 @@ class Cache:
             if not self._unpublished:
                 others = (file for file in self._settings.path.glob("*.cache") if file != self._path)
                 self._limit = self._settings.max_gb * 1e9 - sum(file.stat().st_size for file in others)
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
-            try:
+            with self._locked():
                 offset = max(os.fstat(self._fd).st_size, self._first_record)
                 offset += -offset % 64
                 size = len(record) + _SEAL_SIZE
@@ -101,8 +110,6 @@ class Cache:
                     raise OSError(0, f"it has reached max_gb ({self._settings.max_gb:g}). Raise that, or delete files")
                 if os.pwritev(self._fd, [record, _seal(index, kind, stamp, offset, len(record))], offset) < size:
                     raise OSError(0, "the disk is full")
-            finally:
-                fcntl.flock(self._fd, fcntl.LOCK_UN)
             self._unpublished.append((self._entry_offset(index, kind), _ENTRY.pack(offset, len(record))))
 
     def publish(self) -> None:

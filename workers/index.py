@@ -15,15 +15,13 @@ from prefetch.errors import ConfigError
 from prefetch.normalization import normalization
 from prefetch.orders import Population, RepeatFactor
 from prefetch.settings import stated
-from prefetch.shard import StreamInfo
+from prefetch.shard import Stamps, StreamInfo
 from prefetch.workers.journal import Journal
 from prefetch.workers.labels import numbered, with_subset
 from prefetch.workers.sources import PythonSource
 from prefetch.workers.survey import picture_sizes, pixel_moments
 from prefetch.workers.table import Table
 from prefetch.workers.transforms import final_size, split_chain
-
-Stamps = dict[Path, tuple[int, int] | None]
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,6 @@ class StreamIndex:
     table: Table
     population: Population
     data_stamps: Stamps  # from before the files were read
-    code_stamps: Stamps
     cache_key: str
 
 
@@ -58,7 +55,7 @@ def build_index(config: Config, journal: Journal, names: Iterable[str] = ()) -> 
     def scanned(name: str) -> tuple[Table, list[str], Stamps, Stamps]:
         stream = config.streams[name]
         with _about(name):
-            stamps = _stamps(stream.source.files()), _stamps(code.file() for code in stream.user_code())
+            data_stamps, named = _stamps(stream.source.files()), _stamps(code.file() for code in stream.user_code())
             journal.begin()
             journal.at("index", stream.source.origin())
             for code in stream.user_code():
@@ -66,7 +63,8 @@ def build_index(config: Config, journal: Journal, names: Iterable[str] = ()) -> 
             table = with_subset(stream.source.scan(journal), stream.source)
             if not len(table.used()):
                 raise ConfigError(f"{stream.source.origin()} gives no samples.")
-        return table, journal.notes, *stamps
+        imported = _stamps(file for code in stream.user_code() for file in code.loaded_files())
+        return table, journal.notes, data_stamps, imported | named
 
     @cache
     def moments(name: str) -> tuple[Array, Array]:
@@ -100,12 +98,13 @@ def build_index(config: Config, journal: Journal, names: Iterable[str] = ()) -> 
             normalization=normalization(stream.output, lambda: moments(reference)),
             settings=stream.portable(),
             data_hash=table.hash(),
+            code_stamps=code_stamps,
             notes=notes,
         )
         if not stream.order.follows_world_size:
             info.schedule(1)  # to refuse now what no number of ranks can use
         cache_key = _cache_key(stream, info, data_stamps) if stream.cache else ""
-        return StreamIndex(info, table, population, data_stamps, code_stamps, cache_key)
+        return StreamIndex(info, table, population, data_stamps, cache_key)
 
     return {name: indexed(name) for name in names or config.streams}
 

@@ -19,16 +19,17 @@ from prefetch.errors import PrefetchError, SampleError
 from prefetch.parcel import Memory
 from prefetch.plan import Plan, Rows
 from prefetch.protocol import Want
-from prefetch.shard import Inspection, Shard
+from prefetch.shard import Inspection, Shard, Stamps
 from prefetch.slots import NoRoomError
 from prefetch.workers.cache import Cache
 from prefetch.workers.faults import is_bad_sample, reason
-from prefetch.workers.index import Stamps, StreamIndex
+from prefetch.workers.index import StreamIndex
 from prefetch.workers.journal import Journal
 from prefetch.workers.makers import BatchMaker, Maker, UserMaker
 from prefetch.workers.samples import Samples
 from prefetch.workers.sources import PythonSource
 from prefetch.workers.stand_ins import StandIns
+from prefetch.workers.usercode import with_torch_seeded
 
 _PAUSES = (0.05, 0.25, 1.0)  # seconds before each new try after a passing I/O error
 
@@ -54,7 +55,7 @@ def _one_thread() -> Iterator[None]:
 
 class Pipeline:
     def __init__(self, stream: Stream, index: StreamIndex, journal: Journal) -> None:
-        _require_unchanged(index.data_stamps | index.code_stamps)
+        _require_unchanged(index.data_stamps | index.info.code_stamps)
         self._stream, self._index, self._journal = stream, index, journal
         self._cache = Cache(stream.cache, index.cache_key, index.table.count, journal) if stream.cache else None
         self.samples = Samples(stream.source, index.table, journal)
@@ -118,7 +119,7 @@ class Pipeline:
         pauses = list(_PAUSES)
         while True:
             try:
-                return attempt()
+                return with_torch_seeded(attempt)
             except (PrefetchError, NoRoomError):
                 raise
             except Exception as error:

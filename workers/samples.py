@@ -18,8 +18,9 @@ from prefetch.workers.table import Table
 
 
 class Samples:
-    def __init__(self, source: Source, table: Table, journal: Journal, cache: Cache | None = None) -> None:
-        self.table, self.journal, self.cache = table, journal, cache
+    def __init__(self, source: Source, table: Table, journal: Journal) -> None:
+        self.table, self.journal = table, journal
+        self.cache: Cache | None = None  # set where decoded pixels are to be kept
         self.files = FileReader()
         self._upright = source.exif == "apply"
         self._reader = source.reader(table, journal)

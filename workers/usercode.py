@@ -4,17 +4,20 @@ import importlib
 import random
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from importlib.machinery import PathFinder
+from inspect import ismodule
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from prefetch.errors import ConfigError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,11 @@ class UserCode:
         places = [self.folder / top, self.folder / f"{top}.py"] if self.folder else []
         return next((place for place in places if place.exists()), None)
 
+    def loaded_files(self) -> list[Path]:
+        """Of every module that has been imported from `folder`, and so is the user's own."""
+        files = (str(vars(module).get("__file__")) for module in list(sys.modules.values()) if ismodule(module))
+        return [Path(file) for file in files if file.startswith(f"{self.folder}/") and "-packages/" not in file]
+
     def load(self) -> Any:
         module, _, name = self.target.partition(":")
         if self.folder and str(self.folder) not in sys.path:
@@ -61,6 +69,12 @@ def seed_globals(key: int) -> None:
     np.random.seed((key ^ key >> 32) & 0xFFFFFFFF)  # a longer seed takes six times as long
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)
+
+
+def with_torch_seeded(make: Callable[[], T]) -> T:
+    """Makes it again if that was the first import of torch, whose generator `seed_globals` could not yet reach."""
+    had_torch, result = "torch" in sys.modules, make()
+    return result if had_torch or "torch" not in sys.modules else make()
 
 
 @contextmanager

@@ -78,7 +78,9 @@ class Collector:
         lane.sessions.add(session)
 
     def _asked(self, event: events.Asked) -> None:
-        session, want = self.sessions[event.session], event.want
+        session, ticket, want = self.sessions[event.session], event.ticket, event.want
+        if ticket in session.tickets:
+            return
         # Sessions take turns, so one that asks far ahead does not starve another.
         session.turn = max(session.turn + 1, self._turn)
         shareable = self._runtime.share > 1 and want.indices is None
@@ -88,7 +90,6 @@ class Collector:
             self._gathering[work] = event.now
             if shareable:
                 session.lane.shareable[want] = work
-        ticket, session.next_ticket = session.next_ticket, session.next_ticket + 1
         session.tickets[ticket] = work
         work.holders[session, ticket] = None
         for holder in (jobs := _jobs(work)):

@@ -17,6 +17,7 @@ class Attached(Struct, frozen=True):
 
 class Asked(Struct, frozen=True):
     session: SessionId
+    ticket: int
     want: Want
     now: float
 

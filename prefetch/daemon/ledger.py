@@ -49,7 +49,6 @@ class Session:
     lane: Lane
     party: int  # how many jobs, itself included, it expects to ask for the same shards
     tickets: dict[int, "Work"] = field(default_factory=dict)
-    next_ticket: int = 0
     turn: int = 0  # its latest work's
 
 

@@ -291,7 +291,7 @@ class Daemon:
                 if request.released:
                     self._feed(events.Released(client.id, request.released))
                 if request.want:
-                    self._feed(events.Asked(client.id, request.want, self._now))
+                    self._feed(events.Asked(client.id, request.ticket, request.want, self._now))
                 if request.taken is not None:
                     client.taken = request.taken
                     self._monitor.shard_taken(client.id, request.waited)

@@ -34,7 +34,7 @@ class _Copy(NamedTuple):
 def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """The same nesting, with each array and tensor changed."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return change(torch.from_numpy(value))
+        return change(torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"])))
     if isinstance(value, torch.Tensor):
         return change(value)
     if type(value) is dict:
@@ -57,6 +57,8 @@ def _normalized(info: StreamInfo, normalize: object) -> StreamInfo:
 
 class DeviceFeed:
     def __init__(self, feed: Feed, device: torch.device, normalize: object, pin_memory: bool) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
         self._feed, self._device, self._normalizes = feed, device, normalize is not None
         self.info = feed.info if normalize is None else _normalized(feed.info, normalize)
         self._is_cuda = device.type == "cuda"
@@ -91,10 +93,10 @@ class DeviceFeed:
             tensors.append(tensor.to(self._device, non_blocking=self._is_cuda))
             return tensors[-1]
 
-        if self._pins and shard.lease:
-            self._pins.cover(shard.lease)
         value, done = shard.unpack(), self._api.Event()
-        with self._api.stream(self._stream):
+        with self._api.stream(self._stream):  # which also makes ours the current device
+            if self._pins and shard.lease:
+                self._pins.cover(shard.lease)
             if isinstance(value, prefetch.Batch):
                 fields = {k: _mapped(v, send if k in _ON_DEVICE else lambda same: same) for k, v in vars(value).items()}
                 value = Batch(**fields, _output=self.info.output, _normalization=self.info.normalization)
@@ -128,5 +130,6 @@ class DeviceFeed:
             self._sources[0][0].synchronize()
             self._sources.popleft()
         if self._pins:
-            self._pins.close()
+            with self._api.stream(self._stream):
+                self._pins.close()
         self._feed.close()

@@ -32,6 +32,8 @@ class Loader(prefetch.Loader):
         normalize: str | Mapping[str, Any] | None = None,
         pin_memory: bool = True,
     ) -> None:
+        if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+            raise ConfigError(f"device is {device}, and torch finds no GPU.")
         self._delivery = torch.device(device), normalize, pin_memory
         super().__init__(config, stream, rank=rank, world_size=world_size)
 

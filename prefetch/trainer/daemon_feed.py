@@ -3,6 +3,7 @@
 import json
 import pickle
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from prefetch.clock import WakingClock
-from prefetch.config import Config, digest
+from prefetch.config import Config, digest, stamp
 from prefetch.differences import differences
 from prefetch.errors import DaemonError
 from prefetch.protocol import Hello, Launch, Want
@@ -23,6 +24,7 @@ from prefetch.trainer.session import Session
 from prefetch.version import VERSION
 
 _DEATHS_IN_A_ROW = 6
+_MOST_CODE_VERSIONS = 8
 
 
 def launch_of(config: Config, key: str, stays: bool, log: Path | None = None) -> Launch:
@@ -50,19 +52,28 @@ class DaemonFeed:
         """`reach(again)` connects to the daemon."""
         self._reach, self._hello = reach, hello
         self._deaths = 0
+        self._listening = threading.RLock()  # `stats` may come from a logging thread
         self.session = self._attach(again=False)
         self.info = self.session.info
 
     @classmethod
     def for_config(cls, config: Config, stream: str, rank: int, world_size: int) -> "DaemonFeed":
-        key = config.key()
+        key = first_key = config.key()
 
         def reach(again: bool) -> socket.socket:
-            if again and config.key() != key:
+            if again and config.key() != first_key:
                 raise DaemonError("The daemon has ended, and its source files have changed since it started.")
             return reach_daemon(config, key)[0]
 
-        return cls(reach, Hello(VERSION, stream, rank, world_size))
+        # Only a daemon knows which modules the user's code imports. One that runs older ones is passed over.
+        for _ in range(_MOST_CODE_VERSIONS):
+            feed = cls(reach, Hello(VERSION, stream, rank, world_size))
+            stamps = {path: stamp(path) for path in feed.info.code_stamps}
+            if stamps == feed.info.code_stamps:
+                return feed
+            feed.close()
+            key = digest(key, list(stamps.values()))
+        raise DaemonError(f"The code of the stream {stream} keeps changing while daemons start.")
 
     @classmethod
     def private(cls, config: Config, key: str, stream: str, rank: int = 0, world_size: int = 1) -> "DaemonFeed":
@@ -107,7 +118,11 @@ class DaemonFeed:
     def _reattach(self) -> None:
         self._count_death()
         session = self._attach(again=True)
-        if changes := differences(self.info.identity(), session.info.identity(), "before", "now"):
+        before, now = (
+            info.identity() | {f"the size and time of {path}": both for path, both in info.code_stamps.items()}
+            for info in (self.info, session.info)
+        )
+        if changes := differences(before, now, "before", "now"):
             session.close()
             raise DaemonError(f"The daemon has ended, and the new one serves something else: {changes}.") from None
         self.session.close()
@@ -123,22 +138,24 @@ class DaemonFeed:
             queue.cancel()
 
     def _next(self, queue: "_Queue") -> Shard:
-        while True:
-            try:
-                shard = queue.take()
-            except DaemonGoneError:
-                self._reattach()
-                queue.fill(self.session)
-            else:
-                self._deaths = 0
-                return shard
+        with self._listening:
+            while True:
+                try:
+                    queue.fill(self.session)
+                    shard = queue.take()
+                except DaemonGoneError:
+                    self._reattach()
+                else:
+                    self._deaths = 0
+                    return shard
 
     def stats(self) -> dict[str, Any]:
-        try:
-            return self.session.stats()
-        except DaemonGoneError:
-            self._reattach()
-            return self.session.stats()
+        with self._listening:
+            try:
+                return self.session.stats()
+            except DaemonGoneError:
+                self._reattach()
+                return self.session.stats()
 
     def close(self) -> None:
         with suppress(DaemonError):

@@ -20,6 +20,7 @@ class Leases:
         self._ended: deque[int] = deque()  # appended to by finalizers, on any thread
         self._inherited: list[tuple[_Fork, set[int]]] = []
         _all.add(self)
+        _forget_ended_forks()
 
     def __len__(self) -> int:
         return len(self._live) - len(self._ended)
@@ -51,21 +52,28 @@ class _Fork:
 
     def __init__(self) -> None:
         self._reading, self.writing = os.pipe()
-        self._poller = select.poll()
-        self._poller.register(self._reading, select.POLLIN)
         weakref.finalize(self, os.close, self._reading)
 
     def is_alive(self) -> bool:
-        return not self._poller.poll(0)
+        poller = select.poll()  # one cannot be shared between threads
+        poller.register(self._reading, select.POLLIN)
+        return not poller.poll(0)
 
 
 _all: weakref.WeakSet[Leases] = weakref.WeakSet()
 _forking: list[_Fork] = []
+_lent: list[tuple[_Fork, list[Leases]]] = []  # keeps those alive that only a child still uses
+
+
+def _forget_ended_forks() -> None:
+    _lent[:] = [(fork, holders) for fork, holders in _lent if fork.is_alive()]
 
 
 def _before_fork() -> None:
+    _forget_ended_forks()
     if holders := [leases for leases in _all if len(leases)]:
         _forking.append(_Fork())
+        _lent.append((_forking[-1], holders))
         for leases in holders:
             leases.lend(_forking[-1])
 

@@ -1,5 +1,6 @@
 """One trainer's conversation with one daemon: tickets out, shards in."""
 
+import itertools
 import socket
 import time
 from typing import Any
@@ -34,7 +35,7 @@ class Session:
     def __init__(self, connection: socket.socket, hello: Hello, timeout: float) -> None:
         self._line = line = Line(connection, timeout)
         self._replies: dict[int, Ready | Refused | None] = {}  # for each awaited ticket
-        self._next_ticket = 0
+        self._tickets = itertools.count()
         self._released: list[int] = []
         # The leases keep the line open: to the daemon, a closed line means that nothing is held. A child closes its
         # copy, which would hide its parent's death.
@@ -64,11 +65,10 @@ class Session:
     def ask(self, want: Want | None, taken: int | None = None, waited: float = 0.0) -> int:
         """Gives the want's ticket."""
         released, self._released = self._released + self._leases.ended(), []
-        ticket = self._next_ticket
-        self._line.send(Ask(want, released, taken, waited))
+        ticket = next(self._tickets)  # never used twice, whenever an interrupt comes
         if want:
             self._replies[ticket] = None
-            self._next_ticket += 1
+        self._line.send(Ask(want, ticket, released, taken, waited))
         return ticket
 
     def cancel(self, tickets: list[int]) -> None:

@@ -92,7 +92,7 @@ def is_image(name: str) -> bool:
 
 def require_folder(folder: Path) -> Path:
     if not folder.is_dir():
-        raise ConfigError(f"There is no folder {folder}.")
+        raise ConfigError(f"There is no folder {folder}. Relative paths start from the config's folder.")
     return folder
 
 

@@ -11,7 +11,7 @@ from prefetch.errors import ConfigError
 from prefetch.workers.journal import Journal
 from prefetch.workers.sources.base import Source
 from prefetch.workers.table import Table
-from prefetch.workers.usercode import UserCode, seed_globals
+from prefetch.workers.usercode import UserCode, seed_globals, with_torch_seeded
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,13 @@ class PythonSource(Source, frozen=True, tag="python"):
 
     def dataset(self) -> Dataset:
         factory, *collate = (code.load() for code in self.user_code())
-        seed_globals(0)  # a factory that shuffles or splits at random must do the same in every worker
+
+        def make() -> Any:
+            seed_globals(0)  # a factory that shuffles or splits at random must do the same in every worker
+            return factory(**self.args)
+
         try:
-            dataset = factory(**self.args)
+            dataset = with_torch_seeded(make)
         except Exception as error:
             raise ConfigError(f"{self.factory} failed: {type(error).__name__}: {error}") from error
         if hasattr(dataset, "get_sample") and hasattr(dataset, "num_samples"):

@@ -12,6 +12,7 @@ from prefetch.settings import Chance, Pixels, Positive, Size
 from prefetch.workers.transforms.base import Geometric, between, check_ranges, random_rectangles, width_height
 
 Level = Annotated[int, Meta(ge=0, le=255)]
+Zoom = Annotated[float, Meta(gt=0, le=16)]
 
 
 def scaled(sizes: Array, scale: Array) -> Array:
@@ -143,7 +144,7 @@ class Letterbox(_ToSize, frozen=True, tag="letterbox"):
 class ScaleJitter(_ToSize, frozen=True, tag="scale_jitter"):
     """Large-scale jitter: fits the picture into `size` times a random scale, then crops or pads it to `size`."""
 
-    scale: tuple[Annotated[float, Meta(gt=0, le=16)], Annotated[float, Meta(gt=0, le=16)]] = (0.1, 2.0)
+    scale: tuple[Zoom, Zoom] = (0.1, 2.0)
     fill: Level = 128
     interpolation: Interpolation = "linear"
 

@@ -1,10 +1,9 @@
 """YOLO's mosaic, with its random zoom and shift folded in, so that each tile is resized once."""
 
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from msgspec import Meta
 
 from prefetch.arrays import Array
 from prefetch.draws import Draws
@@ -12,9 +11,7 @@ from prefetch.geometry import Geometry, Interpolation, rounded
 from prefetch.settings import Chance, Size
 from prefetch.workers.draft import Draft
 from prefetch.workers.transforms.base import Context, Transform, between, check_ranges, width_height
-from prefetch.workers.transforms.geometric import Level, scaled
-
-Zoom = Annotated[float, Meta(gt=0, le=16)]
+from prefetch.workers.transforms.geometric import Level, Zoom, scaled
 
 _CORNERS = np.array([[0, 0], [1, 0], [0, 1], [1, 1]])  # right of the meeting point, and below it
 
