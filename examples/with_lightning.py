@@ -42,7 +42,8 @@ class Classifier(lightning.LightningModule):
     def validation_step(self, batch: Batch) -> None:
         right = self.layers(batch.images).argmax(dim=1) == batch.labels
         # Sums, since the last step's shards differ in size and may be empty.
-        self.log_dict({"right": right.sum(), "seen": len(batch)}, reduce_fx="sum", batch_size=1, sync_dist=True)
+        sums = {"right": right.sum().float(), "seen": float(len(batch))}
+        self.log_dict(sums, reduce_fx="sum", batch_size=1, sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), 0.01)

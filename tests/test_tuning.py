@@ -1,8 +1,11 @@
+import json
+from types import SimpleNamespace
+
 import pytest
 
 from prefetch import ConfigError
+from prefetch.commands import tune
 from prefetch.commands.rig import Measurement
-from prefetch.commands.tune import Search
 from prefetch.commands.yamledit import set_runtime
 from prefetch.config import load_config
 from tests.kit import AUGMENTED, cli, cli_json, config, python_source, saved
@@ -19,7 +22,7 @@ def test_bench_cannot_beat_the_simulated_trainer_and_leaves_no_daemon(photos, tm
     ("cores", "demand", "depth_needed", "expected"), [(2, 50, 1, (1, 1)), (16, 600, 2, (6, 2)), (8, 9999, 4, (8, 4))]
 )
 def test_the_search_finds_the_cheapest_settings_of_a_known_machine(cores, demand, depth_needed, expected):
-    search = Search(cores)
+    search = tune.Search(cores)
     for setting in search.trials():
         rate = min(100 * min(setting.workers, cores), demand) * (1 if setting.depth >= depth_needed else 0.8)
         search.results[setting].append(Measurement(rate, 0, 0))
@@ -33,12 +36,20 @@ def test_tune_adds_workers_that_wait_and_writes_its_choice(tmp_path):
 
 
 @pytest.mark.slow
-def test_tune_only_suggests_what_would_change_the_data(photos, tmp_path):
+def test_tune_only_suggests_what_would_change_the_data(photos, tmp_path, monkeypatch, capsys):
     file = saved(config(photos, workers=1, **AUGMENTED), tmp_path)
     streams = load_config(file).streams
-    output = cli("tune", file, "--seconds", 40, "--write").out
-    assert all(word in output for word in ("####", "uint8", "antialias", "cache"))
+    monkeypatch.setattr(tune, "time", SimpleNamespace(monotonic=lambda: 0))  # so that a busy machine cuts nothing
+    tune.tune(file, seconds=3, write=True, as_json=True)
+    gains = json.loads(capsys.readouterr().out)["suggestions"]
+    assert len(gains) == 3 and min(gains.values()) > 0
     assert load_config(file).streams == streams
+
+
+def test_tune_says_what_it_had_no_time_to_try(photos, tmp_path):
+    output = cli("tune", saved(config(photos, workers=1, **AUGMENTED), tmp_path), "--seconds", 1).out
+    for words in ("####", "uint8", "antialias", "cache", "not tried", "Raise --seconds"):
+        assert words in output
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ _ROUNDS = 3
 _SEARCH_SHARE = 0.55  # of the time; starting workers and trying the suggestions take the rest
 _REPEATED_SAMPLES = 256
 
+Gains = dict[str, float | None]  # None where the time ran out
+
 
 class Setting(NamedTuple):
     """In order of cost."""
@@ -77,11 +79,13 @@ def _variants(stream: Stream, folder: Path) -> Iterator[tuple[str, Stream]]:
         yield "a warm cache, which needs disk", replace(stream, cache=CacheSettings(folder))
 
 
-def _gains(config: Config, name: str, measure: Callable[[Config], float], deadline: float) -> dict[str, float]:
-    """Of the changes that are the user's to decide, as far as the time allows."""
-    gains, baseline = {}, 0.0
+def _gains(config: Config, name: str, measure: Callable[[Config], float], deadline: float) -> Gains:
+    """Of the changes that are the user's to decide."""
+    gains: Gains = {}
+    baseline = 0.0
     with tempfile.TemporaryDirectory() as folder:
         for text, stream in _variants(config.streams[name], Path(folder)):
+            gains[text] = None
             if time.monotonic() < deadline:
                 baseline = baseline or measure(config)
                 gains[text] = measure(replace(config, streams=config.streams | {name: stream})) / baseline
@@ -120,6 +124,7 @@ def tune(
 
         chosen = replace(config, runtime=replace(config.runtime, **choice._asdict()))
         gains = _gains(chosen, name, flat_out, start + 0.95 * seconds)
+    cut_short = cut_short or None in gains.values()
     figures = ("images_per_s", "waiting", "cpu_ms")
     trials = [one._asdict() | {key: search.median(one, key) for key in figures} for one in sorted(search.results)]
     if as_json:
@@ -127,12 +132,12 @@ def tune(
     else:
         _show(trials, choice, gains, step_ms > 0)
         if cut_short:
-            say("The time ran out before all settings were tried. Raise --seconds.")
+            say("The time ran out before everything was tried. Raise --seconds.")
     if write:
         set_runtime(file, choice._asdict())
 
 
-def _show(trials: Iterable[dict[str, float]], choice: Setting, gains: dict[str, float], simulated: bool) -> None:
+def _show(trials: Iterable[dict[str, float]], choice: Setting, gains: Gains, simulated: bool) -> None:
     best = max(trial["images_per_s"] for trial in trials)
     rows = (
         [
@@ -149,4 +154,5 @@ def _show(trials: Iterable[dict[str, float]], choice: Setting, gains: dict[str, 
     say(f"\nThe cheapest settings within {1 - _GOOD_ENOUGH:.0%} of the best:\n")
     say(f"runtime: {{workers: {choice.workers}, depth: {choice.depth}}}\n")
     if gains:
-        console.print(table(["yours to decide", "loader's speed"], ([k, f"{v:.2f}x"] for k, v in gains.items())))
+        rows = ([text, f"{gain:.2f}x" if gain else "not tried"] for text, gain in gains.items())
+        console.print(table(["yours to decide", "loader's speed"], rows))
