@@ -1,5 +1,6 @@
 import argparse
 import os
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -36,8 +37,8 @@ def main() -> None:
     listing = "\n".join(f"{name:14}{function.__doc__}" for name, function in BENCHMARKS.items())
     parser = argparse.ArgumentParser("./dev bench", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default all")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2, help="of each contender in each round")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=1, help="of each contender in each round")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the result of detect")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
@@ -45,12 +46,15 @@ def main() -> None:
     os.environ.update(WORKER_ENVIRONMENT)  # every peer gets the allocator settings that our workers have
     for name in options.names or BENCHMARKS:
         print(f"### {name}\n\n{BENCHMARKS[name].__doc__}\n", flush=True)
+        referee = Referee(options.rounds, options.seconds)
         with tempfile.TemporaryDirectory(prefix="pf", dir="/tmp") as folder:
             os.environ[FOLDER_VARIABLE] = f"{folder}/run"
             try:
-                rates = BENCHMARKS[name](Referee(options.rounds, options.seconds), Path(folder))
+                rates = BENCHMARKS[name](referee, Path(folder))
             finally:
                 stop_daemons()
+        if referee.spreads:
+            print(f"Spread: {statistics.median(referee.spreads):.0%}\n", flush=True)
         if rates and options.chart:
             chart.draw(rates, options.chart)
 

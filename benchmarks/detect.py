@@ -2,7 +2,8 @@
 
 import itertools
 import random
-import time
+import statistics
+import timeit
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -221,9 +222,8 @@ def detect(referee: Referee, folder: Path) -> dict[str, float]:
 
 def python_step(referee: Referee, folder: Path) -> None:
     """What loading `detect` does to a training step of about 30 ms of pure Python."""
-    stream, start = detect_stream(folder), time.perf_counter()
-    next(_with_python_step(_no_loading, 10**7))
-    loops = int(10**7 * 0.03 / (time.perf_counter() - start))
+    stream, trial = detect_stream(folder), _with_python_step(_no_loading, 10**6)
+    loops = int(10**6 * 0.03 / statistics.median(timeit.repeat(trial.__next__, number=1, repeat=100)))
     loaders = {"none": _no_loading, OURS: partial(prefetchd, stream), THREADS: partial(kernels_in_threads, stream)}
     rates = referee.race({name: partial(_with_python_step, loader, loops) for name, loader in loaders.items()})
     table(["Loader", "Step, ms"], ([name, f"{1000 * BATCH / rate:.1f}"] for name, rate in rates.items()))
@@ -233,7 +233,7 @@ def boxes(referee: Referee, folder: Path) -> None:
     """What boxes and flips add to the cost of `detect`."""
     stream = detect_stream(folder)
     bare = stream | {"source": stream["source"] | {"targets": []}, "transforms": stream["transforms"][:1]}
-    rates = referee.race({"with": partial(prefetchd, stream), "without": partial(prefetchd, bare)})
+    rates = referee.patient().race({"with": partial(prefetchd, stream), "without": partial(prefetchd, bare)})
     cost = 100 * (rates["without"] / rates["with"] - 1)
     row = [f"{rates['without']:,.0f}", f"{rates['with']:,.0f}", f"{cost:.1f}%", under(cost, 5, "%")]
     table(["Images/s without", "With boxes and flips", "Cost", "Target"], [row])

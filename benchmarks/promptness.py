@@ -93,7 +93,7 @@ def measuring(referee: Referee, folder: Path) -> None:
         "off": partial(_with_sitecustomize, "unmeasured", stream),
         "on": partial(_watched, stream, free_port()),
     }
-    off, on = Referee(3 * referee.rounds, referee.seconds).race(contenders).values()
+    off, on = referee.patient().race(contenders).values()
     cost = 100 * (1 - on / off)
     table(
         ["Images/s, unmeasured", "Measured", "Cost", "Target"],

@@ -1,16 +1,16 @@
 """The method: each contender has a process of its own, and they run one at a time, in interleaved rounds."""
 
 import multiprocessing
-import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
 import psutil
 
 from prefetch.trainer.line import Line, running_daemons
@@ -63,6 +63,12 @@ def stop_daemons() -> None:
 class Referee:
     rounds: int
     seconds: float
+    # For each figure so far: the width of the middle half of its rounds, as a share of their median.
+    spreads: list[float] = field(default_factory=list)
+
+    def patient(self) -> "Referee":
+        """For a difference of a few per cent."""
+        return replace(self, rounds=4 * self.rounds)
 
     def medians(self, trials: Mapping[Any, Callable[[], float]]) -> dict[Any, float]:
         results: dict[Any, list[float]] = {name: [] for name in trials}
@@ -70,7 +76,9 @@ class Referee:
             for name in list(trials)[:: -1 if number % 2 else 1]:
                 wait_for_quiet()
                 results[name].append(trials[name]())
-        return {name: statistics.median(figures) for name, figures in results.items()}
+        quartiles = {name: np.percentile(figures, [25, 50, 75]).tolist() for name, figures in results.items()}
+        self.spreads.extend((high - low) / median for low, median, high in quartiles.values())
+        return {name: median for name, (_, median, _) in quartiles.items()}
 
     def race(self, contenders: Mapping[str, Contender]) -> dict[str, float]:
         """Images a second."""
