@@ -89,7 +89,8 @@ class Daemon:
                 signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         self._poller.register(self._signals, select.EPOLLIN)
 
-        context: zmq.Context[Any] = zmq.Context()
+        # ZeroMQ decrypts in its I/O threads, and one is too few for a fast link.
+        context: zmq.Context[Any] = zmq.Context(io_threads=1 + usable_cores() // 4 if self._runtime.remote else 1)
         resources.callback(context.destroy, linger=0)
         resources.callback(self._end_children)
         self._ports = [Port(context, self._endpoint)]
