@@ -221,11 +221,13 @@ def detect(referee: Referee, folder: Path) -> dict[str, float]:
 
 
 def python_step(referee: Referee, folder: Path) -> None:
-    """What loading `detect` does to a training step of about 30 ms of pure Python."""
+    """What loading `detect` does to a training step of pure Python."""
     stream, trial = detect_stream(folder), _with_python_step(_no_loading, 10**6)
     loops = int(10**6 * 0.03 / statistics.median(timeit.repeat(trial.__next__, number=1, repeat=100)))
     loaders = {"none": _no_loading, OURS: partial(prefetchd, stream), THREADS: partial(kernels_in_threads, stream)}
-    rates = referee.race({name: partial(_with_python_step, loader, loops) for name, loader in loaders.items()})
+    rates = referee.patient().race(
+        {name: partial(_with_python_step, loader, loops) for name, loader in loaders.items()}
+    )
     table(["Loader", "Step, ms"], ([name, f"{1000 * BATCH / rate:.1f}"] for name, rate in rates.items()))
 
 
