@@ -101,6 +101,7 @@ def test_several_workers_equal_a_serial_read_even_of_a_locked_file(tmp_path):
         assert take(loader, 40) == expected
 
 
+@pytest.mark.slow
 def test_a_file_larger_than_memory_is_not_copied(tmp_path):
     count = 2 * psutil.virtual_memory().total // (256 * 256 * 3)
     with h5py.File(tmp_path / "sparse.h5", "w") as file:

@@ -18,6 +18,7 @@ PRESETS = sorted(file.stem for file in (ROOT / "config").glob("*.yaml"))
 HOSTILE = "\x1b]0;owned\x07[red]x"
 
 
+@pytest.mark.slow
 def test_the_demo_compares_both_transports_and_leaves_no_daemon(tmp_path):
     output = run(*PREFETCHD, "demo", "--steps", 5, "--keep", tmp_path / "demo")
     assert "shm" in output and "zmq" in output and "the same bytes" in output

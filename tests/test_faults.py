@@ -57,6 +57,7 @@ def test_a_worker_that_fails_on_a_sample_is_replaced_and_can_never_write_again(t
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("exit", "exited with code 3"), ("hang", "runtime.timeout")])
+@pytest.mark.slow
 def test_a_sample_that_costs_three_workers_is_named(tmp_path, fault, cause):
     with Loader(faulty(fault, tmp_path, timeout=1.5)) as loader:
         with pytest.raises(SampleError, match=rf"Faulty\[13\] has cost 3 workers in a row.*{cause}"):
@@ -73,6 +74,7 @@ def test_a_passing_error_is_retried_and_a_lasting_one_is_raised_and_never_substi
         undisturbed(settings, 10)
 
 
+@pytest.mark.slow
 def test_suspending_the_whole_job_trips_no_deadline(spawn):
     settings = config(python_source("Costly", ms=20), workers=1, runtime={"timeout": 2})
     job = spawn(*trainer(settings, 20))

@@ -93,6 +93,7 @@ def test_a_config_beyond_the_limits_is_refused_under_a_cap_on_memory_and_time(tm
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_tiny_dev_shm_is_enough(photos):
     unshare = [
         "unshare",
@@ -132,6 +133,7 @@ def limited(spawn):
     group.rmdir()
 
 
+@pytest.mark.slow
 def test_short_memory_means_less_prefetching_and_the_same_bytes(photos, limited):
     settings = config(photos, workers=2, runtime={"depth": 16}, transforms=[{"type": "resize", "size": 1000}])
     job = limited(600, *trainer(settings, 12))  # 18 shards of 48 MB would not fit

@@ -92,6 +92,7 @@ def test_remote_workers_join_and_leave_and_change_no_byte(shapes, remote, lend, 
     assert seen == undisturbed(settings, len(seen))
 
 
+@pytest.mark.slow
 def test_a_remote_worker_with_its_data_elsewhere_follows_a_daemon_that_is_started_again(
     photos, own_photos, remote, lend, tmp_path
 ):
@@ -105,6 +106,7 @@ def test_a_remote_worker_with_its_data_elsewhere_follows_a_daemon_that_is_starte
 
 
 @pytest.mark.parametrize("difference", ["seed", "a hash of names", "a few finished samples"])
+@pytest.mark.slow
 def test_a_worker_with_other_settings_or_data_is_refused_with_the_reason(
     photos, own_photos, remote, lend, tmp_path, difference
 ):

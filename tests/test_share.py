@@ -5,6 +5,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import pytest
+
 from prefetch import Loader
 from tests.kit import AUGMENTED, config, fingerprint, python_source, take, trainer, undisturbed
 
@@ -42,6 +44,7 @@ def test_one_jobs_edit_is_never_seen_by_another(photos):
         assert list(threads.map(spoil, [first, second])) == [undisturbed(settings, 15)] * 2
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_alone_after_the_wait_and_a_late_one_starts_from_its_own_beginning(photos):
     settings = shared(photos, wait=0.5, **AUGMENTED)
     expected = undisturbed(settings, 400)

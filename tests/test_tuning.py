@@ -11,6 +11,7 @@ from prefetch.config import load_config
 from tests.kit import AUGMENTED, cli, cli_json, config, python_source, saved
 
 
+@pytest.mark.slow
 def test_bench_cannot_beat_the_simulated_trainer_and_leaves_no_daemon(photos, tmp_path):
     file = saved(config(photos, workers=1, **AUGMENTED), tmp_path)
     result = cli_json("bench", file, "--seconds", 0.5, "--step-ms", 50, "--ranks", 2)
@@ -29,6 +30,7 @@ def test_the_search_finds_the_cheapest_settings_of_a_known_machine(cores, demand
     assert search.choice() == expected and sum(map(len, search.results.values())) <= search.most_trials
 
 
+@pytest.mark.slow
 def test_tune_adds_workers_that_wait_and_writes_its_choice(tmp_path):
     file = saved(config(python_source("Costly", ms=10), 1, workers=1), tmp_path)
     result = cli_json("tune", file, "--seconds", 8, "--write")

@@ -65,6 +65,7 @@ def test_a_factory_that_cannot_be_loaded_is_a_config_error():
         Loader(config(python_source("Absent"), workers=1))
 
 
+@pytest.mark.slow
 def test_workers_agree_on_the_order_of_a_set(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     first, second = (epoch(config(python_source("in_a_sets_order"), workers=count)) for count in (1, 2))
