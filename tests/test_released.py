@@ -1,0 +1,45 @@
+"""A config, checkpoints and caches that release 0.1.0 wrote open, and give the batches that they gave then."""
+
+import json
+import shutil
+
+import cv2
+import pytest
+
+from prefetch import Loader
+from tests.kit import ROOT
+from tests.released.record import AFTER, BEFORE, STREAMS, described, fix_times
+
+RECORDED = json.loads((ROOT / "tests/released/recorded.json").read_text())
+
+pytestmark = pytest.mark.parametrize("stream", STREAMS)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "tests/released", tmp_path / "released")
+    fix_times(folder)
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(cv2, "__version__", RECORDED["opencv"])  # a cache is for one version of OpenCV
+    return folder
+
+
+def test_a_released_config_gives_the_same_batches(stream, folder):
+    shutil.rmtree(folder / "cache")
+    with Loader("job.yaml", stream) as loader:
+        assert list(map(described, loader.steps(BEFORE + AFTER))) == RECORDED[stream]["batches"]
+
+
+def test_a_released_checkpoint_resumes_with_the_same_batches(stream):
+    with Loader("job.yaml", stream) as loader:
+        loader.load_state_dict(RECORDED[stream]["checkpoint"])
+        assert list(map(described, loader.steps(AFTER))) == RECORDED[stream]["batches"][BEFORE:]
+
+
+def test_a_released_cache_serves_every_sample(stream, folder):
+    files = sorted((folder / "cache").iterdir())
+    with Loader("job.yaml", stream) as loader:
+        assert list(map(described, loader.steps(BEFORE + AFTER))) == RECORDED[stream]["batches"]
+        figures = loader.stats()["streams"][stream]
+    assert figures["cache_hits"] and not figures["cache_misses"]
+    assert sorted((folder / "cache").iterdir()) == files
