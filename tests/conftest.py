@@ -43,7 +43,7 @@ def runtime_folder(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or it asks PyPI for its latest release
-    for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID"):
+    for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"):
         monkeypatch.delenv(name, raising=False)
     yield folder
     monkeypatch.setenv("PREFETCH_RUNTIME_DIR", str(folder))

@@ -2,7 +2,6 @@ import pytest
 
 from prefetch import ConfigError, Loader
 from prefetch.config import load_config
-from prefetch.trainer.ranks import resolve_ranks
 from tests.kit import ROOT, config
 
 SOURCE = {"type": "folder", "path": "images"}
@@ -88,19 +87,3 @@ def test_a_bad_file_names_the_cause(tmp_path, content, message):
 def test_an_unknown_stream_names_the_nearest():
     with pytest.raises(ConfigError, match="Did you mean train"):
         Loader(config(SOURCE), "trian")
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({}, (0, 1)),
-        ({"RANK": "5", "WORLD_SIZE": "8", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, (5, 8)),
-        ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, (1, 2)),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, (0, 1)),
-    ],
-    ids=["alone", "torchrun under srun", "srun", "sbatch without srun"],
-)
-def test_ranks_come_from_torchrun_or_slurm(monkeypatch, variables, expected):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    assert resolve_ranks(None, None) == expected

@@ -11,6 +11,7 @@ import hashlib
 import mmap
 import os
 import struct
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,11 +49,8 @@ class Cache:
         with self._writing():
             settings.path.mkdir(parents=True, exist_ok=True)
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o644)
+            weakref.finalize(self, os.close, self._fd).atexit = False
             os.pwrite(self._fd, _MAGIC, 0)
-
-    def __del__(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

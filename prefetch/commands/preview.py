@@ -17,8 +17,8 @@ from prefetch.errors import ConfigError
 from prefetch.protocol import Want
 from prefetch.shard import StreamInfo
 from prefetch.terminal import printable
+from prefetch.trainer import ranks
 from prefetch.trainer.feed import open_feed
-from prefetch.trainer.ranks import resolve_ranks
 
 _SHEET_WIDTH, _NARROWEST_TILE, _CAPTION, _GAP = 1600, 96, 20, 6
 
@@ -37,7 +37,7 @@ def preview(
     if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise ConfigError(f"--out is {out}. Give a name that ends in .png, .jpg or .webp.")
     config = load_alone(file, overrides, workers=0)
-    with closing(open_feed(config, stream, *resolve_ranks(rank, world_size))) as feed:
+    with closing(open_feed(config, stream, *ranks.Ranks(rank, world_size).place)) as feed:
         steps = feed.info.schedule(world_size).steps(epoch)
         if step >= steps:
             raise ConfigError(f"--step is {step}, and epoch {epoch} has {steps} steps, counted from 0.")

@@ -1,7 +1,9 @@
 """The Loader: one rank's position in one stream."""
 
+import sys
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import Any, Self
 
 from prefetch.config import ConfigLike, load_config
@@ -12,7 +14,7 @@ from prefetch.shard import Shard
 from prefetch.terminal import printable
 from prefetch.trainer import checkpoint
 from prefetch.trainer.feed import Feed, open_feed
-from prefetch.trainer.ranks import resolve_ranks
+from prefetch.trainer.ranks import Place, Ranks
 
 _MOST_NOTES = 100
 
@@ -21,32 +23,66 @@ class Loader:
     """Iterates over one rank's batches of a stream, an epoch for each `for`.
 
     `config` is a YAML file or a dict, and `stream` defaults to its first. The Loader attaches to this machine's daemon
-    for that config, or starts it. `rank` and `world_size` default to what torchrun or Slurm set, else 0 and 1.
+    for that config, or starts it. `rank` and `world_size` default to those of the process group, even one that is made
+    later, or else to the launcher's, or else to 0 and 1.
     """
 
     def __init__(
         self, config: ConfigLike, stream: str | None = None, *, rank: int | None = None, world_size: int | None = None
     ) -> None:
-        rank, world_size = resolve_ranks(rank, world_size)
-        self._begin(open_feed(load_config(config), stream, rank, world_size), rank, world_size)
+        self._begin(partial(open_feed, load_config(config), stream), Ranks(rank, world_size))
 
-    def _begin(self, feed: Feed, rank: int, world_size: int) -> None:
-        self.rank, self.world_size = rank, world_size
-        self._feed: Feed | None = feed
+    def _begin(self, opener: Callable[[int, int], Feed], ranks: Ranks) -> None:
+        """`opener` takes a rank and a world size."""
+        self._opener, self._ranks = opener, ranks
+        self._feed: Feed | None = None
+        self._closed = False
+        self._voices_doubts = True
         self._position = Position(0, 0)  # of the next batch
         self._resuming = False  # whether a checkpoint has set it
         self._ahead: tuple[Position, Generator[Shard, None, None]] | None = None
         self._notes: set[str] = set()
         self._bad_samples: set[str] = set()
+        self._open()
+
+    def _open(self) -> None:
+        place = self._ranks.place
+        feed = self._opener(*place)
         try:
-            self._feed = self._adapted(feed)
-            self._info = self._feed.info
-            self._schedule = self._info.schedule(world_size)
+            feed = self._adapted(feed)
+            self._info, self._schedule = feed.info, feed.info.schedule(place.world_size)
         except ConfigError:
-            self.close()
+            feed.close()
             raise
+        self._drop_feed()
+        self._feed, self._place = feed, place
         for note in feed.info.notes:
             self._warn(note)
+
+    def _drop_feed(self) -> None:
+        feed, self._feed, self._ahead = self._feed, None, None
+        if feed:
+            feed.close()
+
+    def _settled(self) -> Place:
+        """Follows a process group or a launcher that has appeared since the last use."""
+        if not self._closed:
+            self._ranks.refresh()
+            if self._feed is None or self._ranks.place != self._place:
+                self._open()
+        return self._place
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For launchers that spawn their processes. The copy attaches when it is first used."""
+        return vars(self) | {"_feed": None, "_ahead": None}
+
+    @property
+    def rank(self) -> int:
+        return self._settled().rank
+
+    @property
+    def world_size(self) -> int:
+        return self._settled().world_size
 
     def _adapted(self, feed: Feed) -> Feed:
         """Where a framework's Loader puts its conversion."""
@@ -79,9 +115,11 @@ class Loader:
         return list(mean), list(deviation)
 
     def __len__(self) -> int:
+        self._settled()
         return self._schedule.steps(self.epoch)
 
     def __iter__(self) -> Iterator[Any]:
+        self._settled()
         if self._position.step and not self._resuming:
             self._position = Position(self.epoch + 1, 0)
         epoch, first = self._position
@@ -93,6 +131,7 @@ class Loader:
 
     def steps(self, count: int) -> Iterator[Any]:
         """`count` batches from the current position, across the ends of epochs."""
+        self._settled()
         for _ in range(count):
             yield self._take(self._schedule.first_from(self._position))
 
@@ -117,9 +156,8 @@ class Loader:
 
     def close(self) -> None:
         """Batches that you hold stay valid."""
-        feed, self._feed, self._ahead = self._feed, None, None
-        if feed:
-            feed.close()
+        self._closed = True
+        self._drop_feed()
 
     def __enter__(self) -> Self:
         return self
@@ -127,16 +165,23 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_feed"):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # While Python ends, its modules are half gone. The daemon notices the end of the process anyway.
+        if hasattr(self, "_feed") and not is_finalizing():
             self.close()
 
     def _open_feed(self) -> Feed:
+        if self._feed is None:
+            self._settled()
         if self._feed is None:
             raise DaemonError("The Loader is closed.")
         return self._feed
 
     def _take(self, position: Position) -> Any:
+        if self._ahead is None or not position.step:
+            self._settled()
+            if self._voices_doubts and (doubt := self._ranks.doubt):
+                self._warn(doubt)
         ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
         if ahead is None or ahead[0] != position:
             ahead = position, self._open_feed().shards(wants_from(self._schedule, position))
@@ -179,7 +224,6 @@ def connect(
     """
     from prefetch.trainer.daemon_feed import DaemonFeed
 
-    rank, world_size = resolve_ranks(rank, world_size)
     loader = Loader.__new__(Loader)
-    loader._begin(DaemonFeed.for_name(str(name), stream, rank, world_size, wait), rank, world_size)
+    loader._begin(partial(DaemonFeed.for_name, str(name), stream, wait=wait), Ranks(rank, world_size))
     return loader

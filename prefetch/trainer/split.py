@@ -22,6 +22,8 @@ class SplitLoader:
         with ExitStack() as stack:
             self._loaders = [stack.enter_context(loader) for loader in loaders]
             stack.pop_all()
+        for loader in self._loaders:
+            loader._voices_doubts = False  # one process holds all the ranks on purpose
         first = self._loaders[0]
         self.classes, self.category_ids = first.classes, first.category_ids
         self.image_shape, self.normalization = first.image_shape, first.normalization
