@@ -1,4 +1,4 @@
-# Large-scale jitter with instance masks, as in ViTDet.
+# Large-scale jitter with instance masks, as in detectron2's LSJ baselines and ViTDet.
 streams:
   train:
     source:
@@ -7,11 +7,12 @@ streams:
       annotations: annotations/instances_train2017.json
       targets: [boxes, masks]
       keep_empty: false
-    batch_size: 16  # all GPUs together
+    batch_size: 16  # all GPUs together; the published runs use 64
     order: {type: shuffle}  # for a long-tailed set: {type: repeat_factor, threshold: 0.001}
     transforms:
       - {type: flip, horizontal: 0.5}
       - {type: scale_jitter, size: 1024, scale: [0.1, 2.0], interpolation: antialias}
+      - {type: filter_boxes, from_masks: true, keep_crowds: false}
     output: &output {normalize: imagenet, pad_to_multiple: 1024}
   val:
     source: {type: coco, images: val2017, annotations: annotations/instances_val2017.json}

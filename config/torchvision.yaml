@@ -6,6 +6,7 @@ streams:
     order: {type: shuffle, group_by_aspect: true}
     transforms:
       - {type: flip, horizontal: 0.5}
+      - {type: filter_boxes, keep_crowds: false}
     output: {dtype: uint8}
   val:
     source: {type: coco, images: val2017, annotations: annotations/instances_val2017.json}

@@ -9,6 +9,7 @@ streams:
       - {type: letterbox, size: 640, epochs: [290, null]}
       - {type: color_jitter, space: hsv, hue: 0.015, saturation: 0.7, brightness: 0.4}
       - {type: flip, horizontal: 0.5}
+      - {type: filter_boxes, min_size: 2, min_visibility: 0.1, max_aspect: 100}
     output: {normalize: {divide: 255}}
   val:
     source: {type: yolo, path: data.yaml, split: val}

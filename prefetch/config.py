@@ -4,10 +4,13 @@ Sources and transforms declare their own settings, so this is the one core modul
 Those declarations load no OpenCV, h5py or user code.
 """
 
-import hashlib
 import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +19,7 @@ from msgspec import Meta
 
 from prefetch.errors import ConfigError
 from prefetch.identity_orders import Identity, Pairs, Triplets
+from prefetch.inputs import digest, stamp
 from prefetch.orders import RepeatFactor, Sequential, Shuffle
 from prefetch.plan import Tail
 from prefetch.schema import choose_stream, convert, suggestion
@@ -59,13 +63,13 @@ class Stream(Settings, frozen=True):
     def user_code(self) -> list[UserCode]:
         return [code for part in (self.source, *self.transforms) for code in part.user_code()]
 
-    def stamps(self) -> list[object]:
-        """The state of every file and folder that the index is built from."""
+    def whereabouts(self) -> list[object]:
+        """What tells two streams with equal settings apart, as far as that is known without an index."""
         try:
-            paths = [*self.source.files(), *self.source.folders(), *(code.file() for code in self.user_code())]
+            paths = [*self.source.files(), *(file for code in self.user_code() for file in code.files())]
         except (OSError, ConfigError):  # building the index reports it
             return []
-        return [(path, stamp(path)) for path in paths]
+        return [[(path, stamp(path)) for path in paths], self.user_code() and (os.getcwd(), sys.prefix)]
 
     def portable(self) -> dict[str, Any]:
         """The settings that decide the bytes, by dotted key. Paths are left out, so that the data may move."""
@@ -96,26 +100,25 @@ class Config(Settings, frozen=True):
         return choose_stream(name, list(self.streams))
 
     def key(self) -> str:
-        """Equal for two configs only if they have the same streams, on the same files, in the same release."""
+        """Differs for configs that may not share a daemon. For the rest, the inputs of its index decide."""
         streams = {name: msgspec.structs.replace(s, tail=s.resolved_tail) for name, s in self.streams.items()}
-        return digest(VERSION, self.reference, streams, {name: s.stamps() for name, s in self.streams.items()})
+        return digest(
+            VERSION, _libraries(), self.reference, streams, [s.whereabouts() for _, s in sorted(self.streams.items())]
+        )
 
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
-def stamp(path: str | Path | None) -> tuple[int, int] | None:
-    """A file's size and time of last change, or None if it is absent."""
-    try:
-        status = os.stat(path or "")
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns
-
-
-def digest(*values: object) -> str:
-    plain = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
-    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]
+@cache
+def _libraries() -> list[str]:
+    """The versions that decide how pixels are rounded."""
+    names = [
+        "numpy",
+        "pillow",
+        *(f"opencv{kind}-python{form}" for kind in ("", "-contrib") for form in ("", "-headless")),
+    ]
+    return [found.version for name in names for found in islice(metadata.distributions(name=name), 1)]
 
 
 def _flatten(value: Any, where: str) -> dict[str, Any]:

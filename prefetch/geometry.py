@@ -36,7 +36,7 @@ def ordered(rectangles: Array) -> Array:
     return np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=-1)
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, since Lightning refuses a batch that holds a frozen dataclass
 class Affine:
     """point * scale + shift, with a negative scale for a flip. Either one pair each, or one pair a sample."""
 

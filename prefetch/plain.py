@@ -33,6 +33,8 @@ def dumps(value: object, stays_in_band: Callable[[PickleBuffer], bool]) -> bytes
 
     def encode(value: Any) -> Any:
         kind = type(value)
+        if kind is str and not value.isascii():  # a file name need not be UTF-8, as MessagePack's text must
+            return ["str", value.encode(errors="surrogatepass")]
         if kind in _ATOMS:
             return value
         if kind in (list, tuple):
@@ -55,6 +57,8 @@ def loads(data: memoryview, buffers: Iterable[Array]) -> Any:
 
     def decode(value: Any) -> Any:
         match value:
+            case ["str", bytes(text)]:
+                return text.decode(errors="surrogatepass")
             case ["list", *items]:
                 return list(map(decode, items))
             case ["tuple", *items]:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from prefetch.errors import ConfigError, DaemonError, PrefetchError, SampleError
+from prefetch.inputs import Surroundings
 from prefetch.settings import MAX_WORKERS, Count, Depth, Natural, Runtime
 
 MAX_MESSAGE = 192 << 10  # bytes; shards never travel in these messages
@@ -59,6 +60,7 @@ class Launch(Message, frozen=True):
     stays: bool  # whether it outlives its trainers
     address: str
     log: str | None
+    surroundings: Surroundings
 
 
 # From a trainer or a command to the daemon
@@ -128,6 +130,7 @@ class Welcome(Message, frozen=True):
     window: int  # how many tickets to keep awaited
     timeout: float
     shared: bool  # whether other jobs read the same slots
+    warning: str = ""
 
 
 class Ready(Message, frozen=True):
@@ -147,7 +150,7 @@ class Refused(Message, frozen=True):
 
 
 class Pong(Message, frozen=True):
-    pass
+    listing: str = ""  # how far the index has come
 
 
 class Status(Message, frozen=True):

@@ -8,6 +8,7 @@ refuses is always stale.
 import fcntl
 import os
 import pickle
+import shlex
 import socket
 import stat
 import subprocess
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from prefetch.errors import DaemonError
+from prefetch.inputs import Surroundings
 from prefetch.protocol import Launch
 from prefetch.slots import CONFIG_SLOT, Arena
 
@@ -33,9 +35,9 @@ _SAME_HASHES = {"PYTHONHASHSEED": "0"}  # or a user's list(set(names)) would num
 WORKER_ENVIRONMENT = _TUNING | _SAME_HASHES | _ONE_THREAD
 
 
-def runtime_folder() -> Path:
+def runtime_folder(folder: Path | None = None) -> Path:
     """Not under TMPDIR, which may be deep, on a network, or different for each rank."""
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or f"/tmp/prefetchd-{os.getuid()}").absolute()
+    folder = folder or Path(os.environ.get(FOLDER_VARIABLE) or f"/tmp/prefetchd-{os.getuid()}").absolute()
     remedy = f"Set {FOLDER_VARIABLE} to a short path on a local disk."
     if len(os.fsencode(folder)) > _LONGEST_FOLDER:
         raise DaemonError(f"{folder} is longer than {_LONGEST_FOLDER} bytes, too long to hold sockets. {remedy}")
@@ -44,14 +46,20 @@ def runtime_folder() -> Path:
         status = folder.lstat()
     except OSError as error:
         raise DaemonError(f"Cannot make {folder}: {error.strerror}. {remedy}") from None
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise DaemonError(f"{folder} is not a folder of yours with mode 700. {remedy}")
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
+        raise DaemonError(f"{folder} is a link, or not a folder of yours. Set {FOLDER_VARIABLE} to one that is.")
+    if status.st_mode & 0o077:
+        mode = stat.S_IMODE(status.st_mode)
+        raise DaemonError(
+            f"{folder} has mode {mode:o} and needs mode 700, so that other users cannot reach your daemon. "
+            f"Run: chmod 700 {shlex.quote(str(folder))}"
+        )
     return folder
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY)
+    fd = os.open(runtime_folder(folder), os.O_RDONLY)  # made again, if a cleaner has deleted it
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield
@@ -78,8 +86,8 @@ def clear(address: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def _listen(address: Path) -> socket.socket:
-    clear(address)
+def listen(address: Path) -> socket.socket:
+    """Hold the lock."""
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(str(address))
     listener.listen(socket.SOMAXCONN)
@@ -90,10 +98,9 @@ def python_command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
-def child_environment() -> dict[str, str]:
+def child_environment(here: Surroundings) -> dict[str, str]:
     """Children import what this process would."""
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
-    return WORKER_ENVIRONMENT | os.environ | _ONE_THREAD | {"PYTHONPATH": path}
+    return WORKER_ENVIRONMENT | here.variables | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(here.import_path)}
 
 
 def _arena_with(launch: Launch) -> Arena:
@@ -113,14 +120,15 @@ def dial_or_start(launch: Launch) -> tuple[socket.socket, bool]:
     with locked(address.parent):
         if connection := dial(address):
             return connection, False
+        arena = _arena_with(launch)
         try:
             log = open(launch.log or os.devnull, "ab")  # noqa: SIM115 (closed below)
         except OSError as error:
             raise DaemonError(f"Cannot write the log {launch.log}: {error.strerror}.") from None
-        with log, _listen(address) as listener:
+        clear(address)
+        with log, listen(address) as listener:
             connection = dial(address)  # before the daemon runs, so that even its earliest failure reaches us
             assert connection
-            arena = _arena_with(launch)
             fds = listener.fileno(), arena.fileno()
             # In a session of its own and with its own output: torchrun kills each rank's process group, and whoever
             # captures a trainer's output would wait for the daemon too.
@@ -130,7 +138,8 @@ def dial_or_start(launch: Launch) -> tuple[socket.socket, bool]:
                 stdout=log,
                 stderr=log,
                 pass_fds=fds,
-                env=child_environment(),
+                env=child_environment(launch.surroundings),
+                cwd=launch.surroundings.folder if os.path.isdir(launch.surroundings.folder) else None,
                 start_new_session=True,
             )
             arena.close()
@@ -147,8 +156,9 @@ def become_daemon(launch: Launch) -> NoReturn:
     with locked(address.parent):
         if dial(address):
             raise already_running(launch)
-        listener, arena = _listen(address), _arena_with(launch)
+        clear(address)
+        arena, listener = _arena_with(launch), listen(address)
     fds = listener.fileno(), arena.fileno()
     for fd in fds:
         os.set_inheritable(fd, True)
-    os.execve(sys.executable, python_command("prefetch.daemon", *fds), child_environment())
+    os.execve(sys.executable, python_command("prefetch.daemon", *fds), child_environment(launch.surroundings))

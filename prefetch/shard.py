@@ -2,17 +2,24 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefetch.arrays import Array
 from prefetch.batch import Batch
+from prefetch.inputs import Inputs
 from prefetch.masks import PackedMasks
 from prefetch.orders import Batching, Order
 from prefetch.plan import Schedule, Tail
 from prefetch.settings import Output
 
-Stamps = dict[Path, tuple[int, int] | None]  # each file's size and time of last change
+
+@dataclass(frozen=True)
+class Tally:
+    """How often a source met one kind of oddity, such as a file that is no image."""
+
+    count: int
+    first: str
+    is_warning: bool
 
 
 class Lease(NamedTuple):
@@ -28,6 +35,7 @@ class Shard:
     masks: list[PackedMasks] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # to be shown as warnings
     bad_samples: dict[str, str] = field(default_factory=dict)  # what was substituted, and why
+    variables: list[str] = field(default_factory=list)  # of the environment, that the worker has read so far
     lease: Lease | None = None  # set in the trainer, if the arrays lie in a lasting mapping of a slot
 
     def unpack(self) -> Any:
@@ -43,6 +51,7 @@ class Inspection(NamedTuple):
     labels: Counter[int]
     errors: dict[str, str]  # by file
     dropped_boxes: dict[str, int]
+    contents: dict[bytes, str]  # a name for each hash of a sample's pixels
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,11 @@ class StreamInfo:
     normalization: tuple[list[float], list[float]]  # each output channel's mean and deviation, in units of 0 to 1
     settings: dict[str, Any]  # all that decides the bytes, by dotted key, without paths
     data_hash: str
-    code_stamps: Stamps  # of the user's modules
+    inputs: Inputs  # all that the index was built from
+    pinned: Inputs  # those that must not change while it is in use
+    tallies: dict[str, Tally]
     notes: list[str]
+    freezes_draws: bool = False  # whether the cache holds results of random code
 
     def identity(self) -> dict[str, Any]:
         """Equal for two streams that give the same batches."""

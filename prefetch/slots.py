@@ -13,12 +13,14 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
 import weakref
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from prefetch import parcel
+from prefetch.errors import DaemonError
 from prefetch.machine import available_memory
 
 CONFIG_SLOT, INDEX_SLOT, STREAMS_SLOT, BEACON_SLOT, FIRST_SHARD_SLOT = range(5)
@@ -32,6 +34,10 @@ _MARGIN = 32 << 20  # left for the processes' own needs
 _MFD_CLOEXEC_AND_SEALING = 3
 _F_ADD_SEALS, _SEAL_SIZE = 1033, 7
 _MADV_POPULATE_WRITE = 23
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
 
 
 class NoRoomError(Exception):
@@ -51,29 +57,48 @@ class Arena:
 
     @classmethod
     def create(cls) -> "Arena":
-        libc = ctypes.CDLL(None, use_errno=True)
-        fd = libc.memfd_create(b"prefetchd", _MFD_CLOEXEC_AND_SEALING)
+        fd = _libc.memfd_create(b"prefetchd", _MFD_CLOEXEC_AND_SEALING)
         if fd < 0:
             raise OSError(ctypes.get_errno(), "memfd_create failed")
-        os.ftruncate(fd, _SLOTS * _STRIDE)
-        libc.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)
+        try:
+            os.ftruncate(fd, _SLOTS * _STRIDE)
+        except OSError as error:
+            os.close(fd)
+            if error.errno != errno.EFBIG:
+                raise
+            raise DaemonError(
+                f"The limit on the size of files is {resource.getrlimit(resource.RLIMIT_FSIZE)[0]:,} bytes, and the "
+                f"shared memory is a sparse file of {_SLOTS * _STRIDE:,}. Run `ulimit -f unlimited` first, or set "
+                "runtime.workers: 0."
+            ) from None
+        _libc.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)
         return cls(fd)
 
     def fileno(self) -> int:
         return self._file.fileno()
+
+    def _map(self, slot: int, size: int, sharing: int) -> mmap.mmap:
+        """Python would keep a descriptor for each mapping of a file, so the slot is mapped over an anonymous one."""
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapping)))
+        protection, offset = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_int64(slot * _STRIDE)
+        mapped = _libc.mmap(start, ctypes.c_size_t(size), protection, sharing | _MAP_FIXED, self.fileno(), offset)
+        if mapped != start.value:
+            raise OSError(ctypes.get_errno(), "shared memory cannot be mapped")
+        return mapping
 
     def view(self, slot: int, size: int) -> memoryview:
         """The slot's first `size` bytes. Earlier views stay valid, and show the same memory."""
         mapping = self._mappings.get(slot)
         if mapping is None or len(mapping) < size:
             length = max(_SMALLEST_MAPPING, 2 << size.bit_length())
-            mapping = self._mappings[slot] = mmap.mmap(self.fileno(), min(length, _STRIDE), offset=slot * _STRIDE)
+            mapping = self._mappings[slot] = self._map(slot, min(length, _STRIDE), mmap.MAP_SHARED)
             self._populated[slot] = 0
         return memoryview(mapping)[:size]
 
     def private_view(self, slot: int, size: int) -> memoryview:
         """What is written to it stays in this process. It is mapped afresh, since written pages would go stale."""
-        return memoryview(mmap.mmap(self.fileno(), size, flags=mmap.MAP_PRIVATE, offset=slot * _STRIDE))
+        return memoryview(self._map(slot, size, mmap.MAP_PRIVATE))
 
     def reserve(self, slot: int, size: int, reserved: int = 0, spare: int = 0) -> memoryview:
         """A view to write to, of a slot that has `reserved` bytes so far.
@@ -121,8 +146,8 @@ class Arena:
     def free(self, slot: int) -> None:
         """Gives the slot's pages back to the system, in every process."""
         self._mappings.pop(slot, None)
-        punch_hole, libc = 3, ctypes.CDLL(None)
-        libc.fallocate(self.fileno(), punch_hole, ctypes.c_int64(slot * _STRIDE), ctypes.c_int64(_STRIDE))
+        punch_hole = 3
+        _libc.fallocate(self.fileno(), punch_hole, ctypes.c_int64(slot * _STRIDE), ctypes.c_int64(_STRIDE))
 
     def close(self) -> None:
         """Views stay valid: a mapping lives as long as they do."""

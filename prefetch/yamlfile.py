@@ -40,6 +40,12 @@ class _Loader(yaml.SafeLoader):
             raise yaml.YAMLError(f"it holds more than {MAX_VALUES:,} values")
 
 
+class _TextLoader(_Loader):
+    """Leaves every value as it is written."""
+
+    yaml_implicit_resolvers = {"<": _Loader.yaml_implicit_resolvers["<"]}  # noqa: RUF012 (only merges stay)
+
+
 def plain_copy(value: Any, origin: str) -> Any:
     """`value` as fresh dicts and lists, with aliases expanded and paths as text."""
     budget = MAX_VALUES
@@ -60,9 +66,9 @@ def plain_copy(value: Any, origin: str) -> Any:
     return copy(value, 0)
 
 
-def parse_yaml(text: str | bytes, origin: str) -> Any:
+def parse_yaml(text: str | bytes, origin: str, as_text: bool = False) -> Any:
     try:
-        return plain_copy(yaml.load(text, _Loader), origin)
+        return plain_copy(yaml.load(text, _TextLoader if as_text else _Loader), origin)
     except yaml.MarkedYAMLError as error:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{origin}{place} is not valid YAML: {error.problem}.") from None
@@ -72,7 +78,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise ConfigError(f"{origin} cannot be used: {error}.") from None
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, as_text: bool = False) -> Any:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -80,4 +86,4 @@ def read_yaml(path: Path) -> Any:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes for a YAML file.")
-    return parse_yaml(data, str(path))
+    return parse_yaml(data, str(path), as_text)

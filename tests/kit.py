@@ -4,9 +4,11 @@ import hashlib
 import io
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from contextlib import redirect_stderr, redirect_stdout, suppress
@@ -76,6 +78,31 @@ def fingerprint(value):
     else:
         text = repr(value).encode()
     return hashlib.sha1(text).hexdigest()[:12]
+
+
+def is_shared(array):
+    start = array.ctypes.data
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:prefetchd" in line]
+    return any(int(low, 16) <= start < int(high, 16) for low, high in spans)
+
+
+def said(settings, pattern):
+    """The first batch, after the Loader has warned once with `pattern`, and `check` has said the same."""
+    with pytest.warns(prefetch.DataWarning, match=pattern) as caught:
+        batches = epoch(settings)
+    with tempfile.TemporaryDirectory() as folder:
+        assert re.search(pattern, cli("check", saved(settings, Path(folder))).out)
+    assert [one.category for one in caught].count(prefetch.DataWarning) == 1
+    return batches[0]
+
+
+def write(folder, files):
+    """Text files, and a picture 100 wide and 80 high for each None."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        picture(folder / name, 100, 80) if text is None else (folder / name).write_text(text)
+    return str(folder)
 
 
 def take(loader, steps):

@@ -1,5 +1,6 @@
 """HDF5, NumPy, MNIST and CIFAR files."""
 
+import gc
 import gzip
 import io
 import os
@@ -209,3 +210,72 @@ def test_a_cifar_pickle_runs_no_code(tmp_path):
     with pytest.raises(ConfigError, match=r"asks to run posix.mkdir"):
         whole({"type": "cifar", "path": str(tmp_path)})
     assert not (tmp_path / "ran").exists()
+
+
+def spoilt_part(folder, how):
+    """Makes `whole.h5`, whose images lie in another file, and spoils that."""
+    part = folder / "part.h5"
+    hdf5(folder, name="part")
+    with h5py.File(folder / "whole.h5", "w") as file:
+        if how.startswith("virtual"):
+            layout = h5py.VirtualLayout(IMAGES.shape, np.uint8)
+            source = h5py.VirtualSource("part.h5", "set/x", IMAGES.shape)
+            layout[:] = source[:24] if "rows" in how else source
+            file.create_virtual_dataset("images", layout)
+        elif how.startswith("link"):
+            file["images"] = h5py.ExternalLink("part.h5", "set/x")
+        else:
+            part.unlink()
+            file.create_dataset("images", data=IMAGES, external=[(str(part), 0, IMAGES.nbytes)])
+    source = {"type": "hdf5", "path": str(folder / "whole.h5")}
+    assert np.array_equal(whole(source, output=RAW).images, IMAGES)
+    gc.collect()  # closes the files
+    if how.endswith("missing"):
+        part.unlink()
+    elif how.endswith("cut"):
+        os.truncate(part, IMAGES.nbytes // 2)
+    elif how.endswith("renamed"):
+        with h5py.File(part, "r+") as file:
+            file.move("set/x", "set/z")
+    else:
+        hdf5(folder, IMAGES[:10], name="part")
+    return source
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        *("virtual missing", "virtual cut", "virtual renamed", "virtual shorter", "virtual rows shorter"),
+        *("link missing", "link cut", "raw missing", "raw cut"),
+    ],
+)
+def test_an_hdf5_part_that_is_missing_or_cut_short_is_an_error(tmp_path, how):
+    source = spoilt_part(tmp_path, how)
+    with pytest.raises(ConfigError, match=r"part\.h5"):
+        whole(source)
+
+
+def test_hdf5_chunks_that_were_never_written_are_said(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("images", IMAGES.shape, np.uint8, chunks=(1, 10, 12, 3))[:20] = IMAGES[:20]
+    with pytest.warns(DataWarning, match="never written.*: 4 "):
+        whole({"type": "hdf5", "path": str(tmp_path / "a.h5")})
+
+
+@pytest.mark.parametrize("codec", ["Blosc", "Zstd"])
+def test_hdf5_filters_are_loaded_in_the_workers(tmp_path, codec):
+    source = hdf5(tmp_path, IMAGES // 64, chunks=(1, 10, 12, 3), **getattr(pytest.importorskip("hdf5plugin"), codec)())
+    assert np.array_equal(whole(source, workers=1, output=RAW).images, IMAGES // 64)
+
+
+def test_the_trainer_may_have_the_hdf5_file_open_too(tmp_path):
+    source = hdf5(tmp_path, chunks=(1, 10, 12, 3))
+    with h5py.File(source["path"]), Loader(config(source, 24, output=RAW)) as loader, h5py.File(source["path"]):
+        assert np.array_equal(next(iter(loader)).images, IMAGES)
+
+
+def test_an_idx_file_is_not_inflated_beyond_what_it_declares(tmp_path):
+    header = gzip.compress(np.array([0x803, 1, 28, 28], ">u4").tobytes())
+    (tmp_path / "bomb.gz").write_bytes(header + gzip.compress(bytes(1 << 20)) * 5000)
+    with pytest.raises(ConfigError, match=r"declares \[1, 28, 28\].*holds more"):
+        whole({"type": "mnist", "images": str(tmp_path / "bomb.gz")})

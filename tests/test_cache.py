@@ -63,9 +63,12 @@ def test_an_expensive_function_runs_once_a_sample_for_all_workers_ranks_and_rest
 
 
 def test_a_python_sources_samples_are_cached_on_request(cache, tmp_path):
-    source = python_source("Counted", log=str(tmp_path / "calls"))
+    log = tmp_path / "calls"
+    source = python_source("Counted", log=str(log))
     cached = undisturbed(config(source, cache=cache), 30)
-    assert len((tmp_path / "calls").read_text().split()) == 40
+    calls = log.read_text().split()
+    assert len(set(calls)) == 40 and len(calls) == 42  # two are made twice, to see whether they are random
+    assert cached == undisturbed(config(source, cache=cache), 30) and log.read_text().split() == calls
     assert cached == undisturbed(config(source), 30)
 
 
@@ -81,27 +84,32 @@ def test_a_changed_picture_is_made_again(tmp_path, cache, transforms):
 
 
 def test_a_changed_setting_module_or_version_is_made_again(photos, cache, tmp_path):
-    (module := tmp_path / "cached_steps.py").write_text("def step(image, target, n): return image // n, target\n")
+    (module := tmp_path / "cached_steps.py").write_text("def step(image, target, n): return image * 0 + n, target\n")
 
-    def misses(n=2, **options):
+    def level_and_misses(n=2, **options):
         step = {"type": "python", "function": "cached_steps:step", "path": str(tmp_path), "args": {"n": n}}
-        return misses_of(config(photos, transforms=[step, {"type": "materialize"}], cache=cache | options), 1)[1]
+        with Loader(config(photos, transforms=[step, {"type": "materialize"}], cache=cache | options)) as loader:
+            return next(iter(loader)).images.max(), bool(loader.stats()["streams"]["train"]["cache_misses"])
 
-    assert [misses(), misses(), misses(n=3), misses(version="b")] == [4, 0, 4, 4]
-    module.write_text(module.read_text() + "# edited\n")
-    assert misses() == 4
+    runs = [level_and_misses(), level_and_misses(), level_and_misses(n=3), level_and_misses(version="b")]
+    assert runs == [(2, True), (2, False), (3, True), (2, True)]
+    module.write_text(module.read_text().replace("0 + n", "0 - n"))  # of the same size, and within the same second
+    assert level_and_misses() == (254, True)
 
 
 def test_a_killed_build_goes_on_where_it_stopped(cache, tmp_path, spawn):
     log = tmp_path / "calls"
-    log.touch()
-    file = saved(config(python_source("Counted", log=str(log), count=1500), cache=cache), tmp_path)
+    file = saved(
+        config(python_source("Gated", log=str(log), gate=str(tmp_path / "gate"), at=100), cache=cache), tmp_path
+    )
     build = spawn(*PREFETCHD, "cache", file)
-    wait_for(lambda: len(log.read_text().split()) > 100)
+    wait_for(lambda: log.exists() and "99" in log.read_text().split())
     build.kill()
-    build.wait()
-    assert all((images == labels[:, None]).all() for images, labels in epoch(file))
-    assert 1500 <= len(log.read_text().split()) <= 1500 + 32
+    assert build.wait() == -signal.SIGKILL
+    log.write_text("")
+    (tmp_path / "gate").touch()
+    assert np.concatenate([images[:, 0] for images, _ in epoch(file)]).tolist() == list(range(200))
+    assert list(map(int, log.read_text().split())) == list(range(96, 200))  # three tasks of 32 were whole
 
 
 @pytest.mark.parametrize("share", [0, 0.002, 0.5])
@@ -135,19 +143,25 @@ def test_a_full_disk_gives_a_warning_and_the_right_samples(photos, cache):
 
 
 def test_editing_a_batch_does_not_reach_the_cache(cache):
-    with Loader(config(python_source("Numbers", count=1), 1, cache=cache)) as loader:
-        for images, _ in loader.steps(3):
-            assert not np.any(images)
-            images += 1
+    source = python_source("Numbers", count=1) | {"collate": "tests.user_code:first"}  # stacking would copy it
+    with Loader(config(source, 1, cache=cache)) as loader:
+        for image, _ in loader.steps(3):
+            assert not np.any(image)
+            image += 1
+        assert loader.stats()["streams"]["train"]["cache_hits"] == 3
 
 
 def test_forked_loaders_fill_one_cache_without_harm(cache):
     settings = config(python_source("Numbers", count=3000, size=100), 100, cache=cache)
     with Loader(settings) as loader:
-        child = os.fork()
-        loader.load_state_dict(loader.state_dict() | {"step": 15 * bool(child)})
-        list(loader.steps(15))
-        if not child:
-            os._exit(0)
-        os.waitpid(child, 0)
-    assert all((rows == indices[:, None]).all() for rows, indices in epoch(settings))
+        child, status = os.fork(), 1
+        try:
+            loader.load_state_dict(loader.state_dict() | {"step": 15 * bool(child)})
+            status = int(len(list(loader.steps(15))) != 15)
+        finally:
+            if not child:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+    with Loader(settings) as loader:
+        assert all((rows == indices[:, None]).all() for rows, indices in loader)
+        assert loader.stats()["streams"]["train"]["cache_hits"] == 3000

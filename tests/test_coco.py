@@ -43,6 +43,7 @@ def test_real_boxes_follow_the_resize_and_map_back_to_a_hundredth_of_a_pixel(coc
 
 
 @pytest.mark.parametrize("ids", [["x", "007"], [2**40, 2**70], [7, "7"]], ids=str)
+@pytest.mark.filterwarnings("ignore:.*duplicate boxes")
 def test_ids_come_back_as_given_and_boxes_group_by_image(written, ids):
     images = [{"id": ids[0], "file_name": "a.png"}, {"id": ids[1], "file_name": "sub\\b.png"}]
     batch = whole(written(images=images, annotations=[SQUARE | {"id": 0, "image_id": ids[i]} for i in (1, 0, 1)]))
@@ -72,6 +73,7 @@ def test_classes_are_numbered_by_one_invertible_map(written):
         assert next(iter(loader)).targets[0]["labels"].tolist() == [2]
 
 
+@pytest.mark.filterwarnings("ignore:.*empty or outside")
 def test_useless_boxes_are_dropped_with_their_rows_and_counted(written):
     boxes = [[5, 5, 0, 9], [50, 5, 9, 9], [30, 20, 20, 20], [9, 9, -3, 4]]
     annotations = [

@@ -14,6 +14,7 @@ from tests.kit import (
     config,
     epoch,
     fingerprint,
+    is_shared,
     python_source,
     take,
     trainer,
@@ -87,7 +88,7 @@ def test_pixels_are_a_writable_view_and_an_edit_reaches_no_later_batch(photos):
     with Loader(settings) as loader:
         for batch in loader.steps(20):
             seen.append(fingerprint(batch))
-            assert not batch.images.flags.owndata
+            assert is_shared(batch.images)
             batch.images[...] = np.nan
     assert seen == undisturbed(settings, 20)
 

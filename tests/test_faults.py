@@ -24,7 +24,6 @@ from tests.kit import (
     trainer,
     undisturbed,
     wait_for,
-    wait_for_full_queues,
     worker_pids,
 )
 
@@ -239,11 +238,11 @@ def test_a_leaking_worker_is_recycled():
         assert seen + take(loader, 6) == undisturbed(SOUND, len(seen) + 6)
 
 
-def test_rewritten_annotations_are_an_error(shapes, tmp_path):
+@pytest.mark.parametrize("change", [Path.touch, lambda file: file.write_text("{}")], ids=["touched", "rewritten"])
+def test_a_run_goes_on_when_its_annotation_file_changes(shapes, tmp_path, change):
     (file := tmp_path / "copy.json").write_text(Path(shapes["annotations"]).read_text())
     with Loader(config(shapes | {"annotations": str(file)}, workers=1)) as loader:
-        take(loader, 1)
-        wait_for_full_queues(loader)
-        file.write_text("{}")
-        with pytest.raises(SampleError, match=r"copy\.json has changed"):
-            take(loader, 20)
+        seen = take(loader, 1)
+        change(file)
+        os.kill(worker_pids(loader)[0], signal.SIGKILL)
+        assert seen + take(loader, 12) == undisturbed(config(shapes), 13)

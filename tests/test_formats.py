@@ -1,6 +1,7 @@
 """Image files of every kind, whole and broken."""
 
 import io
+import os
 import struct
 
 import cv2
@@ -11,8 +12,9 @@ from PIL import Image, ImageOps
 from prefetch import DataWarning, SampleError
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.journal import Journal
+from prefetch.workers.pixels.complaints import complaints
 from prefetch.workers.pixels.decode import Encoded
-from tests.kit import RAW, config, epoch, noise, picture, whole
+from tests.kit import RAW, config, epoch, noise, picture, said, whole
 
 
 def folder(path, **options):
@@ -28,9 +30,10 @@ def pillows(path):
 
 @pytest.mark.filterwarnings("ignore::prefetch.DataWarning")
 @pytest.mark.parametrize("kind", ["exif", "pngsuite", "pillow"])
-def test_every_format_decodes_as_pillow_reads_it(data, kind):
+def test_every_format_decodes_as_pillow_reads_it(data, kind, capfd):
     path = data / "formats" / kind
     batches = epoch(config(folder(path), 1, output=RAW))
+    assert not capfd.readouterr().err
     assert {batch.names[0] for batch in batches} == {file.name for file in path.iterdir()} - {"LICENSE"}
     for batch in batches:
         name, expected = batch.names[0], pillows(path / batch.names[0])
@@ -38,7 +41,7 @@ def test_every_format_decodes_as_pillow_reads_it(data, kind):
         assert abs(batch.images[0] - expected).max() <= (2 if "cmyk" in name else 0), name
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "avif"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_turns_a_picture_upright_unless_it_is_ignored(tmp_path, suffix, orientation):
     image, exif, path = Image.fromarray(noise(30, 40, 3)), Image.Exif(), tmp_path / f"a.{suffix}"
@@ -72,15 +75,15 @@ def test_twelve_bits_in_sixteen_give_a_warning(tmp_path):
         assert whole(folder(tmp_path)).images.max() == 15
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp", "tif", "avif", "jp2", "gif"])
 @pytest.mark.parametrize("share", [0, 0.01, 0.7])
-def test_a_file_that_is_cut_short_is_an_error_and_stays_as_it_is(tmp_path, suffix, share):
+def test_a_file_that_is_cut_short_is_an_error_and_stays_as_it_is(tmp_path, suffix, share, capfd):
     picture(path := tmp_path / f"broken.{suffix}", 90, 90)
     content = path.read_bytes()[: int(share * path.stat().st_size)]
     path.write_bytes(content)
     with pytest.raises(SampleError, match=f"{path}: .*on_error: substitute"):
         whole(folder(tmp_path))
-    assert path.read_bytes() == content
+    assert path.read_bytes() == content and not capfd.readouterr().err
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -89,7 +92,6 @@ def test_a_missing_file_is_named(tmp_path):
         whole({"type": "list", "path": str(tmp_path / "list.txt")})
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [12_000, 60_000])
 def test_a_header_that_claims_too_many_pixels_is_refused(tmp_path, side):
     picture(path := tmp_path / "bomb.jpg", 40, 30)
@@ -119,3 +121,26 @@ def test_a_jpeg_that_is_cut_short_is_an_error_even_below_the_rows_in_use(options
     assert np.array_equal(intact.pixels(1, 8)[:8], intact.pixels()[:8]) and not capfd.readouterr().err
     with pytest.raises(BadSampleError, match="cut short"):
         Encoded.of(file.getvalue()[:-500], True, Journal()).pixels(1, 8)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_half_a_jpeg_with_its_end_marker_put_back_is_an_error(tmp_path, options, capfd):
+    Image.fromarray(noise(150, 70, 3)).save(path := tmp_path / "half.jpg", **options)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2] + b"\xff\xd9")
+    with pytest.raises(SampleError, match=r"half\.jpg: .*cut short"):
+        whole(folder(tmp_path))
+    assert not capfd.readouterr().err
+
+
+def test_a_decoders_harmless_complaint_comes_with_the_files_name(tmp_path, capfd):
+    picture(path := tmp_path / "padded.jpg")
+    expected = pillows(path)
+    path.write_bytes(path.read_bytes().replace(b"\xff\xda", b"abc\xff\xda", 1))
+    batch = said(config(folder(tmp_path), output=RAW), r"padded\.jpg is used.*extraneous bytes")
+    assert (batch.images[0] == expected).all() and not capfd.readouterr().err
+
+
+def test_other_text_that_is_printed_during_a_decode_is_passed_on(capfd):
+    with complaints() as lines:
+        os.write(2, b"loss 0.25\nlibpng warning: iCCP\n")
+    assert (lines, capfd.readouterr().err) == (["libpng warning: iCCP"], "loss 0.25\n")

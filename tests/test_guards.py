@@ -1,5 +1,6 @@
 """Other users, bad messages, and input beyond the stated limits."""
 
+import ast
 import os
 import resource
 import socket
@@ -148,6 +149,7 @@ def test_a_shard_that_cannot_fit_is_refused_with_its_size_and_the_setting_to_low
     assert job.returncode == 1 and "768,000,064 bytes" in errors and "Lower streams.train.batch_size" in errors
 
 
+@pytest.mark.filterwarnings("ignore:.*duplicate boxes")
 def test_a_workers_memory_does_not_grow_with_the_annotations(shapes, tmp_path):
     def private_mb(objects):
         annotations = ",".join(f'{{"image_id":{n // 8},"category_id":1,"bbox":[1,1,9,9]}}' for n in range(objects))
@@ -174,6 +176,16 @@ def test_import_prefetch_and_the_daemon_load_no_heavy_library():
     ],
 )
 def test_the_three_sides_do_not_import_each_other(folder, others, exceptions):
+    def imports_another(file):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), "a relative import"
+                start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                if any(
+                    f"{start}{one.name}.".startswith(f"prefetch.{other}.") for one in node.names for other in others
+                ):
+                    return True
+        return False
+
     files = list((Path(__file__).parent.parent / folder).rglob("*.py"))
-    importing = [file.name for file in files if any(f"from prefetch.{other}" in file.read_text() for other in others)]
-    assert files and importing == exceptions
+    assert files and [file.name for file in files if imports_another(file)] == exceptions

@@ -73,7 +73,7 @@ def test_class_names_in_a_list_are_numbered_in_sorted_order(listed):
 def test_a_folder_is_sorted_and_its_strays_are_ignored(tmp_path):
     for name in ("dog/2.png", "dog/10.png", "cat/deep/1.PNG", ".ipynb_checkpoints/1.png", "dog/.hidden.png"):
         picture(tmp_path / name)
-    for name in (".DS_Store", "dog/._2.png", "dog/Thumbs.db", "cat/notes.txt"):
+    for name in (".DS_Store", "dog/._2.png", "dog/Thumbs.db"):
         (tmp_path / name).write_text("no image")
     (tmp_path / "dog/loop").symlink_to(tmp_path)
     batch = whole({"type": "folder", "path": str(tmp_path)})

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import cv2
+import numpy as np
 import pytest
 
 from prefetch import Loader
@@ -43,3 +44,11 @@ def test_a_released_cache_serves_every_sample(stream, folder):
         figures = loader.stats()["streams"][stream]
     assert figures["cache_hits"] and not figures["cache_misses"]
     assert sorted((folder / "cache").iterdir()) == files
+
+
+def test_a_released_cache_of_other_results_is_not_served(stream, folder):
+    """Its name does not tell which experiment filled it, so a few of its samples are compared."""
+    (file,) = [file for file in (folder / "cache").iterdir() if np.full(4, 25).tobytes() in file.read_bytes()]
+    file.write_bytes(file.read_bytes().replace(np.full(4, 25).tobytes(), np.full(4, 26).tobytes()))
+    with Loader("job.yaml", stream) as loader:
+        assert list(map(described, loader.steps(BEFORE + AFTER))) == RECORDED[stream]["batches"]

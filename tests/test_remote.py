@@ -15,6 +15,7 @@ import zmq
 import prefetch
 from prefetch import ConfigError, Loader, SampleError, parcel, plain, protocol
 from prefetch.config import load_config
+from prefetch.inputs import Surroundings
 from prefetch.keys import make_keys, worker_keys
 from prefetch.version import VERSION
 from prefetch.workers.facts import facts_of
@@ -133,7 +134,7 @@ class Impostor:
 
     def __init__(self, settings, tmp_path):
         loaded = load_config(settings)
-        self.facts = facts_of(loaded, build_index(loaded, Journal()), Journal())
+        self.facts = facts_of(loaded, build_index(loaded, Surroundings.here(), Journal()), Journal())
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         keys = worker_keys(tmp_path / "keys")
         self.socket.curve_serverkey, self.socket.curve_publickey, self.socket.curve_secretkey = keys

@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from prefetch import ConfigError, Loader, SplitLoader, check_agreement
@@ -57,6 +58,8 @@ def test_another_number_of_gpus_gets_the_same_samples_at_each_step(photos):
         for batch, step in zip(list(one.steps(9))[3:], four.steps(6), strict=True):
             assert batch.names == [part.names[0] for part in step]
             assert batch.sizes.tolist() == [part.sizes[0].tolist() for part in step]
+            for image, (height, width), part in zip(batch.images, batch.sizes, step, strict=True):
+                assert np.array_equal(image[:, :height, :width], part.images[0, :, :height, :width])  # so flips too
 
 
 def test_pairs_refuse_another_number_of_gpus(photos):

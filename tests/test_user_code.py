@@ -6,15 +6,19 @@ import numpy as np
 import pytest
 
 from prefetch import ConfigError, Loader, SampleError
-from tests.kit import RAW, config, epoch, fingerprint, python_source, python_transform, take, undisturbed, whole
+from tests.kit import (
+    RAW,
+    config,
+    epoch,
+    fingerprint,
+    is_shared,
+    python_source,
+    python_transform,
+    take,
+    undisturbed,
+    whole,
+)
 from tests.user_code import Nested
-
-
-def is_shared(array):
-    start = array.ctypes.data
-    with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if "memfd:prefetchd" in line]
-    return any(int(low, 16) <= start < int(high, 16) for low, high in spans)
 
 
 def test_the_trainer_gets_exactly_what_collate_returned_with_large_arrays_shared():

@@ -130,6 +130,33 @@ class Counted(Numbers):
         return super().__getitem__(index)
 
 
+class Gated(Counted):
+    """Sample `at` waits until the file `gate` exists."""
+
+    def __init__(self, log, gate, at):
+        super().__init__(log, count=200)
+        self.gate, self.at = gate, at
+
+    def __getitem__(self, index):
+        while index == self.at and not os.path.exists(self.gate):
+            time.sleep(0.01)
+        return super().__getitem__(index)
+
+
+class Flipping(Numbers):
+    def __getitem__(self, index):
+        return np.arange(4)[:: -1 if random.random() < 0.3 else 1]
+
+
+class WithItsOwnGenerator(Numbers):
+    def __getitem__(self, index):
+        return np.random.default_rng().random(4)
+
+
+def first(samples):
+    return samples[0]
+
+
 def expensive(image, target, log):
     _count(log, target["index"])
     return 255 - image, target | {"rows": image[: 1 + target["index"]].copy(), "mean": image.mean(axis=0)}

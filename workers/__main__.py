@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import zmq
 
@@ -13,6 +13,7 @@ from prefetch.slots import INDEX_SLOT
 from prefetch.workers import child
 from prefetch.workers.journal import Journal
 from prefetch.workers.loop import Worker
+from prefetch.workers.tracing import variables_read
 
 
 def main() -> None:
@@ -32,7 +33,8 @@ def main() -> None:
     socket.identity = name.encode()
     socket.connect(endpoint)
     socket.send(encode(Idle()))
-    worker.serve(socket)
+    with variables_read(worker.variables) if any(s.user_code() for s in config.streams.values()) else nullcontext():
+        worker.serve(socket)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ entry and to the state of its sample's file. Records hold only built-in types, a
 
 import fcntl
 import hashlib
+import math
 import mmap
 import os
 import struct
@@ -29,6 +30,7 @@ KINDS = 5  # records that a sample may have
 _MAGIC = f"prefetchd cache, format {FORMAT}\n".encode().ljust(64, b"\0")
 _ENTRY = struct.Struct("<QQ")
 _SEAL_SIZE = 8
+_CLAIM = 0, 1, "claim"  # see `cache_choice`. A cache of the user's results has no other record of kind 1.
 
 
 def _seal(*facts: object) -> bytes:
@@ -101,14 +103,35 @@ class Cache:
                 others = (file for file in self._settings.path.glob("*.cache") if file != self._path)
                 self._limit = self._settings.max_gb * 1e9 - sum(file.stat().st_size for file in others)
             with self._locked():
-                offset = max(os.fstat(self._fd).st_size, self._first_record)
-                offset += -offset % 64
-                size = len(record) + _SEAL_SIZE
-                if offset + size > self._limit:
-                    raise OSError(0, f"it has reached max_gb ({self._settings.max_gb:g}). Raise that, or delete files")
-                if os.pwritev(self._fd, [record, _seal(index, kind, stamp, offset, len(record))], offset) < size:
-                    raise OSError(0, "the disk is full")
-            self._unpublished.append((self._entry_offset(index, kind), _ENTRY.pack(offset, len(record))))
+                self._append(index, kind, stamp, record, self._limit)
+
+    def _append(self, index: int, kind: int, stamp: object, record: memoryview, limit: float) -> None:
+        """Hold the lock."""
+        assert self._fd is not None
+        offset = max(os.fstat(self._fd).st_size, self._first_record)
+        offset += -offset % 64
+        size = len(record) + _SEAL_SIZE
+        if offset + size > limit:
+            raise OSError(0, f"it has reached max_gb ({self._settings.max_gb:g}). Raise that, or delete files")
+        if os.pwritev(self._fd, [record, _seal(index, kind, stamp, offset, len(record))], offset) < size:
+            raise OSError(0, "the disk is full")
+        self._unpublished.append((self._entry_offset(index, kind), _ENTRY.pack(offset, len(record))))
+
+    def claim(self, offer: object = None) -> Any:
+        """The file's claim, or None. An `offer` becomes the claim if there is none yet."""
+        if offer is not None and self._fd is not None:
+            with self._writing(), self._locked():
+                if self._record(*_CLAIM) is None:
+                    self._append(*_CLAIM, parcel.dump(offer), math.inf)
+                    self.publish()
+        record = self._record(*_CLAIM)
+        return None if record is None else parcel.load(record)
+
+    def held(self) -> Array:
+        """The samples that have a record of kind 0."""
+        table = b"" if self._fd is None else os.pread(self._fd, self._first_record - len(_MAGIC), len(_MAGIC))
+        lengths = np.frombuffer(table, "<u8", len(table) // 8)[1 :: 2 * KINDS]
+        return np.flatnonzero(lengths)
 
     def publish(self) -> None:
         entries, self._unpublished = self._unpublished, []

@@ -91,13 +91,14 @@ class Drafter:
         if table.sizes_bind and table.sizes is not None:
             stated = table.sizes[indices]
             for row in np.flatnonzero(stated.all(axis=1) & (stated != sizes).any(axis=1)):
-                self._samples.at("decode", int(indices[row]))
-                raise BadSampleError(_mismatch(sizes[row].tolist(), stated[row].tolist()))
+                is_turned = self._samples.encoded(int(indices[row])).header.orientation >= 5
+                raise BadSampleError(_mismatch(sizes[row].tolist(), stated[row].tolist(), is_turned))
         objects = None
         if table.objects:
-            objects = [
-                Objects.of(table.objects, index, size) for index, size in zip(indices.tolist(), sizes, strict=True)
-            ]
+            objects = []
+            for index, size in zip(indices.tolist(), sizes, strict=True):
+                self._samples.at("transform", index)
+                objects.append(Objects.of(table.objects, index, size))
         return Draft(indices, pictures, Geometry.identity(sizes), sizes, Affine.identity(len(indices)), objects)
 
     def _materialized(self, indices: Array) -> Draft:
@@ -118,11 +119,15 @@ class Drafter:
         stamp = self._samples.stamp(index) if self._cache else None
         if self._cache and (hit := self._cache.get(index, 0, stamp)):
             return _Fixed(*hit[0])
-        draft = apply_all(self._fixed or (), self.read(np.array([index])), Draws.keyed(Topic.TRANSFORMS, index), self)
-        sample = _Fixed.of(self.compose(draft, ()), 0)
+        sample = self.fixed_afresh(index)
         if self._cache:
             self._cache.put(index, 0, stamp, tuple(sample))
         return sample
+
+    def fixed_afresh(self, index: int, key: int | None = None) -> _Fixed:
+        draws = Draws.keyed(Topic.TRANSFORMS, index if key is None else key)
+        draft = apply_all(self._fixed or (), self.read(np.array([index])), draws, self)
+        return _Fixed.of(self.compose(draft, ()), 0)
 
     def placed_objects(self, draft: Draft) -> list[Objects] | None:
         """The objects on the canvases."""
@@ -197,8 +202,10 @@ class Drafter:
         )
 
 
-def _mismatch(real: list[int], stated: list[int]) -> str:
+def _mismatch(real: list[int], stated: list[int], is_turned: bool) -> str:
     cause = "The picture was probably resized after it was labelled"
-    if real == stated[::-1]:
+    if real == stated[::-1] and not is_turned:
+        cause = "The annotation's width and height are swapped, or the picture was rotated after it was labelled"
+    elif real == stated[::-1]:
         cause = "Its EXIF orientation is the likely cause: try the other value of the source's exif (apply or ignore)"
     return f"it is {real[0]} wide and {real[1]} high, and its annotation says {stated[0]} and {stated[1]}. {cause}"

@@ -1,27 +1,33 @@
 """Builds the index: all that a worker knows about the streams before it reads a picture. It is made once a machine."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from functools import cache, reduce
+from operator import or_
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from prefetch.arrays import Array
-from prefetch.config import Config, Stream, digest, stamp
+from prefetch.config import Config, Stream
 from prefetch.errors import ConfigError
+from prefetch.inputs import Inputs, Stamp, Surroundings, digest
 from prefetch.normalization import normalization
 from prefetch.orders import Population, RepeatFactor
 from prefetch.settings import stated
-from prefetch.shard import Stamps, StreamInfo
+from prefetch.shard import StreamInfo
+from prefetch.workers.census import Census, summary
 from prefetch.workers.journal import Journal
 from prefetch.workers.labels import numbered, with_subset
+from prefetch.workers.modules import import_afresh
 from prefetch.workers.sources import PythonSource
 from prefetch.workers.survey import picture_sizes, pixel_moments
 from prefetch.workers.table import Table
+from prefetch.workers.tracing import traced
 from prefetch.workers.transforms import final_size, split_chain
+from prefetch.workers.usercode import UserCode
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,16 @@ class StreamIndex:
     info: StreamInfo
     table: Table
     population: Population
-    data_stamps: Stamps  # from before the files were read
-    cache_key: str
+    read_in_place: Inputs  # files that hold the pixels, so that a change spoils every shard
+    code_inputs: Inputs  # what the user's cached code read as it was set up
+    cache_key: str  # empty without a cache
+
+
+class _Scan(NamedTuple):
+    table: Table
+    census: Census
+    file_stamps: list[Stamp]  # of `source.files()`, from before they were read
+    code_inputs: dict[UserCode | None, Inputs]  # of each import and, under None, of a `python` source's factory
 
 
 @contextmanager
@@ -44,40 +58,75 @@ def _about(stream: str) -> Iterator[None]:
         raise ConfigError(f"streams.{stream}.source: {error.message}") from error.__cause__
 
 
-def _stamps(paths: Iterable[Path | None]) -> Stamps:
-    return {path: stamp(path) for path in paths if path}
+def cached_code(stream: Stream) -> list[UserCode]:
+    """The user's code whose results the cache holds."""
+    parts = (stream.source, *(split_chain(stream.transforms)[0] or ())) if stream.cache else ()
+    return [code for part in parts for code in part.user_code()]
 
 
-def build_index(config: Config, journal: Journal, names: Iterable[str] = ()) -> dict[str, StreamIndex]:
+def _imported(code: UserCode, here: Surroundings, journal: Journal, is_cached: bool) -> Inputs:
+    inputs = import_afresh(code.modules(), code.load, here.variables, journal.progress, strict=is_cached)
+    if file := code.file():
+        inputs.add_content(file)
+    inputs.add_variables(["PYTHONHASHSEED"], here.variables)
+    return inputs
+
+
+def _scan(stream: Stream, here: Surroundings, journal: Journal) -> _Scan:
+    source, census = stream.source, Census(journal)
+    journal.begin()
+    journal.at("index", source.origin())
+    files = source.files()
+    for file in files:
+        census.inputs.add_stamp(file)
+    with suppress(OSError):  # before any listing, which it might change. The cache reports a failure.
+        if stream.cache:
+            stream.cache.path.mkdir(parents=True, exist_ok=True)
+    cached = cached_code(stream)
+    read: dict[UserCode | None, Inputs] = {
+        code: _imported(code, here, journal, code in cached) for code in stream.user_code()
+    }
+    if source.user_code():
+        with traced(journal.progress) as trace:
+            table = source.scan(census)
+        read[None] = trace.inputs(here.variables)
+    else:
+        table = source.scan(census)
+    table = with_subset(table, source, census)
+    if not len(table.used()):
+        reasons = f" It found {summary(census.tallies)}." if census.tallies else ""
+        raise ConfigError(f"{source.origin()} gives no samples.{reasons}")
+    if table.root is None:
+        census.pinned |= Inputs({str(file): census.inputs.stamps[str(file)] for file in files})
+    for code in stream.user_code():  # modules that are imported by a computed name
+        for file in code.loaded_files():
+            census.inputs.add_content(file)
+    return _Scan(table, census, [census.inputs.stamps[str(file)] for file in dict.fromkeys(files)], read)
+
+
+def build_index(
+    config: Config, here: Surroundings, journal: Journal, names: Iterable[str] = ()
+) -> dict[str, StreamIndex]:
     """For the named streams, or for all."""
 
     @cache
-    def scanned(name: str) -> tuple[Table, list[str], Stamps, Stamps]:
-        stream = config.streams[name]
+    def scanned(name: str) -> _Scan:
         with _about(name):
-            data_stamps, named = _stamps(stream.source.files()), _stamps(code.file() for code in stream.user_code())
-            journal.begin()
-            journal.at("index", stream.source.origin())
-            for code in stream.user_code():
-                code.load()
-            table = with_subset(stream.source.scan(journal), stream.source)
-            if not len(table.used()):
-                raise ConfigError(f"{stream.source.origin()} gives no samples.")
-        imported = _stamps(file for code in stream.user_code() for file in code.loaded_files())
-        return table, journal.notes, data_stamps, imported | named
+            return _scan(config.streams[name], here, journal)
 
     @cache
     def moments(name: str) -> tuple[Array, Array]:
         if isinstance(config.streams[name].source, PythonSource):
             raise ConfigError(f"normalize: dataset cannot measure the reference stream {name}, a python source.")
-        return pixel_moments(config.streams[name], scanned(name)[0], journal)
+        return pixel_moments(config.streams[name], scanned(name).table, journal)
 
     def indexed(name: str) -> StreamIndex:
         stream, reference = config.streams[name], config.reference or name
-        table, notes, data_stamps, code_stamps = scanned(name)
-        reference_table = scanned(reference)[0]
+        scan, reference_scan = scanned(name), scanned(reference)
+        inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
+        warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
         with _about(name):
-            table = numbered(table, reference_table, stream.source)
+            table = numbered(scan.table, reference_scan.table, stream.source)
             population = _population(stream, table, journal)
         try:
             length = stream.order.length(population, stream.batch_size)
@@ -98,13 +147,16 @@ def build_index(config: Config, journal: Journal, names: Iterable[str] = ()) -> 
             normalization=normalization(stream.output, lambda: moments(reference)),
             settings=stream.portable(),
             data_hash=table.hash(),
-            code_stamps=code_stamps,
-            notes=notes,
+            inputs=reduce(or_, [inputs, reference_scan.census.inputs, *reference_scan.code_inputs.values()]),
+            pinned=scan.census.pinned | Inputs(contents=inputs.contents),
+            tallies=scan.census.tallies,
+            notes=[*scan.census.notes, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
         )
         if not stream.order.follows_world_size:
             info.schedule(1)  # to refuse now what no number of ranks can use
-        cache_key = _cache_key(stream, info, data_stamps) if stream.cache else ""
-        return StreamIndex(info, table, population, data_stamps, cache_key)
+        code_inputs = reduce(or_, [scan.code_inputs.get(code, Inputs()) for code in (None, *cached_code(stream))])
+        cache_key = _cache_key(stream, info, scan) if stream.cache else ""
+        return StreamIndex(info, table, population, scan.census.pinned, code_inputs, cache_key)
 
     return {name: indexed(name) for name in names or config.streams}
 
@@ -132,10 +184,11 @@ def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:
     return None if size is None else stream.output.shape(int(size[1]), int(size[0]))
 
 
-def _cache_key(stream: Stream, info: StreamInfo, data_stamps: Stamps) -> str:
+def _cache_key(stream: Stream, info: StreamInfo, scan: _Scan) -> str:
+    """Released caches are found by it, so it must stay the same for what they could hold."""
     assert stream.cache
     fixed = split_chain(stream.transforms)[0]
-    files = [code.file() for part in (stream.source, *(fixed or ())) for code in part.user_code()]
-    code = [file.read_bytes() for file in files if file]
-    stamps = list(data_stamps.values())
+    code = [file.read_bytes() for code in cached_code(stream) if (file := code.file())]
+    parts = [state for path, state in scan.census.pinned.stamps.items() if path not in scan.census.inputs.stamps]
+    stamps = [*scan.file_stamps, *parts]
     return digest(stated([stream.source, fixed]), stamps, info.data_hash, code, stream.cache.version, cv2.__version__)

@@ -11,8 +11,8 @@ from prefetch.shard import Catalogue
 from prefetch.slots import INDEX_SLOT, STREAMS_SLOT
 from prefetch.workers import child
 from prefetch.workers.facts import facts_of
-from prefetch.workers.index import build_index
 from prefetch.workers.journal import Journal
+from prefetch.workers.prepare import prepare
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     try:
         config = pickle.loads(launch.config)
         journal = Journal(Beacon(arena, int(sys.argv[3])).show)
-        index = build_index(config, journal)
+        index = prepare(config, launch.surroundings, journal)
         arena.writer(INDEX_SLOT).finish(index)
         facts = facts_of(config, index, journal) if launch.runtime.remote else {}
         result = Catalogue({name: stream.info for name, stream in index.items()}, facts)

@@ -9,6 +9,7 @@ class Journal:
     def __init__(self, show: Callable[[str], None] = lambda sample: None) -> None:
         self._show = show
         self._stage, self._since = "", 0.0
+        self._entries, self._shown_at = 0, 0.0
         self.begin()
 
     def begin(self) -> None:
@@ -31,9 +32,18 @@ class Journal:
             self.sample, self.index = sample, index
             self._show(sample)
 
+    def progress(self) -> None:
+        """Counts a file, a folder or a line of a long listing, as a sign of life."""
+        self._entries += 1
+        if (now := time.monotonic()) - self._shown_at > 0.05:
+            self._shown_at = now
+            self._show(f"{self.sample} ({self._entries:,} entries so far)")
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
     def slowest(self) -> tuple[float, str]:
-        return max(((seconds, sample) for sample, seconds in self.seconds_by_sample.items() if sample), default=(0, ""))
+        timed = ((seconds, sample) for sample, seconds in self.seconds_by_sample.items() if sample)
+        seconds, sample = max(timed, default=(0, ""))
+        return seconds, sample.encode(errors="backslashreplace").decode()  # messages hold only UTF-8

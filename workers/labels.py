@@ -3,12 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
 from prefetch.arrays import Array
 from prefetch.draws import Draws, Topic
 from prefetch.errors import ConfigError
+from prefetch.workers.census import Census
 from prefetch.workers.sources.base import Labelled, Source
 from prefetch.workers.sources.npz import load_numpy
 from prefetch.workers.table import Table
@@ -24,7 +26,7 @@ def _used(table: Table) -> Array:
     return np.unique(table.labels if table.members is None else table.labels[table.members])
 
 
-def with_subset(table: Table, source: Source) -> Table:
+def with_subset(table: Table, source: Source, census: Census) -> Table:
     if not isinstance(source, Labelled):
         return table
     if table.labels is None and (source.subset or source.one_hot or source.lookup or source.relabel != "none"):
@@ -38,7 +40,10 @@ def with_subset(table: Table, source: Source) -> Table:
             raise ConfigError(f"subset.identities is {wanted}, and the source has only {len(identities)}.")
         first = Draws.keyed(source.subset.seed, Topic.SUBSET).integers(len(identities) - wanted + 1).item()
         bounds = identities[first], identities[first + wanted - 1]
-    return replace(table, members=np.flatnonzero((bounds[0] <= table.labels) & (table.labels <= bounds[1])))
+    inside = (bounds[0] <= table.labels) & (table.labels <= bounds[1])
+    if len(outside := np.flatnonzero(~inside)):
+        census.count("samples outside the subset, left out", table.names_of(outside[:1])[0], len(outside))
+    return replace(table, members=np.flatnonzero(inside))
 
 
 def numbered(table: Table, reference: Table, source: Source) -> Table:
@@ -56,7 +61,7 @@ def _told_apart(classes: list[Any]) -> list[tuple[Any, int]]:
     """Some exports give two classes one name."""
     seen: Counter[Any] = Counter()
     keys = []
-    for name in classes:
+    for name in (normalize("NFC", str(name)) for name in classes):
         keys.append((name, seen[name]))
         seen[name] += 1
     return keys
@@ -66,6 +71,12 @@ def _renamed(table: Table, reference: Table) -> Table:
     known = {key: number for number, key in enumerate(_told_apart(reference.classes))}
     numbers = np.array([known.get(key, -1) for key in _told_apart(table.classes)], np.int64)
     if strangers := [table.classes[label] for label in _used(table) if numbers[label] < 0]:
+        if len(table.classes) == 1 and table.root and table.labels is not None and (table.root / strangers[0]).is_dir():
+            raise ConfigError(
+                f"all its images lie in one subfolder, {strangers[0]!r}, which is no class of the reference stream. "
+                "Sort them into a subfolder for each class or, if a file has their labels, use a list source with a "
+                "path and a label on each line."
+            )
         raise ConfigError(f"it has the class {strangers[0]!r}, which the reference stream lacks. {_ON_ITS_OWN}.")
     shared = np.flatnonzero(numbers >= 0)
     category_ids = list(reference.category_ids or range(len(known)))

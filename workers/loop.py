@@ -55,6 +55,7 @@ class Worker:
         cv2.setNumThreads(0)
         self._journal, self._arena, self._remote = journal, arena, remote
         self._outbox = None if arena else _Outbox()
+        self.variables: set[str] = set()  # of the environment, that the user's code has read
         self._pipelines: dict[str, Pipeline] = {}
         self._config, self._index = config, cache(index)
 
@@ -106,6 +107,7 @@ class Worker:
             assert self._arena
             writer = self._arena.writer(slot, task.reserved, task.spare)
         shard = self._pipelines[task.stream].make_shard(task.want, task.rank, task.world_size, writer)
+        shard.variables = list(self.variables)
         if self._remote and shard.bad_samples:
             raise SampleError(f"{next(iter(shard.bad_samples))} is bad on another machine, so it is read again here.")
         try:

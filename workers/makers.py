@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from prefetch import parcel
 from prefetch.arrays import Array
 from prefetch.batch import Batch
 from prefetch.config import Stream
@@ -25,6 +26,7 @@ from prefetch.workers.sources import PythonSource
 from prefetch.workers.sources.base import Labelled
 from prefetch.workers.stand_ins import StandIns
 from prefetch.workers.table import texts
+from prefetch.workers.tracing import traced
 from prefetch.workers.transforms import split_chain
 from prefetch.workers.transforms.base import apply_all
 from prefetch.workers.usercode import seed_globals
@@ -36,8 +38,14 @@ class Maker(Protocol):
 
     def fill_cache(self, indices: Array, stand_ins: StandIns) -> None: ...
 
-    def inspect(self, index: int) -> tuple[Counter[int], int]:
-        """Reads one sample whole. Gives the counts of its labels, and how many of its boxes are of no use."""
+    def inspect(self, index: int) -> tuple[Counter[int], int, memoryview]:
+        """Reads one sample whole. Gives the counts of its labels, the number of its useless boxes, and its bytes."""
+
+    def record(self, index: int, key: int | None = None) -> object:
+        """What the cache would hold of the user's results. `key` seeds the code, in place of the cache's own seed."""
+
+    def stamp(self, index: int) -> object:
+        """What seals that record."""
 
 
 class BatchMaker:
@@ -118,20 +126,29 @@ class BatchMaker:
             for reduction in (1, 2, 4, 8) if reduces and picture.reducible else (1,):
                 picture.pixels(reduction)
 
-    def inspect(self, index: int) -> tuple[Counter[int], int]:
+    def record(self, index: int, key: int | None = None) -> object:
+        return tuple(self._drafter.fixed_afresh(index, key))
+
+    def stamp(self, index: int) -> object:
+        return self._samples.stamp(index)
+
+    def inspect(self, index: int) -> tuple[Counter[int], int, memoryview]:
+        self._samples.at("read", index)
         draft = self._drafter.read(np.array([index]))
-        draft.picture(0).pixels()
+        content = np.ascontiguousarray(draft.picture(0).pixels()).data
         if not draft.objects:
-            return Counter([] if self._table.labels is None else [int(self._table.labels[index])]), 0
+            return Counter([] if self._table.labels is None else [int(self._table.labels[index])]), 0, content
         whole = twice(draft.original_sizes[0]) * (0, 0, 1, 1)
         kept = draft.objects[0].moved(draft.history[0], whole, None)
-        return Counter(kept.columns["labels"].tolist()), len(draft.objects[0]) - len(kept)
+        return Counter(kept.columns["labels"].tolist()), len(draft.objects[0]) - len(kept), content
 
 
 class UserMaker:
     def __init__(self, source: PythonSource, samples: Samples, cache: Cache | None) -> None:
         samples.journal.at("read", source.origin())
-        self._dataset, self._samples, self._cache = source.dataset(), samples, cache
+        self._samples, self._cache = samples, cache
+        with traced(samples.journal.progress):  # so that a long listing does not pass for a hang
+            self._dataset = source.dataset()
 
     def _sample(self, index: Any, key: int) -> Any:
         self._samples.at("transform", index)
@@ -160,6 +177,15 @@ class UserMaker:
         for index in stand_ins.resolve(indices).tolist():
             self._sample(index, index)
 
-    def inspect(self, index: int) -> tuple[Counter[int], int]:
-        self._sample(index, index)
-        return Counter(), 0
+    def record(self, index: int, key: int | None = None) -> object:
+        self._samples.at("transform", index)
+        seed_globals(index if key is None else key)
+        return self._dataset.get(index)
+
+    def stamp(self, index: int) -> object:
+        return None
+
+    def inspect(self, index: int) -> tuple[Counter[int], int, memoryview]:
+        labels = self._samples.table.labels
+        batch = collated([self._sample(index, index)], self._dataset.collate, Memory())
+        return Counter([] if labels is None else [int(labels[index])]), 0, parcel.dump(batch)

@@ -1,7 +1,7 @@
 """The objects of one picture, and how they follow its geometry."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,12 @@ def _areas(boxes: Array) -> Array:
 class Objects:
     columns: dict[str, Array]  # a row for each object, as in `ObjectTable`
     outlines: list[Outline] | None = None
+    shares: Array | None = None  # of each box's area that crops have left; None where nothing was cropped
+    frame: Affine | None = None  # the part of their picture's geometry that they have gone through already
+
+    @property
+    def visibility(self) -> Array:
+        return np.ones(len(self)) if self.shares is None else self.shares
 
     def __len__(self) -> int:
         return len(self.columns["boxes"])
@@ -35,16 +41,21 @@ class Objects:
         if table.relative:
             columns |= {"boxes": columns["boxes"] * twice(scale), "area": columns["area"] * scale.prod()}
         rows = table.outlines
-        return cls(columns, [read_row(rows[i], scale) for i in range(first, last)] if rows else None)
+        return cls(columns, [read_row(rows[i], scale, size) for i in range(first, last)] if rows else None)
 
     @classmethod
     def joined(cls, parts: Sequence["Objects"]) -> "Objects":
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
         outlines = [outline for part in parts for outline in part.outlines or []]
-        return cls(columns, None if parts[0].outlines is None else outlines)
+        return cls(
+            columns,
+            None if parts[0].outlines is None else outlines,
+            np.concatenate([part.visibility for part in parts]),
+        )
 
     def moved(self, affine: Affine, window: Array, mirrored_keypoints: Array | None) -> "Objects":
         """The objects after `affine`, clipped to `window`. One with nothing left is dropped from every column."""
+        affine = self.frame.inverse().then(affine) if self.frame else affine
         whole = affine.boxes(self.columns["boxes"])
         boxes = np.minimum(np.maximum(whole, twice(window[:2])), twice(window[2:])).astype(np.float32)
         kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2] > _THINNEST).all(axis=1))
@@ -61,9 +72,26 @@ class Objects:
             columns["keypoints"] = np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0).astype(
                 np.float32
             )
+        shares = share if self.shares is None else share * self.shares[kept]
         if self.outlines is None:
-            return Objects(columns)
-        return Objects(columns, [Bitmap(self.outlines[i].draw(affine, window)) for i in kept])
+            return Objects(columns, None, shares)
+        return Objects(columns, [Bitmap(self.outlines[i].draw(affine, window)) for i in kept], shares)
+
+    def only(self, rows: Array) -> "Objects":
+        outlines = None if self.outlines is None else [self.outlines[row] for row in rows]
+        return Objects({name: column[rows] for name, column in self.columns.items()}, outlines, self.visibility[rows])
+
+    def fitted_to_masks(self) -> "Objects":
+        """Each box becomes the bounds of its mask, and so empty if that is. Only for objects that were `moved`."""
+        patches = self.patches()
+        if patches is None:
+            raise ValueError("from_masks needs masks. Add them to the source's targets")
+        boxes = np.zeros((len(self), 4), np.float32)
+        for box, (x, y, pixels) in zip(boxes, patches, strict=True):
+            columns, rows = np.flatnonzero(pixels.any(axis=0)), np.flatnonzero(pixels.any(axis=1))
+            if len(rows):
+                box[:] = x + columns[0], y + rows[0], x + columns[-1] + 1, y + rows[-1] + 1
+        return replace(self, columns=self.columns | {"boxes": boxes})
 
     def patches(self) -> list[Patch] | None:
         """Only for objects that were `moved` onto a canvas."""

@@ -12,6 +12,7 @@ import numpy as np
 from prefetch.arrays import Array
 from prefetch.geometry import Affine
 from prefetch.masks import Patch
+from prefetch.workers.faults import BadSampleError
 
 _POLYGONS, _RUNS = 0, 1
 _NOTHING = Patch(0, 0, np.zeros((0, 0), np.uint8))
@@ -118,10 +119,12 @@ def _paint_runs(lengths: Array) -> Array:
     return np.repeat((np.arange(len(lengths)) % 2).astype(np.uint8), lengths)
 
 
-def read_row(row: Array, scale: Array) -> Outline:
-    """`scale` turns a polygon's stored coordinates into pixels."""
+def read_row(row: Array, scale: Array, size: Array) -> Outline:
+    """`scale` turns a polygon's stored coordinates into pixels, of a picture of this (width, height)."""
     if row[0] == _RUNS:
         numbers = row[1:].view(np.int32)
+        if numbers[0] != numbers[1] and (numbers[:2] == size).all():
+            raise BadSampleError(f"a mask has the RLE size {numbers[:2].tolist()}, whose height and width are swapped")
         return Bitmap.of(_paint_runs(numbers[2:]).reshape(numbers[1], numbers[0]).T)
     points = row[1:].reshape(-1, 2) * scale
     ends = np.flatnonzero(np.isnan(points[:, 0]))

@@ -3,6 +3,7 @@
 Workers run it, and so does the trainer with `workers: 0`. Everything else in the package is delivery.
 """
 
+import hashlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,14 +13,14 @@ from functools import cache
 import cv2
 import numpy as np
 
-from prefetch.arrays import Array
-from prefetch.config import Stream, stamp
+from prefetch.config import Stream
 from prefetch.draws import Draws, Topic
 from prefetch.errors import PrefetchError, SampleError
+from prefetch.inputs import Inputs
 from prefetch.parcel import Memory
 from prefetch.plan import Plan, Rows
 from prefetch.protocol import Want
-from prefetch.shard import Inspection, Shard, Stamps
+from prefetch.shard import Inspection, Shard
 from prefetch.slots import NoRoomError
 from prefetch.workers.cache import Cache
 from prefetch.workers.faults import is_bad_sample, reason
@@ -29,15 +30,15 @@ from prefetch.workers.makers import BatchMaker, Maker, UserMaker
 from prefetch.workers.samples import Samples
 from prefetch.workers.sources import PythonSource
 from prefetch.workers.stand_ins import StandIns
+from prefetch.workers.transforms import schedule_edges
 from prefetch.workers.usercode import with_torch_seeded
 
 _PAUSES = (0.05, 0.25, 1.0)  # seconds before each new try after a passing I/O error
 
 
-def _require_unchanged(stamps: Stamps) -> None:
-    for path, before in stamps.items():
-        if stamp(path) != before:
-            raise SampleError(f"{path} has changed while in use. Make a new Loader, or restart the daemon.")
+def _require_unchanged(inputs: Inputs) -> None:
+    for path in inputs.changes({}):
+        raise SampleError(f"{path} has changed while in use. Make a new Loader, or restart the daemon.")
 
 
 @contextmanager
@@ -55,11 +56,12 @@ def _one_thread() -> Iterator[None]:
 
 class Pipeline:
     def __init__(self, stream: Stream, index: StreamIndex, journal: Journal) -> None:
-        _require_unchanged(index.data_stamps | index.info.code_stamps)
+        _require_unchanged(index.info.pinned)
         self._stream, self._index, self._journal = stream, index, journal
-        self._cache = Cache(stream.cache, index.cache_key, index.table.count, journal) if stream.cache else None
+        settings = stream.cache if index.cache_key else None
+        self._cache = Cache(settings, index.cache_key, index.table.count, journal) if settings else None
         self.samples = Samples(stream.source, index.table, journal)
-        self._maker: Maker = (
+        self.maker: Maker = (
             UserMaker(stream.source, self.samples, self._cache)
             if isinstance(stream.source, PythonSource)
             else BatchMaker(stream, index, self.samples, self._cache)
@@ -94,18 +96,18 @@ class Pipeline:
         def attempt() -> Shard:
             memory.clear()
             if want.job == "batch":
-                return self._maker.make(want, rows, stand_ins, memory)
+                return self.maker.make(want, rows, stand_ins, memory)
             if want.job == "check":
-                return Shard(self._inspect(rows.samples), len(rows.samples))
-            self._maker.fill_cache(rows.samples, stand_ins)
+                return Shard(self._inspect(rows), len(rows.samples))
+            self.maker.fill_cache(rows.samples, stand_ins)
             return Shard(None, len(rows.samples))
 
-        _require_unchanged(self._index.data_stamps)
+        _require_unchanged(self._index.read_in_place)
         try:
             with _one_thread():
                 shard = self._persevere(attempt, stand_ins)
         finally:
-            _require_unchanged(self._index.data_stamps)  # a rewritten file may have given zeros, or an odd error
+            _require_unchanged(self._index.read_in_place)  # a rewritten file may have given zeros, or an odd error
         if self._cache:
             self._cache.publish()
             if self._cache.trouble and want.job == "cache":
@@ -125,7 +127,7 @@ class Pipeline:
             except Exception as error:
                 self.samples.files.forget()
                 name, index = self._journal.sample or f"A shard of {self._index.info.name}", self._journal.index
-                if index is not None and is_bad_sample(error, isinstance(self._maker, UserMaker)):
+                if index is not None and is_bad_sample(error, isinstance(self.maker, UserMaker)):
                     remedy = self._why_not_substituted(stand_ins)
                     if remedy:
                         raise SampleError(f"{name}: {reason(error, name)}. {remedy}") from error
@@ -142,15 +144,20 @@ class Pipeline:
             return f"That is more bad samples than the error_budget of {self._stream.error_budget}."
         return ""
 
-    def _inspect(self, indices: Array) -> Inspection:
-        found = Inspection(Counter(), {}, {})
-        for index in indices.tolist():
+    def _inspect(self, rows: Rows) -> Inspection:
+        """Reads each sample whole, and then takes it through every schedule of the transforms."""
+        found = Inspection(Counter(), {}, {}, {})
+        for row, index in enumerate(rows.samples.tolist()):
             name = self.samples.describe(index)
             try:
-                labels, dropped = self._maker.inspect(index)
-            except Exception as error:
-                found.errors[name] = reason(error, name)
-            else:
+                labels, dropped, content = self.maker.inspect(index)
                 found.labels.update(labels)
                 found.dropped_boxes.update({name: dropped} if dropped else {})
+                found.contents[hashlib.sha1(content).digest()[:8]] = name
+                alone = Rows(rows.samples[row : row + 1], rows.valid[:1], Draws(rows.draws.keys[row : row + 1]))
+                for epoch in schedule_edges(self._stream.transforms) if self._stream.transforms else ():
+                    self.maker.make(Want(epoch, 0), alone, StandIns(self._stream, self._index, epoch), Memory())
+            except Exception as error:
+                name = self._journal.sample or name  # a mosaic fails on its partner
+                found.errors[name] = reason(error, name)
         return found

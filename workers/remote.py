@@ -13,13 +13,14 @@ from zmq.utils.monitor import recv_monitor_message
 
 from prefetch.config import Config, load_config
 from prefetch.errors import ConfigError, DaemonError
+from prefetch.inputs import Surroundings
 from prefetch.keys import WorkerKeys
 from prefetch.protocol import Accepted, Apply, Brief, Failure, Instruction, encode, instruction_decoder
 from prefetch.version import VERSION
 from prefetch.workers.facts import facts_of
-from prefetch.workers.index import build_index
 from prefetch.workers.journal import Journal
 from prefetch.workers.loop import Worker
+from prefetch.workers.prepare import prepare
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class RemoteWorker:
         socket.close()
         assert isinstance(brief, Brief)
         self._config, self._journal = own_config or load_config(json.loads(brief.config)), Journal()
-        self._index = build_index(self._config, self._journal)
+        self._index = prepare(self._config, Surroundings.here(), self._journal)
         self._facts = facts_of(self._config, self._index, self._journal)
 
     def serve(self) -> NoReturn:

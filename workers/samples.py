@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from prefetch.arrays import Array
-from prefetch.config import stamp
+from prefetch.inputs import stamp
 from prefetch.workers.cache import Cache
 from prefetch.workers.draft import Picture, Pictures
 from prefetch.workers.files import FileReader
@@ -36,7 +36,11 @@ class Samples:
 
     def stamp(self, index: int) -> object:
         """What changes when the sample does, beyond the source's own files."""
-        return stamp(self.table.path(index)) if self.are_files else None
+        if not self.are_files:
+            return None
+        path = self.table.path(index)
+        # Release 0.1.0 misread some kinds of TIFF, so what it stored of them is made again.
+        return (stamp(path), 2) if path.lower().endswith((".tif", ".tiff")) else stamp(path)
 
     def expect(self, indices: Array) -> None:
         if self.are_files and self.cache is None:

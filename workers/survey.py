@@ -14,6 +14,7 @@ from prefetch.errors import SampleError
 from prefetch.workers.faults import BadSampleError, is_bad_sample, reason
 from prefetch.workers.journal import Journal
 from prefetch.workers.pixels.colour import as_one_image
+from prefetch.workers.pixels.complaints import muted
 from prefetch.workers.pixels.decode import read_header
 from prefetch.workers.samples import Samples
 from prefetch.workers.table import Table
@@ -25,9 +26,9 @@ _CHUNK = 64
 
 
 def _in_chunks(work: Callable[[Array], T], indices: Array, journal: Journal) -> Iterator[T]:
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with muted(), ThreadPoolExecutor(_THREADS) as threads:  # a damaged file is reported when its turn comes
         for result in threads.map(work, np.split(indices, range(_CHUNK, len(indices), _CHUNK))):
-            journal.at("index", journal.sample)  # a sign of life
+            journal.progress()
             yield result
 
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -18,6 +20,13 @@ def text_column(texts: Iterable[str]) -> Array:
 
 def texts(column: Array) -> list[str]:
     return [text.decode(errors="surrogateescape") for text in column.tolist()]
+
+
+def on_disk(root: Path | None, name: str) -> str:
+    """macOS writes an accent as a letter of its own (NFD), and most annotation tools do not (NFC)."""
+    start = "" if name.startswith("/") else f"{root}/"
+    forms = () if name.isascii() else (name, normalize("NFD", name), normalize("NFC", name))
+    return start + next((form for form in forms if os.path.exists(start + form)), name)
 
 
 def id_column(ids: Sequence[Any]) -> Array:
@@ -84,8 +93,7 @@ class Table:
 
     def path(self, index: int) -> str:
         assert self.names is not None
-        name = self.names[index].decode(errors="surrogateescape")
-        return str(name) if name.startswith("/") else f"{self.root}/{name}"
+        return on_disk(self.root, self.names[index].decode(errors="surrogateescape"))
 
     def hash(self) -> str:
         """Of the relative names and the annotations: it does not change when the dataset moves."""

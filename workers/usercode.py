@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from importlib.machinery import PathFinder
 from inspect import ismodule
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,8 +15,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.workers.modules import Modules, drop_old_bytecode, module_file, own_modules
 
 T = TypeVar("T")
+
+_last_key = 0
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,27 @@ class UserCode:
         if not re.fullmatch(r"[\w.]+:[\w.]+", self.target):
             raise ValueError(f"{self.target!r} must have the form module:callable")
 
+    @property
+    def _module(self) -> str:
+        return self.target.partition(":")[0]
+
+    def _search_path(self) -> list[str]:
+        return [str(self.folder), *sys.path] if self.folder else sys.path
+
     def file(self) -> Path | None:
         """The module's file, found without running it."""
-        search: list[str] = [str(self.folder), *sys.path] if self.folder else sys.path
-        origin = None
-        for part in self.target.partition(":")[0].split("."):
-            spec = PathFinder.find_spec(part, search)
-            if spec is None:
-                return None
-            # `_path` for a namespace package, whose path object would look its parent up in `sys.modules`
-            locations = spec.submodule_search_locations or []
-            origin, search = spec.origin, list(getattr(locations, "_path", locations))
-        return Path(origin).absolute() if origin else None
+        return module_file(self._module, self._search_path())
+
+    def modules(self) -> Modules:
+        return own_modules(self._module, self._search_path())
+
+    def files(self) -> list[Path]:
+        """The module's file, and those of the user's own modules that it imports."""
+        return sorted({file for file in (self.file(), *self.modules().values()) if file})
 
     def root(self) -> Path | None:
         """The top-level module or package, if it lies in `folder` and so is not installed."""
-        top = self.target.partition(":")[0].partition(".")[0]
+        top = self._module.partition(".")[0]
         places = [self.folder / top, self.folder / f"{top}.py"] if self.folder else []
         return next((place for place in places if place.exists()), None)
 
@@ -54,21 +61,37 @@ class UserCode:
         return [Path(file) for file in files if file.startswith(f"{self.folder}/") and "-packages/" not in file]
 
     def load(self) -> Any:
-        module, _, name = self.target.partition(":")
-        if self.folder and str(self.folder) not in sys.path:
-            sys.path.insert(0, str(self.folder))
+        if self.folder and sys.path[:1] != [str(self.folder)]:
+            sys.path[:] = [str(self.folder), *(place for place in sys.path if place != str(self.folder))]
+        if self._module not in sys.modules:
+            drop_old_bytecode(self.modules())
         try:
-            return reduce(getattr, name.split("."), importlib.import_module(module))
+            module = importlib.import_module(self._module)
+            return reduce(getattr, self.target.partition(":")[2].split("."), module)
         except Exception as error:
             raise ConfigError(f"Cannot load {self.target} (looked in {self.folder} first): {error}") from error
 
 
 def seed_globals(key: int) -> None:
     """Seeds the generators that user code draws from without saying so."""
+    global _last_key
+    _last_key = key
     random.seed(key)
     np.random.seed((key ^ key >> 32) & 0xFFFFFFFF)  # a longer seed takes six times as long
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)
+
+
+def globals_were_drawn_from() -> bool:
+    """Since `seed_globals`."""
+
+    def states() -> object:
+        torch, numpy_state = sys.modules.get("torch"), np.random.get_state(legacy=False)["state"]
+        return random.getstate(), numpy_state["key"].tobytes(), torch and torch.get_rng_state().numpy().tobytes()
+
+    now = states()
+    seed_globals(_last_key)
+    return now != states()
 
 
 def with_torch_seeded(make: Callable[[], T]) -> T:

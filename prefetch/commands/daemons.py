@@ -16,11 +16,13 @@ from prefetch.commands.options import ConfigFile, Name, Overrides
 from prefetch.commands.screen import say
 from prefetch.config import OVERRIDES_VARIABLE, Config, load_config
 from prefetch.errors import ConfigError, DaemonError
-from prefetch.protocol import Hold, Pong, Scale
+from prefetch.inputs import Surroundings
+from prefetch.protocol import Hold, Ping, Pong, Scale
 from prefetch.rendezvous import already_running, become_daemon, dial_or_start
 from prefetch.settings import MAX_DEPTH, MAX_WORKERS, START_PATIENCE
-from prefetch.trainer.daemon_feed import launch_of, reach_daemon
+from prefetch.trainer.daemon_feed import key_for_start, launch_of, reach_daemon
 from prefetch.trainer.line import Line, find_daemon
+from prefetch.waiting import ListingBar
 
 
 def _for_daemon(file: Path, overrides: list[str] | None) -> Config:
@@ -31,8 +33,10 @@ def _for_daemon(file: Path, overrides: list[str] | None) -> Config:
 
 
 def _once_serving(line: Line) -> dict[str, Any]:
-    while (report := line.status())["state"] != "serving":
-        time.sleep(0.02)
+    with ListingBar() as bar:
+        while (report := line.status())["state"] != "serving":
+            bar.show(line.ask(Ping(), Pong).listing)
+            time.sleep(0.02)
     return report
 
 
@@ -46,7 +50,8 @@ def start(
     if log and not detach:
         raise ConfigError("--log needs --detach. In the foreground the log goes to standard error.")
     config = _for_daemon(file, overrides)
-    launch = launch_of(config, config.key(), stays=True, log=log and log.absolute())
+    here = Surroundings.here()
+    launch = launch_of(config, key_for_start(config, here), here, stays=True, log=log and log.absolute())
     if not detach:
         become_daemon(msgspec.structs.replace(launch, log=None))
     connection, is_new = dial_or_start(launch)
@@ -80,7 +85,7 @@ def run(
 ) -> None:
     """Run a command with a daemon beside it, and exit with the command's status."""
     config = _for_daemon(file, overrides)
-    connection, is_new = reach_daemon(config, config.key())
+    connection, is_new = reach_daemon(config, config.key(), Surroundings.here())
     line = Line(connection, START_PATIENCE)
     line.send(Hold())
     try:

@@ -17,6 +17,7 @@ from prefetch.commands.options import Overrides
 from prefetch.commands.screen import complain, say
 from prefetch.config import load_config
 from prefetch.errors import ConfigError, PrefetchError
+from prefetch.inputs import Surroundings
 from prefetch.machine import usable_cores
 from prefetch.rendezvous import WORKER_ENVIRONMENT, child_environment
 from prefetch.settings import MAX_WORKERS
@@ -42,7 +43,7 @@ def worker(
     if overrides and not config:
         raise ConfigError("--set needs --config. Without one, the worker takes the daemon's settings.")
     if not WORKER_ENVIRONMENT.keys() <= os.environ.keys():  # libraries read these only when a process starts
-        os.execve(sys.executable, sys.orig_argv, child_environment())
+        os.execve(sys.executable, sys.orig_argv, child_environment(Surroundings.here()))
     from prefetch.keys import worker_keys
     from prefetch.workers.remote import RemoteWorker
 

@@ -49,9 +49,10 @@ def cache(file: ConfigFile, stream: EveryStream = None, overrides: Overrides = N
 
 
 def check(file: ConfigFile, stream: EveryStream = None, as_json: AsJson = False, overrides: Overrides = None) -> None:
-    """Read every sample, and report bad files, dropped boxes and class counts."""
+    """Read and transform every sample, and report bad files, what is skipped, and class counts."""
     config = load_alone(file, overrides)
-    findings = {name: _findings(config, name) for name in _names(config, stream)}
+    contents: dict[str, dict[bytes, str]] = {}
+    findings = {name: _findings(config, name, contents) for name in _names(config, stream)}
     if as_json:
         say_json(findings)
     else:
@@ -60,7 +61,25 @@ def check(file: ConfigFile, stream: EveryStream = None, as_json: AsJson = False,
     raise typer.Exit(int(any(found["errors"] for found in findings.values())))
 
 
-def _findings(config: Config, stream: str) -> dict[str, Any]:
+def _doubts(classes: Counter[str], has_objects: bool) -> Iterator[str]:
+    """About the set as a whole."""
+    if has_objects and not classes:
+        yield "There are no boxes at all, so every image is background."
+    if len(classes) == 1:
+        yield f"There is only one class in use, {next(iter(classes))!r}."
+
+
+def _overlaps(stream: str, contents: dict[str, dict[bytes, str]]) -> Iterator[str]:
+    own = contents[stream]
+    for other, theirs in contents.items():
+        if other != stream and (both := [content for content in own if content in theirs]):
+            first = f"{theirs[both[0]]} and {own[both[0]]}"
+            yield f"Images that are in both {other} and {stream}: {len(both):,} (first: {first})."
+
+
+def _findings(config: Config, stream: str, contents: dict[str, dict[bytes, str]]) -> dict[str, Any]:
+    """`contents` has the hashes of the streams so far, and gains this one's."""
+    contents[stream] = {}
     labels: Counter[int] = Counter()
     errors: dict[str, str] = {}
     dropped: dict[str, int] = {}
@@ -70,16 +89,19 @@ def _findings(config: Config, stream: str) -> dict[str, Any]:
             labels += shard.value.labels
             errors |= shard.value.errors
             dropped |= shard.value.dropped_boxes
+            contents[stream] |= shard.value.contents
             notes |= dict.fromkeys(shard.notes)
     names = dict(enumerate(feed.info.classes))
     classes: Counter[str] = Counter()
     for label, count in sorted(labels.items()):
         classes[str(names.get(label, label))] += count
+    has_objects = bool(getattr(config.streams[stream].source, "targets", ()))
     return {
         "samples": feed.info.samples,
         "errors": errors,
         "dropped_boxes": dropped,
-        "warnings": list(notes),
+        "warnings": [*notes, *_doubts(classes, has_objects), *_overlaps(stream, contents)],
+        "counts": {what: {"count": tally.count, "first": tally.first} for what, tally in feed.info.tallies.items()},
         "classes": classes,
     }
 
@@ -90,6 +112,7 @@ def _show(stream: str, found: dict[str, Any]) -> None:
     if found["classes"]:
         console.print(table(["class", "count"], found["classes"].most_common()))
     for lines in (
+        [f"{what}: {tally['count']:,} (first: {tally['first']})" for what, tally in found["counts"].items()],
         [f"Warning: {note}" for note in found["warnings"]],
         [f"Warning: {file}: {count} of its boxes are empty or outside it." for file, count in dropped.items()],
         [f"Error: {file}: {why}." for file, why in errors.items()],

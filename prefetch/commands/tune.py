@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -18,6 +19,7 @@ from prefetch.commands.yamledit import set_runtime
 from prefetch.config import Config, Stream
 from prefetch.machine import usable_cores
 from prefetch.settings import CacheSettings
+from prefetch.trainer.feed import open_feed
 from prefetch.workers.sources import PythonSource
 
 _GOOD_ENOUGH = 0.97  # of the best throughput
@@ -63,7 +65,16 @@ class Search:
         yield from [Setting(self.choice().workers, depth) for depth in _DEPTHS] * _ROUNDS
 
 
-def _variants(stream: Stream, folder: Path) -> Iterator[tuple[str, Stream]]:
+def _would_freeze_draws(config: Config, name: str, cached: Stream) -> bool:
+    if not cached.user_code():
+        return False
+    alone = replace(config, runtime=replace(config.runtime, workers=0), streams=config.streams | {name: cached})
+    with closing(open_feed(alone, name)) as feed:
+        return feed.info.freezes_draws
+
+
+def _variants(config: Config, name: str, folder: Path) -> Iterator[tuple[str, Stream]]:
+    stream = config.streams[name]
     if not isinstance(stream.source, PythonSource) and stream.output.dtype != "uint8":
         output = replace(stream.output, dtype="uint8", normalize="none")
         yield "output.dtype: uint8, normalised on the GPU", replace(stream, output=output)
@@ -75,8 +86,9 @@ def _variants(stream: Stream, folder: Path) -> Iterator[tuple[str, Stream]]:
     )
     if transforms != stream.transforms:
         yield "interpolation: antialias, which decodes less", replace(stream, transforms=transforms)
-    if not stream.cache:
-        yield "a warm cache, which needs disk", replace(stream, cache=CacheSettings(folder))
+    cached = replace(stream, cache=CacheSettings(folder))
+    if not stream.cache and not _would_freeze_draws(config, name, cached):
+        yield "a warm cache, which needs disk", cached
 
 
 def _gains(config: Config, name: str, measure: Callable[[Config], float], deadline: float) -> Gains:
@@ -84,7 +96,7 @@ def _gains(config: Config, name: str, measure: Callable[[Config], float], deadli
     gains: Gains = {}
     baseline = 0.0
     with tempfile.TemporaryDirectory() as folder:
-        for text, stream in _variants(config.streams[name], Path(folder)):
+        for text, stream in _variants(config, name, Path(folder)):
             gains[text] = None
             if time.monotonic() < deadline:
                 baseline = baseline or measure(config)

@@ -27,7 +27,7 @@ def main() -> int:
     handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each mapped slot takes a descriptor
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each worker and trainer takes a descriptor
 
     logging.info("Starting %s, as process %d.", launch.name, os.getpid())
     try:

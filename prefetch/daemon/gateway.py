@@ -47,9 +47,10 @@ class Gateway:
         self._authenticator.configure_curve(_DOMAIN, remote.keys)
         host, port = remote.listen.split(":")
         try:
+            address = socket.gethostbyname(host)
             self.port = Port(
                 context,
-                f"tcp://{socket.gethostbyname(host)}:{port}",
+                f"tcp://{address}:{port}",
                 curve_server=True,
                 curve_publickey=public,
                 curve_secretkey=secret,
@@ -61,6 +62,13 @@ class Gateway:
         except (zmq.ZMQError, OSError) as error:
             self.close()
             raise ConfigError(f"runtime.remote.listen is {remote.listen}, which cannot be used: {error}.") from None
+        self.warning = ""
+        if address.startswith("127.") and host not in ("localhost", address):
+            self.warning = (
+                f"runtime.remote.listen names {host}, which is the loopback address {address} here, so no other "
+                f"machine can join. Give this machine's network address, or 0.0.0.0:{port} for all of them."
+            )
+            log.warning("%s", self.warning)
         if remote.ray_workers:
             self.scale_ray(remote.ray_workers)
 
@@ -104,7 +112,7 @@ class Gateway:
     def trouble(self) -> str:
         if self._ray and self._ray.poll() is not None:
             return "Ray's driver has ended. The daemon's log says why, and `prefetchd scale --ray` starts it again."
-        return self.refusal
+        return self.refusal or self.warning
 
     def close(self) -> None:
         if self._ray:

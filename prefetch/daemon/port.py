@@ -18,6 +18,9 @@ class Port:
         self._socket: zmq.Socket[bytes] = context.socket(zmq.ROUTER)
         for name, value in {"linger": 0, **options}.items():
             setattr(self._socket, name, value)
+        self.bind(endpoint)
+
+    def bind(self, endpoint: str) -> None:
         self._socket.bind(endpoint)
 
     def fileno(self) -> int:

@@ -24,6 +24,7 @@ from prefetch.daemon.monitor import Monitor
 from prefetch.daemon.pool import INDEXER_SEAT, Child, Pool
 from prefetch.daemon.port import Port
 from prefetch.errors import ConfigError, DaemonError, PrefetchError
+from prefetch.inputs import stamp
 from prefetch.machine import usable_cores
 from prefetch.meter import Meter
 from prefetch.protocol import Failure, Launch, Refused
@@ -49,7 +50,10 @@ class Daemon:
         self._poller = select.epoll()
         self._clients: dict[int, Client] = {}
         self._collector = Collector(self._runtime)
-        self._endpoint = f"ipc://{Path(launch.address).with_suffix('')}.{secrets.token_hex(3)}.zmq"
+        self._address = Path(launch.address)
+        self._bound = stamp(self._address)
+        self._worker_socket = self._address.with_suffix(f".{secrets.token_hex(3)}.zmq")
+        self._endpoint = f"ipc://{self._worker_socket}"
         workers = usable_cores() if self._runtime.workers == "auto" else self._runtime.workers
         self._pool = Pool(arena, self._endpoint, self._runtime, workers)
         self._monitor = Monitor(launch, self._collector, self._pool, self._clients)
@@ -61,8 +65,7 @@ class Daemon:
 
     def run(self) -> None:
         """Until it is stopped or no longer wanted. Raises PrefetchError if it cannot go on."""
-        self._listener.setblocking(False)
-        self._poller.register(self._listener, select.EPOLLIN)
+        self._watch_listener()
         farewell = None
         try:
             with ExitStack() as resources:
@@ -73,8 +76,10 @@ class Daemon:
             farewell = Failure.of(error)
             raise
         finally:
-            with rendezvous.locked(Path(self._launch.address).parent):
-                rendezvous.clear(Path(self._launch.address))
+            with suppress(DaemonError), rendezvous.locked(self._address.parent):
+                if stamp(self._address) == self._bound:  # it may have been deleted, and taken by another daemon
+                    rendezvous.clear(self._address)
+                self._worker_socket.unlink(missing_ok=True)
             self._accept()
             if farewell:
                 for client in self._clients.values():
@@ -141,6 +146,7 @@ class Daemon:
     def _tend(self) -> None:
         now, collector = self._now, self._collector
         self._next_tick = now + _TICK
+        self._restore_sockets()
         if self._catalogue is None:
             self._tend_indexer()
         keepers: list[Pool | Gateway] = [self._pool, self._gateway] if self._gateway else [self._pool]
@@ -154,6 +160,24 @@ class Daemon:
         if self._monitor.is_wanted():
             self._wanted_at = now
         self._stopping |= now - self._wanted_at > _LINGER
+
+    def _restore_sockets(self) -> None:
+        """Cleaners of /tmp delete them, and new workers and trainers could then not connect."""
+        if self._address.exists() and self._worker_socket.exists():
+            return
+        with rendezvous.locked(self._address.parent):
+            if not self._worker_socket.exists():
+                self._ports[0].bind(self._endpoint)
+            if not self._address.exists():
+                self._accept()
+                self._poller.unregister(self._listener)
+                self._listener.close()
+                self._listener, self._bound = rendezvous.listen(self._address), stamp(self._address)
+                self._watch_listener()
+
+    def _watch_listener(self) -> None:
+        self._listener.setblocking(False)
+        self._poller.register(self._listener, select.EPOLLIN)
 
     def _part_with(self, event: events.Lost | events.Retiring) -> None:
         if self._collector.knows(event.worker):
@@ -299,7 +323,7 @@ class Daemon:
             case protocol.Ping():
                 if attached and request.needed is not None:
                     self._feed(events.Needed(client.id, request.needed))
-                client.send(protocol.Pong())
+                client.send(protocol.Pong(self._indexer.beacon.read()[1] if self._indexer else ""))
             case protocol.Hello() if not attached:
                 self._greet(client, request)
             case protocol.Leave():
@@ -325,7 +349,8 @@ class Daemon:
             self._feed(events.Attached(client.id, stream, hello.rank, hello.world_size))
             self._monitor.sessions[client.id] = Meter(self._now)
             window = self._collector.window(self._collector.sessions[client.id])
-            welcome = protocol.Welcome(stream, window, self._runtime.timeout, self._runtime.share > 1)
+            warning = self._gateway.warning if self._gateway else ""
+            welcome = protocol.Welcome(stream, window, self._runtime.timeout, self._runtime.share > 1, warning)
             client.send(welcome, [self._arena.fileno()])
 
     def _scale(self, request: protocol.Scale) -> None:

@@ -1,13 +1,31 @@
 """A batch of tensors, and the forms in which detection models take it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 import prefetch
 from prefetch.errors import ConfigError
 from prefetch.settings import Output
+
+ON_DEVICE = ("images", "labels", "targets", "extras")
+
+
+def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The same nesting, with each array and tensor changed."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return change(torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"])))
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) is dict:
+        return {key: with_tensors(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([with_tensors(item, change) for item in value])
+    return value
 
 
 @dataclass(eq=False, repr=False)
@@ -17,6 +35,11 @@ class Batch(prefetch.Batch):
     images: Any
     _output: Output = field(kw_only=True)
     _normalization: tuple[list[float], list[float]] = field(kw_only=True)
+
+    def to(self, device: str | int | torch.device, non_blocking: bool = False) -> "Batch":
+        """The batch on another device. Lightning and Accelerate call this."""
+        move = partial(torch.Tensor.to, device=device, non_blocking=non_blocking)
+        return replace(self, **{name: with_tensors(getattr(self, name), move) for name in ON_DEVICE})
 
     def _planes(self, model: str) -> torch.Tensor:
         if self._output.channels == "BGR":

@@ -1,14 +1,13 @@
 """Turns shards into tensors on a device. Each copy starts a step early, on a stream of its own."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import torch
 
 import prefetch
@@ -18,30 +17,15 @@ from prefetch.protocol import Want
 from prefetch.schema import convert
 from prefetch.settings import Output
 from prefetch.shard import Shard, StreamInfo
-from prefetch.torch.batch import Batch
+from prefetch.torch.batch import ON_DEVICE, Batch, with_tensors
 from prefetch.torch.pins import Pins
 from prefetch.trainer.feed import Feed
-
-_ON_DEVICE = ("images", "labels", "targets", "extras")
 
 
 class _Copy(NamedTuple):
     shard: Shard
     tensors: list[torch.Tensor]
     done: Any  # an event
-
-
-def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """The same nesting, with each array and tensor changed."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return change(torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"])))
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if type(value) is dict:
-        return {key: _mapped(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([_mapped(item, change) for item in value])
-    return value
 
 
 def _normalized(info: StreamInfo, normalize: object) -> StreamInfo:
@@ -98,10 +82,12 @@ class DeviceFeed:
             if self._pins and shard.lease:
                 self._pins.cover(shard.lease)
             if isinstance(value, prefetch.Batch):
-                fields = {k: _mapped(v, send if k in _ON_DEVICE else lambda same: same) for k, v in vars(value).items()}
+                fields = {
+                    k: with_tensors(v, send if k in ON_DEVICE else lambda same: same) for k, v in vars(value).items()
+                }
                 value = Batch(**fields, _output=self.info.output, _normalization=self.info.normalization)
             else:
-                value = _mapped(value, send)
+                value = with_tensors(value, send)
             done.record(self._stream)
         self._sources.append((done, shard))
         while self._sources and (len(self._sources) > 2 or self._sources[0][0].query()):

@@ -6,15 +6,16 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from prefetch.clock import WakingClock
-from prefetch.config import Config, digest, stamp
+from prefetch.config import Config
 from prefetch.differences import differences
 from prefetch.errors import DaemonError
+from prefetch.inputs import Surroundings, digest
 from prefetch.protocol import Hello, Launch, Want
 from prefetch.rendezvous import dial, dial_or_start, runtime_folder
 from prefetch.settings import START_PATIENCE, stated
@@ -24,10 +25,9 @@ from prefetch.trainer.session import Session
 from prefetch.version import VERSION
 
 _DEATHS_IN_A_ROW = 6
-_MOST_CODE_VERSIONS = 8
 
 
-def launch_of(config: Config, key: str, stays: bool, log: Path | None = None) -> Launch:
+def launch_of(config: Config, key: str, here: Surroundings, stays: bool, log: Path | None = None) -> Launch:
     """`key` is the config's. A daemon that stays serves every Loader with these streams, whatever its `runtime`."""
     address = runtime_folder() / f"{key if stays else digest(key, config.runtime)}.sock"
     brief, modules = b"", set()
@@ -36,55 +36,75 @@ def launch_of(config: Config, key: str, stays: bool, log: Path | None = None) ->
         modules = {str(root) for s in config.streams.values() for code in s.user_code() if (root := code.root())}
     log = log or address.with_suffix(".log")
     return Launch(
-        config.name, config.runtime, pickle.dumps(config), brief, sorted(modules), stays, str(address), str(log)
+        config.name, config.runtime, pickle.dumps(config), brief, sorted(modules), stays, str(address), str(log), here
     )
 
 
-def reach_daemon(config: Config, key: str) -> tuple[socket.socket, bool]:
+def reach_daemon(config: Config, key: str, here: Surroundings) -> tuple[socket.socket, bool]:
     """A connection to the daemon from `prefetchd start`, or else to one for this `runtime`, and whether it is new."""
     if connection := dial(runtime_folder() / f"{key}.sock"):
         return connection, False
-    return dial_or_start(launch_of(config, key, stays=False))
+    return dial_or_start(launch_of(config, key, here, stays=False))
+
+
+def key_for_start(config: Config, here: Surroundings) -> str:
+    """The config's key, or the next one if a daemon with other inputs has that."""
+    key = config.key()
+    while connection := dial(runtime_folder() / f"{key}.sock"):
+        with closing(Session(connection, Hello(VERSION), START_PATIENCE)) as session:
+            changes = session.info.inputs.changes(here.variables)
+        if not changes:
+            break
+        key = digest(key, changes)
+    return key
+
+
+class _Route:
+    """The way to a daemon that computes what this Loader would. One that does not is passed over, for the next key."""
+
+    def __init__(self, config: Config, key: str) -> None:
+        self._config, self._key, self.here = config, key, Surroundings.here()
+        self.is_own = False  # whether this Loader started the daemon
+
+    def __call__(self) -> socket.socket:
+        connection, self.is_own = reach_daemon(self._config, self._key, self.here)
+        return connection
+
+    def passes_over(self, changes: Mapping[str, object]) -> bool:
+        if changes and not self.is_own:
+            self._key = digest(self._key, changes)
+            return True
+        return False
+
+
+class _OtherEnvironmentError(Exception):
+    """A worker has read a variable that has another value in this Loader."""
 
 
 class DaemonFeed:
-    def __init__(self, reach: Callable[[bool], socket.socket], hello: Hello) -> None:
-        """`reach(again)` connects to the daemon."""
-        self._reach, self._hello = reach, hello
+    def __init__(self, reach: Callable[[], socket.socket], hello: Hello, route: _Route | None = None) -> None:
+        """`reach` connects to the daemon. With a `route`, the daemon's inputs have to be this Loader's."""
+        self._reach, self._hello, self._route = reach, hello, route
         self._deaths = 0
         self._listening = threading.RLock()  # `stats` may come from a logging thread
-        self.session = self._attach(again=False)
+        self.session = self._attach()
         self.info = self.session.info
 
     @classmethod
     def for_config(cls, config: Config, stream: str, rank: int, world_size: int) -> "DaemonFeed":
-        key = first_key = config.key()
-
-        def reach(again: bool) -> socket.socket:
-            if again and config.key() != first_key:
-                raise DaemonError("The daemon has ended, and its source files have changed since it started.")
-            return reach_daemon(config, key)[0]
-
-        # Only a daemon knows which modules the user's code imports. One that runs older ones is passed over.
-        for _ in range(_MOST_CODE_VERSIONS):
-            feed = cls(reach, Hello(VERSION, stream, rank, world_size))
-            stamps = {path: stamp(path) for path in feed.info.code_stamps}
-            if stamps == feed.info.code_stamps:
-                return feed
-            feed.close()
-            key = digest(key, list(stamps.values()))
-        raise DaemonError(f"The code of the stream {stream} keeps changing while daemons start.")
+        route = _Route(config, config.key())
+        return cls(route, Hello(VERSION, stream, rank, world_size), route)
 
     @classmethod
     def private(cls, config: Config, key: str, stream: str, rank: int = 0, world_size: int = 1) -> "DaemonFeed":
         """On a daemon that serves only those who know `key`."""
-        return cls(lambda again: reach_daemon(config, key)[0], Hello(VERSION, stream, rank, world_size))
+        return cls(_Route(config, key), Hello(VERSION, stream, rank, world_size))
 
     @classmethod
     def for_name(cls, name: str, stream: str | None, rank: int, world_size: int, wait: float) -> "DaemonFeed":
         address: Path | None = None
 
-        def reach(again: bool) -> socket.socket:
+        def reach() -> socket.socket:
             nonlocal address
             clock = WakingClock()
             while True:
@@ -99,12 +119,17 @@ class DaemonFeed:
 
         return cls(reach, Hello(VERSION, stream or "", rank, world_size))
 
-    def _attach(self, again: bool) -> Session:
+    def _attach(self) -> Session:
+        route = self._route
         while True:
             try:
-                return Session(self._reach(again), self._hello, START_PATIENCE)
+                session = Session(self._reach(), self._hello, START_PATIENCE)
             except DaemonGoneError:
                 self._count_death()
+                continue
+            if not (route and route.passes_over(session.info.inputs.changes(route.here.variables))):
+                return session
+            session.close()
 
     def _count_death(self) -> None:
         self._deaths += 1
@@ -117,12 +142,10 @@ class DaemonFeed:
 
     def _reattach(self) -> None:
         self._count_death()
-        session = self._attach(again=True)
-        before, now = (
-            info.identity() | {f"the size and time of {path}": both for path, both in info.code_stamps.items()}
-            for info in (self.info, session.info)
-        )
-        if changes := differences(before, now, "before", "now"):
+        for path in self.info.pinned.changes({}):
+            raise DaemonError(f"The daemon has ended, and {path} has changed since it started.") from None
+        session = self._attach()
+        if changes := differences(self.info.identity(), session.info.identity(), "before", "now"):
             session.close()
             raise DaemonError(f"The daemon has ended, and the new one serves something else: {changes}.") from None
         self.session.close()
@@ -142,12 +165,19 @@ class DaemonFeed:
             while True:
                 try:
                     queue.fill(self.session)
-                    shard = queue.take()
-                except DaemonGoneError:
+                    shard = queue.take(self._check_variables)
+                except (DaemonGoneError, _OtherEnvironmentError):
                     self._reattach()
                 else:
                     self._deaths = 0
                     return shard
+
+    def _check_variables(self, shard: Shard) -> None:
+        """The index cannot know of variables that only some samples read."""
+        if self._route and shard.variables:
+            ours, theirs = self._route.here.variables, self.session.variables
+            if self._route.passes_over({k: ours.get(k) for k in shard.variables if ours.get(k) != theirs.get(k)}):
+                raise _OtherEnvironmentError
 
     def stats(self) -> dict[str, Any]:
         with self._listening:
@@ -178,10 +208,11 @@ class _Queue:
             self._asked.append((want, session.ask(want)))
         return bool(self._asked)
 
-    def take(self) -> Shard:
+    def take(self, check: Callable[[Shard], None]) -> Shard:
         session, ticket = self._session, self._asked[0][1]
         assert session
         shard, waited = session.take(ticket)
+        check(shard)
         self._asked.popleft()
         want = next(self._wants, None) if len(self._asked) < session.window else None
         new_ticket = session.ask(want, ticket, waited)

@@ -7,13 +7,15 @@ from contextlib import nullcontext
 from typing import Any
 
 from prefetch.config import Config
+from prefetch.inputs import Surroundings
 from prefetch.meter import Meter
 from prefetch.parcel import Memory
 from prefetch.protocol import Want
 from prefetch.shard import Shard
-from prefetch.workers.index import build_index
+from prefetch.waiting import ListingBar
 from prefetch.workers.journal import Journal
 from prefetch.workers.pipeline import Pipeline
+from prefetch.workers.prepare import prepare
 from prefetch.workers.usercode import globals_kept
 
 
@@ -22,8 +24,8 @@ class InProcessFeed:
         self._name, self._rank, self._world_size = config.name, rank, world_size
         self._journal, self._meter = Journal(), Meter(time.monotonic())
         self._guard = globals_kept if config.streams[stream].user_code() else nullcontext
-        with globals_kept():
-            index = build_index(config, self._journal, [stream])[stream]
+        with globals_kept(), ListingBar() as bar:
+            index = prepare(config, Surroundings.here(), Journal(bar.show), [stream])[stream]
             self._pipeline = Pipeline(config.streams[stream], index, self._journal)
         self.info = index.info
 

@@ -11,11 +11,13 @@ from prefetch import parcel
 from prefetch.arrays import Array
 from prefetch.clock import WakingClock
 from prefetch.errors import SampleError
-from prefetch.protocol import Ask, GetStatus, Hello, Leave, Ping, Ready, Refused, Reply, Status, Want, Welcome
+from prefetch.protocol import Ask, GetStatus, Hello, Leave, Ping, Pong, Ready, Refused, Reply, Status, Want, Welcome
+from prefetch.rendezvous import read_launch
 from prefetch.shard import Lease, Shard, StreamInfo
 from prefetch.slots import STREAMS_SLOT, Arena
 from prefetch.trainer.leases import Leases
 from prefetch.trainer.line import DaemonGoneError, Line
+from prefetch.waiting import ListingBar
 
 MOST_LEASES = 4  # a trainer that holds more batches gets copies, so that memory stays bounded
 
@@ -41,11 +43,14 @@ class Session:
         # copy, which would hide its parent's death.
         self._leases = Leases(on_fork=lambda: line.close())
         line.send(hello)
-        while not isinstance(welcome := self._hear(with_fds=True), Welcome):
-            pass
+        with ListingBar() as bar:
+            while not isinstance(welcome := self._hear(with_fds=True), Welcome):
+                bar.show(welcome.listing if isinstance(welcome, Pong) else "")
         self.window, self._shared, line.timeout = welcome.window, welcome.shared, welcome.timeout
         self.arena = Arena(line.fds[0])
         self.info: StreamInfo = self.arena.read(STREAMS_SLOT).streams[welcome.stream]
+        self.info.notes.extend([welcome.warning] if welcome.warning else [])
+        self.variables = read_launch(self.arena).surroundings.variables  # the daemon's environment
 
     def _hear(self, needed: int | None = None, with_fds: bool = False) -> Reply:
         reply = self._line.receive(with_fds)

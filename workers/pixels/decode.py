@@ -1,8 +1,10 @@
-"""Encoded images to upright RGB. Pillow reads the header and OpenCV the pixels."""
+"""Encoded images to upright RGB. Pillow reads the header, and OpenCV the pixels of all but TIFF and AVIF."""
 
 import io
 import math
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
@@ -13,11 +15,14 @@ from PIL import ExifTags, Image
 from prefetch.arrays import Array
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.journal import Journal
+from prefetch.workers.pixels.complaints import complaints
 from prefetch.workers.pixels.jpeg import PlainJpeg
 
 MAX_PIXELS = 120_000_000
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PIXELS_ARE_LOST = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 # The "grayscale" flags carry only the reduction; the colour ones cannot be combined with RGB.
 _REDUCTIONS = {
     1: cv2.IMREAD_ANYDEPTH,
@@ -39,36 +44,49 @@ _UNDOING = {6: 8, 8: 6}  # every other orientation undoes itself
 
 class Header(NamedTuple):
     size: tuple[int, int]  # width and height, as delivered
-    turn: int  # the EXIF orientation to apply to what OpenCV decodes
-    jpeg: bool
+    format: str = "JPEG"
+    orientation: int = 1  # as its EXIF tag states
+    turn: int = 1  # the orientation that is applied
+    has_more_frames: bool = False
+
+
+def _stated(file: BinaryIO) -> tuple[int, int, str, object, bool]:
+    is_tiff = file.read(4) in _TIFF_STARTS
+    file.seek(0)
+    if is_tiff:
+        from prefetch.workers.pixels import tiff
+
+        width, height, tag, pages = tiff.describe(file)
+        return width, height, "TIFF", tag, pages > 1
+    image = Image.open(file, formats=_FORMATS)
+    try:
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own method decodes the pixels
+    except Exception:  # a damaged tag does not spoil the picture
+        orientation = None
+    if image.format == "MPO":  # its further pictures are previews
+        return *image.size, "JPEG", orientation, False
+    return *image.size, str(image.format), orientation, getattr(image, "is_animated", False)
 
 
 def read_header(file: BinaryIO, upright: bool) -> Header:
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     try:
-        image = Image.open(file, formats=_FORMATS)
+        with complaints():
+            width, height, kind, tag, has_more_frames = _stated(file)
     except Image.DecompressionBombError:
         raise BadSampleError(too_large) from None
     except Exception as error:
         if getattr(error, "errno", None):
             raise
+        file.seek(0)
+        if file.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
+            raise BadSampleError("it is a HEIC image, which cannot be read. Convert it to JPEG") from None
         raise BadSampleError("it is empty, cut short, or not an image in a known format") from None
-    width, height = image.size
     if width * height > MAX_PIXELS:
         raise BadSampleError(too_large)
-    try:
-        tag = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own method decodes the pixels
-    except Exception:  # a damaged tag does not spoil the picture
-        tag = None
-    orientation = tag if tag in _UPRIGHT else 1
-    if image.format == "TIFF":  # both libraries turn a TIFF upright whatever they are told
-        turn = 1 if upright else _UNDOING.get(orientation, orientation)
-    else:
-        turn = orientation if upright else 1
-    # A turned picture is not reduced, since its last, partial row would move to the front.
-    return Header(
-        (height, width) if turn >= 5 else (width, height), turn, image.format in ("JPEG", "MPO") and turn == 1
-    )
+    orientation = next((known for known in _UPRIGHT if known == tag), 1)
+    turn = orientation if upright else 1
+    return Header((height, width) if turn >= 5 else (width, height), kind, orientation, turn, has_more_frames)
 
 
 def eight_bits(pixels: Array, journal: Journal) -> Array:
@@ -84,12 +102,12 @@ def eight_bits(pixels: Array, journal: Journal) -> Array:
     return (pixels >> 8).astype(np.uint8)
 
 
-def _decoded(data: bytes | bytearray, reduction: int) -> Array | None:
+def _with_opencv(data: bytes | bytearray, reduction: int) -> tuple[Array | None, list[str]]:
     flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _REDUCTIONS[reduction]
-    try:
-        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    except cv2.error:
-        return None
+    pixels = None
+    with complaints() as lines, suppress(cv2.error):
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    return pixels, lines
 
 
 @dataclass(frozen=True)
@@ -103,8 +121,10 @@ class Encoded:
     def of(cls, data: bytes, upright: bool, journal: Journal) -> "Encoded":
         plain = PlainJpeg.of(data)
         if plain and not plain.may_be_turned and math.prod(plain.size) <= MAX_PIXELS:
-            return cls(data, Header(plain.size, turn=1, jpeg=True), plain, journal)
+            return cls(data, Header(plain.size), plain, journal)
         header = read_header(io.BytesIO(data), upright)
+        if header.has_more_frames:
+            journal.note(f"{journal.sample} has several pages or frames, and only the first is used.")
         return cls(data, header, plain if header.turn == 1 else None, journal)
 
     @property
@@ -113,18 +133,44 @@ class Encoded:
 
     @property
     def reducible(self) -> bool:
-        return self.header.jpeg
+        """A turned picture is not reduced, since its last, partial row would move to the front."""
+        return self.header.format == "JPEG" and self.header.turn == 1
 
     def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
-        top = self.plain.top(self.data, rows) if self.plain and rows else None
-        if top and (decoded := _decoded(top, reduction)) is not None:
-            return decoded
-        decoded = _decoded(self.data, reduction)
-        if decoded is None:
-            raise BadSampleError("it cannot be decoded, and is probably cut short or damaged")
-        pixels = eight_bits(decoded, self.journal)
+        if self.plain and rows and (top := self.plain.top(self.data, rows)):
+            decoded, lines = _with_opencv(top, reduction)
+            if decoded is not None and not lines:
+                return decoded
+        pixels = eight_bits(self._stored(reduction), self.journal)
         if self.header.turn != 1:
             pixels = _UPRIGHT[self.header.turn](pixels)
         if pixels.shape[1::-1] != tuple(-(-side // reduction) for side in self.size):
             raise BadSampleError(f"its header says {self.size}, and its pixels are {pixels.shape[1::-1]}")
         return pixels
+
+    def _stored(self, reduction: int) -> Array:
+        """At full depth, and not yet turned."""
+        if self.header.format in ("TIFF", "AVIF"):
+            try:
+                with complaints():
+                    return self._without_opencv()
+            except BadSampleError:
+                raise
+            except Exception as error:
+                raise BadSampleError(f"it cannot be decoded ({error})") from error
+        pixels, lines = _with_opencv(self.data, reduction)
+        if pixels is None or any(map(_PIXELS_ARE_LOST.search, lines)):
+            detail = f" ({lines[-1]})" if lines else ""
+            raise BadSampleError(f"it cannot be decoded, and is probably cut short or damaged{detail}")
+        if lines and self.header.format == "JPEG":  # the other decoders only warn of metadata
+            self.journal.note(f"{self.journal.sample} is used, but may be damaged: {lines[0]}.")
+        return pixels
+
+    def _without_opencv(self) -> Array:
+        if self.header.format == "AVIF":
+            return np.asarray(Image.open(io.BytesIO(self.data), formats=["AVIF"]).convert("RGB"))
+        from prefetch.workers.pixels import tiff
+
+        pixels, is_turned = tiff.decode(self.data)
+        orientation = self.header.orientation
+        return _UPRIGHT[_UNDOING.get(orientation, orientation)](pixels) if is_turned and orientation > 1 else pixels

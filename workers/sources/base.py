@@ -1,6 +1,7 @@
 """What every source is: typed settings that can list their samples and read them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -10,12 +11,14 @@ import numpy as np
 from prefetch.arrays import Array
 from prefetch.errors import ConfigError
 from prefetch.settings import Count, Seed, Settings
+from prefetch.workers.census import Census
 from prefetch.workers.journal import Journal
-from prefetch.workers.table import Table
+from prefetch.workers.table import Table, on_disk
 from prefetch.workers.usercode import UserCode
 
 IMAGE_SUFFIXES = (
     "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2",
+    "avif",
 )  # fmt: skip
 
 # Indices to encoded images, or to a stack of pixels, (N, H, W, C) uint8.
@@ -37,7 +40,7 @@ class Subset(Settings, frozen=True):
 class Source(Settings, frozen=True, tag_field="type", kw_only=True):
     exif: Literal["apply", "ignore"] = "apply"
 
-    def scan(self, journal: Journal) -> Table:
+    def scan(self, census: Census) -> Table:
         """Lists the samples. It runs once a machine. Raises ConfigError."""
         raise NotImplementedError
 
@@ -55,11 +58,7 @@ class Source(Settings, frozen=True, tag_field="type", kw_only=True):
         return np.array(indices, np.int64)
 
     def files(self) -> list[Path]:
-        """The files that the table is made from. They must not change while it is in use."""
-        return []
-
-    def folders(self) -> list[Path]:
-        """Where a change calls for a new table, but does no harm to the old one."""
+        """The files that the table is made from. If they hold the pixels too, they must not change while in use."""
         return []
 
     def user_code(self) -> list[UserCode]:
@@ -81,39 +80,42 @@ class Labelled(Source, frozen=True, kw_only=True):
         return list(self.lookup.values())
 
 
-def is_stray(name: str) -> bool:
-    """What operating systems and notebooks leave behind."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
-
-
 def is_image(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in IMAGE_SUFFIXES and not is_stray(name)
+    return name.rpartition(".")[2].lower() in IMAGE_SUFFIXES
 
 
-def require_folder(folder: Path) -> Path:
-    if not folder.is_dir():
-        raise ConfigError(f"There is no folder {folder}. Relative paths start from the config's folder.")
-    return folder
+def stem_of(name: str) -> str:
+    return os.path.splitext(name)[0]
 
 
-def images_under(folder: Path) -> list[str]:
-    """Relative paths, sorted, so that their order does not depend on the file system."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
+def images_under(folder: Path, census: Census, companions: tuple[str, ...] = ()) -> list[str]:
+    """Relative paths, sorted. `companions` are the suffixes of other files that belong there."""
     names = []
-    for parent, subfolders, files in os.walk(require_folder(folder), onerror=fail, followlinks=True):
-        here = os.path.realpath(parent) + "/"
-        # A link to a folder above would be walked for ever.
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not is_stray(name) and not here.startswith(os.path.realpath(f"{parent}/{name}") + "/")
-        ]
-        prefix = "" if parent == str(folder) else os.path.relpath(parent, folder) + "/"
-        names += [prefix + name for name in files if is_image(name)]
-    return sorted(names)
+    for name in census.files_under(folder):
+        if is_image(name):
+            names.append(name)
+        elif not name.lower().endswith(companions):
+            census.warn("files that are no images of a known kind, skipped", f"{folder}/{name}")
+    return names
+
+
+def found_under(root: Path, names: list[str], census: Census) -> list[str]:
+    """Tools write the folders of the labeller's machine. Where files are not found, leading folders are cut."""
+    by_folder = defaultdict(list)
+    for name in names:
+        by_folder[os.path.dirname(name)].append(name)
+    cuts = {}
+    for folder, own in by_folder.items():
+        census.journal.progress()
+        starts = [0, *(place + 1 for place, letter in enumerate(f"{folder}/") if letter == "/" and folder)]
+        found = (start for start in starts if any(os.path.exists(on_disk(root, name[start:])) for name in own[:8]))
+        cuts[folder] = next(found, 0)
+    shorter = [name[cuts[os.path.dirname(name)] :] for name in names]
+    owners: dict[str, str] = {}
+    for name, short in zip(names, shorter, strict=True):
+        if owners.setdefault(short, name) != name:
+            raise ConfigError(f"{owners[short]} and {name} are not both under {root}, and {short} could be either.")
+    return shorter
 
 
 def read_text(path: Path) -> str:

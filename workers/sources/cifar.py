@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.journal import Journal
+from prefetch.workers.census import Census
 from prefetch.workers.sources.arrays import as_text
 from prefetch.workers.sources.base import Labelled
 from prefetch.workers.table import Table
@@ -73,9 +73,12 @@ class CifarSource(Labelled, frozen=True, tag="cifar"):
             members = ((Path(member.name).name, archive.extractfile(member)) for member in archive if member.isfile())
             return {name: file.read() for name, file in members if file and self._wanted(name)}
 
-    def scan(self, journal: Journal) -> Table:
+    def scan(self, census: Census) -> Table:
         try:
-            return self._table(self._contents())
+            contents = self._contents()
+            if 0 < (count := sum(name.startswith("data_batch") for name in contents)) < 5:
+                census.count("training batches of CIFAR-10 that are missing", self.path, 5 - count)
+            return self._table(contents)
         except (pickle.UnpicklingError, tarfile.TarError, EOFError, ValueError, LookupError, AttributeError) as error:
             raise ConfigError(f"{self.path} is not CIFAR as downloaded: {error}.") from None
 

@@ -9,20 +9,26 @@ import numpy as np
 
 from prefetch.arrays import Array
 from prefetch.errors import ConfigError
-from prefetch.workers.journal import Journal
+from prefetch.workers.census import Census, require_folder
 from prefetch.workers.outlines import polygon_row, runs_row
-from prefetch.workers.sources.base import clean_path, read_text, require_folder
-from prefetch.workers.sources.detection import Detection
+from prefetch.workers.sources.base import clean_path, found_under, read_text
+from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated
 from prefetch.workers.table import Table, id_column, text_column
 
 Id = int | str
 
+_NUMBER = re.compile(r"-?\d+(\.\d*)?")
+
 
 class _Image(msgspec.Struct, gc=False):
     id: Id
-    file_name: str
+    file_name: str | None = None
+    coco_url: str | None = None  # LVIS has only this
     width: float | None = None
     height: float | None = None
+
+    def name(self) -> str:
+        return clean_path(self.file_name or "/".join(str(self.coco_url).split("/")[-2:]))
 
 
 class _Category(msgspec.Struct):
@@ -45,6 +51,12 @@ class _Annotation(msgspec.Struct, gc=False):
     # Left unparsed until asked for: they are most of the file.
     segmentation: msgspec.Raw = msgspec.Raw(b"null")
     keypoints: msgspec.Raw = msgspec.Raw(b"null")
+    attributes: msgspec.Raw = msgspec.Raw(b"")
+
+    def rotation(self) -> float:
+        attributes = msgspec.json.decode(self.attributes) if b"rotation" in bytes(self.attributes) else None
+        degrees = attributes.get("rotation", 0) if isinstance(attributes, dict) else 0
+        return float(degrees) if isinstance(degrees, int | float) or _NUMBER.fullmatch(str(degrees)) else 0.0
 
     def shape(self) -> list[list[float]] | _Runs:
         shape = msgspec.json.decode(self.segmentation, type=list[list[float] | float] | _Runs | None) or []
@@ -52,17 +64,17 @@ class _Annotation(msgspec.Struct, gc=False):
 
     def box(self) -> tuple[float, ...]:
         if self.bbox:
+            if len(self.bbox) != 4:
+                kind = ", as a rotated box has" if len(self.bbox) in (5, 8) else ""
+                raise ValueError(f"its bbox has {len(self.bbox)} numbers{kind}, and must be x, y, width and height")
             x, y, width, height = self.bbox
-            return x, y, x + max(width, 0), y + max(height, 0)
+            box = x, y, x + max(width, 0), y + max(height, 0)
+            return around_rotated(box, degrees) if self.attributes and (degrees := self.rotation()) else box
         shape = self.shape()
         if isinstance(shape, _Runs) or not shape:
             raise ValueError("it has no bbox")
         points = np.concatenate(shape).reshape(-1, 2)
         return *points.min(axis=0), *points.max(axis=0)
-
-    def outline(self) -> Array:
-        shape = self.shape()
-        return runs_row(*shape.size, shape.counts) if isinstance(shape, _Runs) else polygon_row(shape)
 
 
 class _File(msgspec.Struct):
@@ -87,12 +99,16 @@ class CocoSource(Detection, frozen=True, tag="coco"):
     def files(self) -> list[Path]:
         return [self.annotations]
 
-    def scan(self, journal: Journal) -> Table:
+    def scan(self, census: Census) -> Table:
         require_folder(self.images)
         try:
             file = msgspec.json.decode(read_text(self.annotations), type=_File, strict=False)
         except (msgspec.DecodeError, RecursionError) as error:
             raise ConfigError(f"{self.annotations} is not a COCO annotation file: {error}.") from None
+        if nameless := [image.id for image in file.images if not image.file_name and not image.coco_url]:
+            raise ConfigError(
+                f"{self.annotations} is not a COCO annotation file: image {nameless[0]!r} has no file_name."
+            )
         annotations = file.annotations or []
         categories = file.categories or [_Category(number) for number in {a.category_id for a in annotations}]
         categories.sort(key=lambda category: (isinstance(category.id, str), category.id))
@@ -112,26 +128,43 @@ class CocoSource(Detection, frozen=True, tag="coco"):
             columns["keypoints"] = self._keypoints(annotations, categories)
             mirrors = [_mirrored(category.keypoints or [], columns["keypoints"].shape[1]) for category in categories]
             details["mirrored_keypoints"] = np.array(mirrors, np.int64)
-        outlines = self._each(annotations, _Annotation.outline) if "masks" in self.targets else []
-        return Table(
+        owners = [file.images[place] for place in images]
+        for annotation, image in zip(annotations, owners, strict=True):
+            if annotation.attributes and annotation.rotation():
+                census.count(ROTATED, image.name())
+        outlines = self._outlines(annotations, owners, census) if "masks" in self.targets else []
+        table = Table(
             len(file.images),
             root=self.images,
-            names=text_column(self._names(file.images)),
+            names=text_column(found_under(self.images, [image.name() for image in file.images], census)),
             ids=id_column([image.id for image in file.images]),
             classes=[str(category.id if category.name is None else category.name) for category in categories],
             category_ids=[category.id for category in categories],
             sizes=np.array([(image.width or 0, image.height or 0) for image in file.images], np.int64).reshape(-1, 2),
             sizes_bind=True,
-            **self.table_columns(len(file.images), images, columns, outlines, **details),
         )
+        return self.with_objects(table, census, images, columns, outlines, **details)
 
-    def _names(self, images: list[_Image]) -> list[str]:
-        """Tools write the folders of the labeller's machine. If the first name is not found, leading ones are cut."""
-        names = [clean_path(image.file_name) for image in images]
-        parts = names[0].split("/") if names else []
-        found = (cut for cut in range(len(parts)) if (self.images / "/".join(parts[cut:])).exists())
-        prefix = "".join(f"{part}/" for part in parts[: next(found, 0)])
-        return [name.removeprefix(prefix) for name in names]
+    def _outlines(self, annotations: list[_Annotation], owners: list[_Image], census: Census) -> list[Array]:
+        images = iter(owners)
+
+        def outline(annotation: _Annotation) -> Array:
+            shape, image = annotation.shape(), next(images)
+            census.journal.progress()
+            if not isinstance(shape, _Runs):
+                if short := sum(len(polygon) < 6 for polygon in shape):
+                    census.count("polygons of fewer than 3 points, skipped", image.name(), short)
+                if short == len(shape):
+                    census.warn("objects without a segmentation, whose masks are empty", image.name())
+                return polygon_row(shape)
+            if image.height and image.width and shape.size != (image.height, image.width):
+                sizes = f"RLE size {list(shape.size)} on an image {image.height:g} high and {image.width:g} wide"
+                if shape.size == (image.width, image.height):
+                    raise ValueError(f"it has the {sizes}. Its height and width are swapped")
+                census.warn("masks of another size than their image, not scaled", f"{image.name()}, {sizes}")
+            return runs_row(*shape.size, shape.counts)
+
+        return self._each(annotations, outline)
 
     def _places(self, kind: str, declared: list[Id], used: list[Id]) -> list[int]:
         places = {key: place for place, key in enumerate(declared)}

@@ -1,29 +1,49 @@
 """What the detection formats share: their settings, and the way from a list of objects to an `ObjectTable`."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from prefetch.arrays import Array
 from prefetch.geometry import ordered
+from prefetch.workers.census import Census
 from prefetch.workers.sources.base import Source
-from prefetch.workers.table import ObjectTable, Ragged
+from prefetch.workers.table import ObjectTable, Ragged, Table
+
+ROTATED = "rotated boxes, delivered as the upright box around each"
+
+
+def around_rotated(box: Sequence[float], degrees: float) -> tuple[float, ...]:
+    """The upright box around one that is turned about its centre, as CVAT states it."""
+    x1, y1, x2, y2 = box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    width, height = abs(x2 - x1), abs(y2 - y1)
+    x, y, across, down = (
+        (x1 + x2) / 2,
+        (y1 + y2) / 2,
+        (width * cos + height * sin) / 2,
+        (width * sin + height * cos) / 2,
+    )
+    return x - across, y - down, x + across, y + down
 
 
 class Detection(Source, frozen=True, kw_only=True):
     targets: tuple[Literal["boxes", "masks", "keypoints"], ...] = ("boxes",)
     keep_empty: bool = True  # whether images without an object are used
 
-    def table_columns(
+    def with_objects(
         self,
-        image_count: int,
+        table: Table,
+        census: Census,
         images: Sequence[int],
         columns: dict[str, Any],
         outlines: Sequence[Array] = (),
         **details: Any,
-    ) -> dict[str, Any]:
-        """The `objects` and `members` of a Table. `images`, `outlines` and the columns have a row for each object."""
+    ) -> Table:
+        """`images`, `outlines` and the columns have a row for each object."""
         image_of = np.array(images, np.int64)
         order = np.argsort(image_of, kind="stable")
         boxes = ordered(np.array(columns["boxes"], np.float32).reshape(-1, 4))
@@ -36,14 +56,34 @@ class Detection(Source, frozen=True, kw_only=True):
             "area": np.where(stated_areas > 0, stated_areas, box_areas),
         }
         objects = ObjectTable(
-            np.searchsorted(image_of[order], np.arange(image_count + 1)),
+            np.searchsorted(image_of[order], np.arange(table.count + 1)),
             {name: np.asarray(column)[order] for name, column in columns.items()},
             Ragged.of([outlines[i] for i in order], np.float32) if "masks" in self.targets else None,
             **details,
         )
-        real = (box_areas > 0) & (columns["iscrowd"] == 0)
-        return {
-            "objects": objects if self.targets else None,
-            "members": None if self.keep_empty else np.unique(image_of[real]),
-            "named_labels": True,
-        }
+        if self.targets:
+            _count_odd_objects(table, census, image_of[order], objects)
+        members = None
+        if not self.keep_empty:
+            members = np.unique(image_of[(box_areas > 0) & (columns["iscrowd"] == 0)])
+            crowded = set(image_of[columns["iscrowd"] != 0].tolist())
+            for image in np.setdiff1d(np.arange(table.count), members).tolist():
+                kind = "with only crowds (iscrowd)" if image in crowded else "without an object"
+                census.count(f"images {kind}, left out by keep_empty: false", table.path(image))
+        return replace(table, objects=objects if self.targets else None, members=members, named_labels=True)
+
+
+def _count_odd_objects(table: Table, census: Census, image_of: Array, objects: ObjectTable) -> None:
+    boxes, labels = objects.columns["boxes"], objects.columns["labels"]
+    sizes = np.ones(2) if objects.relative or table.sizes is None else table.sizes[image_of]
+    visible = np.minimum(boxes[:, 2:], np.where(sizes > 0, sizes, np.inf)) - np.maximum(boxes[:, :2], 0)
+    useless = ~(visible > 0).all(axis=1)
+    rows = np.column_stack([image_of, labels, boxes])
+    order = np.lexsort(rows.T[::-1])
+    repeated = order[1:][(rows[order[1:]] == rows[order[:-1]]).all(axis=1)]
+    for what, found in {
+        "boxes that are empty or outside their image, dropped": np.flatnonzero(useless),
+        "duplicate boxes of the same image and class, kept": repeated,
+    }.items():
+        if len(found):
+            census.warn(what, table.path(image_of[found[0]]), len(found))

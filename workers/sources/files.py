@@ -1,6 +1,5 @@
 """Image files, named by a list or found in a folder."""
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.journal import Journal
+from prefetch.workers.census import Census
 from prefetch.workers.sources.base import (
     IMAGE_SUFFIXES,
     Labelled,
     clean_path,
     images_under,
-    is_stray,
     read_lines,
 )
 from prefetch.workers.table import Table, text_column
@@ -27,6 +25,7 @@ _WITH_SUFFIX = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)})){_LABEL}", re.I
 _ANY_NAME = re.compile(r"(.+?)(?:(?P<separator>[\s,;])(?P<quote>)(?P<label>[-+]?\d+))?")
 _LONGEST_LINE = 4096
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?")
+_NUMBER_FIRST, _NUMBER_LAST = re.compile(r"[-+]?[\d.]+(\s.*)?"), re.compile(r".*\s[-+]?[\d.]+")
 _IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
 
 
@@ -45,9 +44,7 @@ class ListSource(Labelled, frozen=True, tag="list"):
     def files(self) -> list[Path]:
         return [self.path, *super().files()]
 
-    def _entry(self, number: int, line: str, journal: Journal) -> tuple[str, str]:
-        if not number % 4096:
-            journal.at("index", journal.sample)  # a sign of life
+    def _entry(self, number: int, line: str) -> tuple[str, str]:
         if len(line) > _LONGEST_LINE:
             raise ConfigError(f"{self.path}, line {number} is longer than the limit of {_LONGEST_LINE} characters.")
         match = _QUOTED.fullmatch(line) or _WITH_SUFFIX.fullmatch(line) or _ANY_NAME.fullmatch(line)
@@ -57,27 +54,46 @@ class ListSource(Labelled, frozen=True, tag="list"):
             raise ConfigError(f"{self.path}, line {number} has more than a path and a label. Remove the other columns.")
         return clean_path(match[1].strip()), label
 
-    def _labels(self, labels: list[str], line_of: Callable[[str], int]) -> dict[str, Any]:
+    def _labels(self, labels: list[str], place_of: Callable[[str], str], census: Census) -> dict[str, Any]:
         matches = {label: _WHOLE_NUMBER.fullmatch(label) for label in dict.fromkeys(labels)}
         numbers = {label: int(match[1]) for label, match in matches.items() if match}
         if "" in matches:
             raise ConfigError(
-                f"{self.path}, line {line_of('')} has no label, and other lines have one. "
-                "Label all or none, and remove any header line."
+                f"{place_of('')} has no label, and other lines have one. Label all or none, and remove any header line."
             )
         if len(numbers) == len(matches):
             return {"labels": np.array([numbers[label] for label in labels], np.int64)}
         if numbers and not any(map(str.isalpha, "".join(matches))):
             label = next(label for label in matches if label not in numbers)
-            raise ConfigError(f"{self.path}, line {line_of(label)}: the label {label!r} is not one whole number.")
+            raise ConfigError(f"{place_of(label)}: the label {label!r} is not one whole number.")
+        odd = [label for label in matches if label not in numbers and (numbers or _NUMBER_FIRST.fullmatch(label))]
+        if not odd and all(_NUMBER_LAST.fullmatch(label) for label in matches):
+            odd = list(matches)
+        if odd:
+            kind = "are no numbers, among numbers" if numbers else "are fractions or look like several columns"
+            first, count = f"{odd[0]!r} in {place_of(odd[0])}", sum(map(set(odd).__contains__, labels))
+            census.warn(f"labels that {kind}, so all labels are taken as class names", first, count)
         return _named(labels)
 
-    def scan(self, journal: Journal) -> Table:
-        trimmed = ((number, line.rstrip(",; \t")) for number, line in read_lines(self.path))  # of empty cells
-        lines = [(number, line) for number, line in trimmed if line and not line.startswith("# ")]
-        entries = [self._entry(number, line, journal) for number, line in lines]
+    def scan(self, census: Census) -> Table:
+        lines, entries, seen = [], [], set()
+        for number, raw in read_lines(self.path):
+            census.journal.progress()
+            line = raw.rstrip(",; \t")  # empty cells
+            if not line or line.startswith("# "):
+                census.count("comments and empty rows, skipped", f"{self.path}, line {number}")
+                continue
+            lines.append(number)
+            entries.append(self._entry(number, line))
+            if entries[-1][0] in seen:
+                census.count("lines that name an image again, used", f"{self.path}, line {number}")
+            seen.add(entries[-1][0])
         labels = [label for _, label in entries]
-        columns = self._labels(labels, lambda label: lines[labels.index(label)][0]) if any(labels) else {}
+
+        def place_of(label: str) -> str:
+            return f"{self.path}, line {lines[labels.index(label)]}"
+
+        columns = self._labels(labels, place_of, census) if any(labels) else {}
         names = text_column(name for name, _ in entries)
         return Table(len(entries), root=self.root or self.path.parent, names=names, **columns)
 
@@ -88,18 +104,16 @@ class FolderSource(Labelled, frozen=True, tag="folder"):
     path: Path
     reid_names: bool = False  # take the identity and camera from names like 0002_c1s1_000451_03.jpg
 
-    def folders(self) -> list[Path]:
-        with os.scandir(self.path) as entries:
-            return [self.path, *sorted(Path(entry) for entry in entries if entry.is_dir() and not is_stray(entry.name))]
-
-    def scan(self, journal: Journal) -> Table:
-        names = images_under(self.path)
+    def scan(self, census: Census) -> Table:
+        names = images_under(self.path, census)
         loose = [name for name in names if "/" not in name]
         columns: dict[str, Any] = {}
         if self.reid_names:
             columns = self._identities(names)
         elif not loose:
             columns = _named([name.partition("/")[0] for name in names])
+            for folder in sorted(set(census.listing(self.path)[0]) - set(columns["classes"])):
+                census.warn("subfolders without an image, which are no classes", self.path / folder)
         elif len(loose) < len(names):
             raise ConfigError(
                 f"{self.path} has images in subfolders, which are classes, and also {loose[0]}, which has no class. "

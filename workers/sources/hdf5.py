@@ -8,48 +8,45 @@ import numpy as np
 
 from prefetch.arrays import Array
 from prefetch.errors import ConfigError
+from prefetch.workers.census import Census
 from prefetch.workers.journal import Journal
 from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.sources.base import Reader
+from prefetch.workers.sources.hdf5_storage import check_storage, load_filters, open_hdf5
 from prefetch.workers.table import Table
 
-_CHUNK_CACHE = 32 << 20
 _WASTEFUL = 8  # images in a compressed chunk
 
 
+def _is_compressed(dataset: Any) -> bool:
+    return bool(dataset.id.get_create_plist().get_nfilters())
+
+
 class Hdf5Source(KeyedArrays, frozen=True, tag="hdf5"):
-    def _open(self) -> Any:
-        import h5py
-
-        self.path.stat()  # for a plainer error than HDF5's
-        try:
-            # Some file systems have no locks. A rewrite is caught by the file's size and time instead.
-            return h5py.File(self.path, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE)
-        except OSError as error:
-            raise ConfigError(f"{self.path} cannot be opened as HDF5: {error}") from None
-
-    def scan(self, journal: Journal) -> Table:
-        with self._open() as file:
+    def scan(self, census: Census) -> Table:
+        with open_hdf5(self.path) as file:
             arrays: dict[str, Any] = {}
             file.visit_links(lambda key: arrays.update({key: item} if hasattr(item := file.get(key), "dtype") else {}))
+            for key in filter(None, (self.images, self.labels, self.names, self.ids, *self.extras)):
+                key, link = key.lstrip("/"), file.get(key, getlink=True)
+                if key in arrays:
+                    check_storage(arrays[key], census)
+                elif hasattr(link, "filename"):
+                    raise ConfigError(f"{self.path}: {key} links to {link.filename}, which is missing or cut short.")
             images = self.array(arrays, self.images, "images")
             encoded = images.ndim == 1 and images.dtype.kind in "OSV"
             sizes = None if encoded else self.picture_sizes(images)
-            self._check_storage(images, journal)
+            if images.chunks and images.chunks[0] >= _WASTEFUL and _is_compressed(images):
+                census.notes.append(
+                    f"{self.path}: {self.images} is compressed with {images.chunks[0]} images a chunk, so reading one "
+                    f"at random unpacks them all. Rewrite it with chunks={(1, *images.shape[1:])}, or add a cache."
+                )
             return Table(len(images), sizes=sizes, **self.table_columns(arrays, len(images)))
 
-    def _check_storage(self, images: Any, journal: Journal) -> None:
-        for part in images.virtual_sources() if images.is_virtual else []:
-            if part.file_name != "." and not (self.path.parent / part.file_name).exists():
-                raise ConfigError(f"{self.path}: {self.images} draws on {part.file_name}, which is missing.")
-        if images.compression and images.chunks[0] >= _WASTEFUL:
-            journal.note(
-                f"{self.path}: {self.images} is compressed with {images.chunks[0]} images a chunk, so reading one "
-                f"at random unpacks them all. Rewrite it with chunks={(1, *images.shape[1:])}, or add a cache."
-            )
-
     def reader(self, table: Table, journal: Journal) -> Reader:
-        images = self._open()[self.images]
+        images = open_hdf5(self.path)[self.images]
+        if images.is_virtual or _is_compressed(images):
+            load_filters()
         if table.sizes is None:
             return lambda indices: [bytes(images[index]) for index in indices.tolist()]
         # A link may lead into another file, and space that was never written has no offset.

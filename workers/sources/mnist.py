@@ -10,23 +10,31 @@ import numpy as np
 
 from prefetch.arrays import Array
 from prefetch.errors import ConfigError
-from prefetch.workers.journal import Journal
+from prefetch.workers.census import Census
 from prefetch.workers.sources.base import Labelled
 from prefetch.workers.table import Table
 
+MAX_VALUES = 1 << 33
+
 
 def _read_idx(path: Path, dimensions: int, content: str) -> Array:
-    data = path.read_bytes()
-    try:
-        data = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data  # browsers unpack it and keep the name
-        magic, *shape = struct.unpack_from(f">{dimensions + 1}I", data)
-    except (OSError, EOFError, zlib.error, struct.error):
-        raise ConfigError(f"{path} is cut short or damaged. Download it again.") from None
-    if magic != 0x800 + dimensions:
-        raise ConfigError(f"{path} is not an idx file of {content}. Are images and labels swapped?")
-    values = np.frombuffer(data, np.uint8, offset=4 * (dimensions + 1))
+    """Reads no more than the header declares, however far the file would inflate."""
+    with path.open("rb") as raw:
+        file = (
+            gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+        )  # browsers unpack it and keep the name
+        try:
+            magic, *shape = struct.unpack(f">{dimensions + 1}I", file.read(4 * (dimensions + 1)))
+            if magic != 0x800 + dimensions:
+                raise ConfigError(f"{path} is not an idx file of {content}. Are images and labels swapped?")
+            if math.prod(shape) > MAX_VALUES:
+                raise ConfigError(f"{path} declares {shape}, more than the limit of {MAX_VALUES:,} values.")
+            values = np.frombuffer(file.read(math.prod(shape) + 1), np.uint8)
+        except (OSError, EOFError, zlib.error, struct.error):
+            raise ConfigError(f"{path} is cut short or damaged. Download it again.") from None
     if len(values) != math.prod(shape):
-        raise ConfigError(f"{path} holds {len(values)} values, and its header says {shape}. Download it again.")
+        amount = "more values than that" if len(values) > math.prod(shape) else f"only {len(values)} values"
+        raise ConfigError(f"{path} declares {shape} in its header, and holds {amount}. Download it again.")
     return values.reshape(shape)
 
 
@@ -37,7 +45,7 @@ class MnistSource(Labelled, frozen=True, tag="mnist"):
     def files(self) -> list[Path]:
         return [self.images, *([self.labels] if self.labels else []), *super().files()]
 
-    def scan(self, journal: Journal) -> Table:
+    def scan(self, census: Census) -> Table:
         pixels = _read_idx(self.images, 3, "images")[..., None]
         labels = _read_idx(self.labels, 1, "labels").astype(np.int64) if self.labels else None
         if labels is not None and len(labels) != len(pixels):

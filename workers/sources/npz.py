@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.workers.census import Census
 from prefetch.workers.journal import Journal
 from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.sources.base import Reader
@@ -33,7 +34,7 @@ class NpzSource(KeyedArrays, frozen=True, tag="npz"):
     def files(self) -> list[Path]:
         return [*super().files(), *self._neighbours().values()]
 
-    def scan(self, journal: Journal) -> Table:
+    def scan(self, census: Census) -> Table:
         file = load_numpy(self.path)
         if isinstance(file, np.ndarray):
             arrays = {key.lstrip("/"): load_numpy(path) for key, path in self._neighbours().items()}

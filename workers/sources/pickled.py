@@ -9,7 +9,7 @@ import numpy as np
 
 from prefetch.arrays import Array
 from prefetch.errors import ConfigError
-from prefetch.workers.journal import Journal
+from prefetch.workers.census import Census
 from prefetch.workers.sources.python import Dataset, PythonSource
 from prefetch.workers.table import Table
 from prefetch.workers.usercode import UserCode, seed_globals
@@ -39,7 +39,7 @@ class PickledSource(PythonSource, frozen=True, kw_only=True):
     def user_code(self) -> list[UserCode]:
         return []
 
-    def scan(self, journal: Journal) -> Table:
+    def scan(self, census: Census) -> Table:
         return Table(1)  # the sampler runs in the trainer
 
     def keys(self, indices: list[Any]) -> Array:

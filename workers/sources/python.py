@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.journal import Journal
+from prefetch.workers.census import Census
 from prefetch.workers.sources.base import Source
 from prefetch.workers.table import Table
 from prefetch.workers.usercode import UserCode, seed_globals, with_torch_seeded
@@ -63,7 +63,7 @@ class PythonSource(Source, frozen=True, tag="python"):
             )
         return Dataset(int(count), get, collate[0] if collate else getattr(dataset, "collect_batch", None), dataset)
 
-    def scan(self, journal: Journal) -> Table:
+    def scan(self, census: Census) -> Table:
         dataset = self.dataset()
         count = dataset.count
         # The names under which torchvision's datasets keep them. Orders by identity need the labels.

@@ -1,5 +1,8 @@
 """Pascal VOC: an XML file for each image."""
 
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -7,10 +10,26 @@ from xml.etree import ElementTree
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.journal import Journal
-from prefetch.workers.sources.base import images_under, is_stray, read_lines, require_folder
-from prefetch.workers.sources.detection import Detection
+from prefetch.workers.census import Census, folded
+from prefetch.workers.sources.base import clean_path, is_image, read_lines, stem_of
+from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated
 from prefetch.workers.table import Table, id_column, text_column
+
+
+class _ByStem:
+    """Files by their relative path without its suffix or, where that leaves no doubt, by a looser form of it."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.exact = {stem_of(name): name for name in names}
+        self._folded = {folded(stem): name for stem, name in self.exact.items()}
+        counts = Counter(map(os.path.basename, self._folded))
+        self._bare = {bare: name for stem, name in self._folded.items() if counts[bare := os.path.basename(stem)] == 1}
+
+    def get(self, stem: str) -> str | None:
+        name = self.exact.get(stem) or self._folded.get(folded(stem))
+        bare = self._bare.get(folded(os.path.basename(stem)))
+        # day1/a is never matched with day2/a.
+        return name or (bare if bare and not ("/" in stem and "/" in bare) else None)
 
 
 class VocSource(Detection, frozen=True, tag="voc"):
@@ -23,34 +42,41 @@ class VocSource(Detection, frozen=True, tag="voc"):
         if set(self.targets) - {"boxes"}:
             raise ValueError("a voc source has only boxes")
 
-    def _folder(self, name: str) -> Path:
-        return self.path / name if (self.path / name).is_dir() else self.path
-
     def files(self) -> list[Path]:
         return [self.path / "ImageSets/Main" / f"{self.split}.txt"] if self.split else []
 
-    def folders(self) -> list[Path]:
-        return [self._folder("JPEGImages"), *sorted(self._folder("Annotations").glob("*.xml"))]
-
-    def _stems(self) -> list[str]:
-        if self.split:
+    def _listed(self, annotations: _ByStem, census: Census) -> list[str]:
+        stems: dict[str, None] = {}
+        for number, line in read_lines(self.files()[0]):
             # The lists for one class add a column of 1, 0 or -1.
-            lines = (line for _, line in read_lines(self.files()[0]))
-            return [
-                line.rsplit(maxsplit=1)[0] if line.split()[1:][-1:] in (["1"], ["0"], ["-1"]) else line
-                for line in lines
-            ]
-        files = require_folder(self._folder("Annotations")).glob("*.xml")
-        return sorted(file.stem for file in files if not is_stray(file.name))
+            is_marked = line.split()[1:][-1:] in (["1"], ["0"], ["-1"]) and not annotations.get(line)
+            stem = clean_path(line.rsplit(maxsplit=1)[0] if is_marked else line)
+            stem = stem_of(stem) if (is_image(stem) or stem.endswith(".xml")) and not annotations.get(stem) else stem
+            if stem in stems:
+                census.warn("lines that name an image again, skipped", f"{self.files()[0]}, line {number}")
+            stems[stem] = None
+        return list(stems)
 
-    def scan(self, journal: Journal) -> Table:
-        stems, root = self._stems(), self._folder("JPEGImages")
-        pictures = {name.rpartition(".")[0]: name for name in images_under(root)}
+    def scan(self, census: Census) -> Table:
+        folder = census.subfolder(self.path, "Annotations") or self.path
+        root = census.subfolder(self.path, "JPEGImages") or self.path
+        if root == self.path != folder or (root == self.path and not any(map(is_image, census.listing(root)[1]))):
+            root = census.subfolder(self.path, "images") or root
+        annotations = _ByStem(name for name in census.files_under(folder) if name.lower().endswith(".xml"))
+        picture_names = [name for name in census.files_under(root) if is_image(name)]
+        pictures = _ByStem(picture_names)
+        stems = self._listed(annotations, census) if self.split else sorted(annotations.exact)
+        names = [pictures.get(stem) or f"{stem}.jpg" for stem in stems]
+        if not self.split:
+            for name in sorted(set(picture_names) - set(names)):
+                census.warn("images without an XML file, skipped", root / name)
+            for name in census.files_under(folder) if folder != self.path else ():
+                if not name.lower().endswith(".xml"):
+                    census.warn("files among the annotations that are no XML, skipped", folder / name)
+
         sizes, images, objects = [], [], []
         for number, stem in enumerate(stems):
-            file = self._folder("Annotations") / f"{stem}.xml"
-            journal.at("index", str(file))
-            size, found = _read(file)
+            size, found = _read(folder / (annotations.get(stem) or f"{stem}.xml"), census)
             sizes.append(size)
             images += [number] * len(found)
             objects += found
@@ -60,19 +86,19 @@ class VocSource(Detection, frozen=True, tag="voc"):
             "labels": [classes.index(name) for name, _, _ in objects],
             "difficult": np.array([difficult for _, _, difficult in objects], bool),
         }
-        return Table(
+        table = Table(
             len(stems),
             root=root,
-            names=text_column(pictures.get(stem, f"{stem}.jpg") for stem in stems),
+            names=text_column(names),
             ids=id_column(stems),
             classes=classes,
             sizes=np.array(sizes, np.int64).reshape(-1, 2),
             sizes_bind=True,
-            **self.table_columns(len(stems), images, columns),
         )
+        return self.with_objects(table, census, images, columns)
 
 
-def _read(file: Path) -> tuple[list[float], list[tuple[str, list[float], bool]]]:
+def _read(file: Path, census: Census) -> tuple[list[float], list[tuple[str, Sequence[float], bool]]]:
     """The stated size, and each object's class, corners and `difficult`. The parts of an object are no objects."""
 
     def text(element: ElementTree.Element, path: str, default: str = "") -> str:
@@ -81,16 +107,26 @@ def _read(file: Path) -> tuple[list[float], list[tuple[str, list[float], bool]]]
             raise ValueError(f"an object has no {path}")
         return value
 
+    def box(element: ElementTree.Element) -> Sequence[float]:
+        if element.find("bndbox") is None and element.find("robndbox") is not None:
+            raise ValueError("it has rotated boxes (robndbox), and only bndbox can be read")
+        corners = [float(text(element, f"bndbox/{corner}")) for corner in ("xmin", "ymin", "xmax", "ymax")]
+        degrees = float(text(element, "attributes/attribute[name='rotation']/value", "0"))
+        if degrees := degrees or float(text(element, "attributes/rotation", "0")):
+            census.count(ROTATED, file)
+            return around_rotated(corners, degrees)
+        return corners
+
+    census.journal.progress()
+    census.inputs.add_stamp(file)
     try:
         root = ElementTree.parse(file).getroot()
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2].lower()  # without any namespace
         size = [float(text(root, f"size/{side}", "0")) for side in ("width", "height")]
         return size, [
-            (
-                text(element, "name"),
-                [float(text(element, f"bndbox/{corner}")) for corner in ("xmin", "ymin", "xmax", "ymax")],
-                text(element, "difficult", "0").lower() in ("1", "true"),
-            )
-            for element in root.findall("object")
+            (text(element, "name"), box(element), text(element, "difficult", "0").lower() in ("1", "true"))
+            for element in [*root.findall("object"), *root.findall("objects/object")]
         ]
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise ConfigError(f"{file} is not a usable VOC annotation: {error}.") from None

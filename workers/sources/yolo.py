@@ -1,32 +1,30 @@
-"""YOLO: a data.yaml, and a text file of boxes or polygons for each image."""
+"""YOLO: a data.yaml or a list of classes, and a text file of boxes or polygons for each image."""
 
 import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from prefetch.errors import ConfigError
 from prefetch.schema import suggestion
-from prefetch.workers.journal import Journal
+from prefetch.workers.census import Census, folded
 from prefetch.workers.outlines import polygon_row
-from prefetch.workers.sources.base import clean_path, images_under, read_lines
+from prefetch.workers.sources.base import clean_path, found_under, images_under, read_lines
 from prefetch.workers.sources.detection import Detection
+from prefetch.workers.sources.yolo_labels import CLASS_LISTS, LabelFiles, read_objects
 from prefetch.workers.table import Table, id_column, text_column
 from prefetch.yamlfile import read_yaml
 
 _SAME_SPLIT = {"val": "valid", "valid": "val"}
+_NOTHING = ("", "~", "null", "Null", "NULL")  # YAML's, which is read as text here
 
 
-def _label_file(image: str) -> Path:
-    """In `labels` where the image is in `images` and that exists, and otherwise beside the image."""
-    before, found, after = image.rpartition("/images/")
-    beside = not found or not os.path.isdir(f"{before}/labels")
-    return Path(image if beside else f"{before}/labels/{after}").with_suffix(".txt")
+def _class_list(folder: Path, split: str) -> Path | None:
+    places = ("", "labels", f"labels/{split}", split, f"{split}/labels", "images")
+    return next((file for at in places for name in CLASS_LISTS if (file := folder / at / name).is_file()), None)
 
 
 class YoloSource(Detection, frozen=True, tag="yolo"):
-    path: Path  # data.yaml, or its folder
+    path: Path  # data.yaml or classes.txt, or its folder
     split: str = "train"
 
     def __post_init__(self) -> None:
@@ -35,26 +33,61 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
 
     @property
     def _file(self) -> Path:
-        return self.path / "data.yaml" if self.path.is_dir() else self.path
+        if not self.path.is_dir():
+            return self.path
+        usual = self.path / "data.yaml"
+        return usual if usual.exists() else _class_list(self.path, self.split) or usual
+
+    @property
+    def _home(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
 
     def files(self) -> list[Path]:
         return [self._file]
 
-    def folders(self) -> list[Path]:
-        return [_label_file(image) for image in self._images(self._description())]
-
     def _description(self) -> dict[str, Any]:
-        description = read_yaml(self._file)
-        if not isinstance(description, dict) or not isinstance(description.get("names"), list | dict):
+        if self._file.suffix in (".txt", ".names"):
+            return {"names": [line for _, line in read_lines(self._file)], self.split.lower(): self._usual_place()}
+        description = read_yaml(self._file, as_text=True)  # or the classes no and 010 would be False and 8
+        if not isinstance(description, dict):
             raise ConfigError(f"{self._file} has no list of class names under `names`.")
-        return description
+        given = {key: value for key, value in description.items() if value not in _NOTHING}
+        return {folded(str(key)): value for key, value in given.items()} | given
 
-    def _images(self, description: dict[str, Any]) -> list[str]:
-        entries = description.get(self.split) or description.get(_SAME_SPLIT.get(self.split, ""))
+    def _usual_place(self) -> str:
+        """Of this split's images, where no data.yaml says."""
+        names = [self.split, *_SAME_SPLIT.get(self.split, "").split()]
+        places = [place for name in names for place in (f"images/{name}", f"{name}/images", f"{name}.txt", name)]
+        has_splits = any((self._home / at / name).is_dir() for at in ("", "images") for name in ("val", "valid"))
+        places += ["images", "Images", "."] if self.split == "train" and not has_splits else []
+        if place := next((place for place in places if (self._home / place).exists()), None):
+            return place
+        raise ConfigError(f"{self._home} has no data.yaml, and none of these for {self.split}: {', '.join(places)}.")
+
+    def _names(self, description: dict[str, Any], census: Census) -> dict[int, str]:
+        """By the number that the label files use."""
+        names, count = description.get("names"), str(description.get("nc", ""))
+        if names is None and (file := _class_list(self._home, self.split)):
+            census.inputs.add_stamp(file)
+            names = [line for _, line in read_lines(file)]
+        if names is None and count.isdecimal() and len(count) < 7:
+            names = list(range(int(count)))
+        if not isinstance(names, list | dict):
+            raise ConfigError(f"{self._file} has no list of class names under `names`, and no `nc`.")
+        if isinstance(names, list):
+            return dict(enumerate(map(str, names)))
+        if wrong := [key for key in names if not str(key).isdecimal()]:
+            raise ConfigError(f"{self._file}: the keys of `names` must be class numbers, and one is {wrong[0]!r}.")
+        return dict(sorted((int(key), str(name)) for key, name in names.items()))
+
+    def _places(self, description: dict[str, Any]) -> list[Path]:
+        """The split's folders and lists."""
+        names = self.split, self.split.lower(), _SAME_SPLIT.get(self.split, "")
+        entries = next(filter(None, map(description.get, names)), None)
         if not entries:
             splits = [key for key in ("train", "val", "valid", "test") if description.get(key)]
             raise ConfigError(f"{self._file} has no split {self.split!r}. {suggestion(self.split, splits)}")
-        home, images = self._file.parent, []
+        home, found = self._home, []
         base = home / clean_path(str(description.get("path") or ""))
         for entry in map(clean_path, map(str, entries if isinstance(entries, list) else [entries])):
             # Roboflow writes ../train/images for ./train/images, and `path` often names another machine's folder.
@@ -62,61 +95,34 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
             place = next((place for place in places[:: -1 if entry.startswith("../") else 1] if place.exists()), None)
             if place is None:
                 raise ConfigError(f"{self._file} puts {self.split} at {entry}, but there is no {places[0]}.")
-            if place.is_dir():
-                images += [f"{place}/{name}" for name in images_under(place)]
-            else:
-                images += [os.path.abspath(place.parent / clean_path(line)) for _, line in read_lines(place)]
-        return images
+            found.append(place)
+        return found
 
-    def scan(self, journal: Journal) -> Table:
-        description = self._description()
-        names = description["names"]
-        if isinstance(names, dict):
-            by_text = {str(number): name for number, name in names.items()}
-            if set(by_text) != set(map(str, range(len(names)))):
-                raise ConfigError(f"{self._file}: the keys of `names` must count from 0 without a gap.")
-            names = [by_text[str(number)] for number in range(len(names))]
-        paths = self._images(description)
-        images, labels, polygons = [], [], []
-        for number, path in enumerate(paths):
-            journal.at("index", path)
-            for label, polygon in _read(_label_file(path), len(names), "kpt_shape" in description):
-                images.append(number)
-                labels.append(label)
-                polygons.append(polygon)
-        boxes = [(min(p[::2]), min(p[1::2]), max(p[::2]), max(p[1::2])) for p in polygons]
-        outlines = [polygon_row([polygon]) for polygon in polygons] if "masks" in self.targets else []
-        root = Path(os.path.commonpath([os.path.dirname(path) for path in paths] or [str(self._file.parent)]))
-        return Table(
+    def scan(self, census: Census) -> Table:
+        description, label_files = self._description(), LabelFiles(census)
+        names, paths = self._names(description, census), []
+        for place in self._places(description):
+            if place.is_dir():
+                paths += [
+                    f"{place}/{name}"
+                    for name in images_under(place, census, (".txt", ".cache", ".npy", ".yaml", ".names"))
+                ]
+                label_files.expect_all_under(place)
+            else:
+                census.inputs.add_stamp(place)
+                lines = found_under(place.parent, [clean_path(line) for _, line in read_lines(place)], census)
+                paths += [os.path.abspath(place.parent / line) for line in lines]
+        found = read_objects(label_files.of(paths), list(names), "kpt_shape" in description, census)
+        boxes = [(min(p[::2]), min(p[1::2]), max(p[::2]), max(p[1::2])) for p in found.polygons]
+        outlines = [polygon_row([polygon]) for polygon in found.polygons] if "masks" in self.targets else []
+        root = Path(os.path.commonpath([os.path.dirname(path) for path in paths] or [str(self._home)]))
+        table = Table(
             len(paths),
             root=root,
             names=text_column(os.path.relpath(path, root) for path in paths),
             ids=id_column([Path(path).stem for path in paths]),
-            classes=list(map(str, names)),
-            **self.table_columns(len(paths), images, {"boxes": boxes, "labels": labels}, outlines, relative=True),
+            classes=list(names.values()),
+            category_ids=[] if list(names) == list(range(len(names))) else list(names),
         )
-
-
-def _read(file: Path, classes: int, has_keypoints: bool) -> list[tuple[int, list[float]]]:
-    """Each object's class and polygon. A box is its four corners."""
-    objects = []
-    for number, line in read_lines(file) if file.exists() else []:
-        try:
-            label, *values = map(float, line.split())
-        except ValueError:
-            raise ConfigError(
-                f"{file}, line {number}: {line[:80]!r} is not numbers with spaces between them."
-            ) from None
-        values = values[:4] if has_keypoints else values
-        if not (label.is_integer() and 0 <= label < classes):
-            raise ConfigError(f"{file}, line {number}: the class is {label:g}, and data.yaml names 0 to {classes - 1}.")
-        if len(values) < 4 or len(values) % 2:
-            raise ConfigError(f"{file}, line {number} has {len(values)} coordinates: no box (4) and no polygon.")
-        if not np.abs(values).max() <= 2:
-            raise ConfigError(f"{file}, line {number}: coordinates must be shares of the image's size, from 0 to 1.")
-        if len(values) == 4:
-            x, y, width, height = values
-            left, top, right, bottom = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-            values = [left, top, right, top, right, bottom, left, bottom]
-        objects.append((int(label), values))
-    return objects
+        columns = {"boxes": boxes, "labels": found.labels}
+        return self.with_objects(table, census, found.images, columns, outlines, relative=True)

@@ -12,6 +12,7 @@ from prefetch.draws import Draws
 from prefetch.settings import Positive
 from prefetch.workers.draft import Colours, Draft
 from prefetch.workers.transforms.base import Context, Geometric, Transform, apply_all
+from prefetch.workers.transforms.boxes import FilterBoxes
 from prefetch.workers.transforms.geometric import (
     CenterCrop,
     Flip,
@@ -25,7 +26,7 @@ from prefetch.workers.transforms.mosaic import Mosaic
 from prefetch.workers.transforms.photometric import UNCHANGED_COLOURS, ColorJitter, Erase
 from prefetch.workers.transforms.python import Materialize, PythonTransform
 
-__all__ = ["AnyTransform", "Materialize", "check_chain", "final_size", "split_chain"]
+__all__ = ["AnyTransform", "Materialize", "check_chain", "final_size", "schedule_edges", "split_chain"]
 
 Branch = Resize | Flip | RandomCrop | CenterCrop | RandomResizedCrop | Letterbox | ScaleJitter | ColorJitter
 
@@ -55,7 +56,7 @@ class OneOf(Transform, frozen=True, tag="one_of"):
         return _common([final_size(chain, size) for chain in self.choices])
 
 
-AnyTransform = Branch | Erase | OneOf | Mosaic | PythonTransform | Materialize
+AnyTransform = Branch | Erase | FilterBoxes | OneOf | Mosaic | PythonTransform | Materialize
 
 
 def _common(sizes: Sequence[Array | None]) -> Array | None:
@@ -63,10 +64,15 @@ def _common(sizes: Sequence[Array | None]) -> Array | None:
     return first if all(first is not None and size is not None and (size == first).all() for size in sizes) else None
 
 
+def schedule_edges(transforms: Sequence[Transform]) -> list[int]:
+    """The epochs in which the set of active transforms may change."""
+    return sorted({0, *(edge or 0 for transform in transforms for edge in transform.epochs)})
+
+
 def final_size(transforms: Sequence[Transform], size: Array | None) -> Array | None:
     """The (width, height) after the chain, if it is the same for every sample and epoch."""
     results = []
-    for epoch in {0, *(edge or 0 for transform in transforms for edge in transform.epochs)}:
+    for epoch in schedule_edges(transforms):
         current = size
         for transform in transforms:
             current = transform.shape(current) if transform.applies_in(epoch) else current

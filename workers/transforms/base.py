@@ -11,6 +11,7 @@ from prefetch.draws import Draws
 from prefetch.geometry import Geometry
 from prefetch.settings import Natural, Settings, Size
 from prefetch.workers.draft import Draft
+from prefetch.workers.objects import Objects
 from prefetch.workers.usercode import UserCode
 
 
@@ -25,6 +26,9 @@ class Context(Protocol):
         """The indices that the stream draws from."""
 
     def fetch(self, indices: Array) -> Draft: ...
+
+    def placed_objects(self, draft: Draft) -> list[Objects] | None:
+        """The objects on the canvases."""
 
     def compose(self, draft: Draft, layers: Sequence[tuple[Array, Draft]]) -> Draft:
         """Moves the pixels of `draft`, then draws each layer's pictures on the canvases of the given rows."""

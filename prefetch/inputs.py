@@ -1,0 +1,85 @@
+"""What a stream's samples depend on beyond its config: files, folders and environment variables.
+
+An index records its inputs as it is built. A Loader joins a running daemon, and a daemon opens a cache, only if their
+inputs are still as recorded.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+Stamp = tuple[int, int] | None  # a file's size and time of last change, or None if it is absent
+
+_LARGEST_HASHED = 32 << 20
+
+
+def stamp(path: str | Path | None) -> Stamp:
+    try:
+        status = os.stat(path or "")
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def digest(*values: object) -> str:
+    plain = msgspec.to_builtins(values, enc_hook=str, str_keys=True)
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _content(path: str) -> str:
+    """A hash, so that a file which is only touched counts as unchanged. Large files are known by their stamp."""
+    now = stamp(path)
+    if now and now[0] <= _LARGEST_HASHED and os.path.isfile(path) and os.access(path, os.R_OK):
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+    return str(now)
+
+
+class Surroundings(NamedTuple):
+    """Where user code runs. A daemon gets those of the Loader that starts it, as they were when it was made."""
+
+    folder: str
+    variables: dict[str, str]
+    import_path: list[str]
+
+    @classmethod
+    def here(cls) -> "Surroundings":
+        return cls(os.getcwd(), dict(os.environ), list(map(os.path.abspath, sys.path)))
+
+
+@dataclass
+class Inputs:
+    """Caches store the three fields, in this order."""
+
+    stamps: dict[str, Stamp] = field(default_factory=dict)
+    contents: dict[str, tuple[Stamp, str]] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)  # a hash of each value, which may be a secret
+
+    def add_stamp(self, path: str | Path) -> None:
+        """Call it before reading the file or listing the folder."""
+        if str(path) not in self.stamps:
+            self.stamps[str(path)] = stamp(path)
+
+    def add_content(self, path: str | Path) -> None:
+        if str(path) not in self.contents:
+            self.contents[str(path)] = stamp(path), _content(str(path))
+
+    def add_variables(self, names: Iterable[str], environment: Mapping[str, str]) -> None:
+        self.variables |= {name: digest(environment.get(name)) for name in names}
+
+    def __or__(self, other: "Inputs") -> "Inputs":
+        return Inputs(other.stamps | self.stamps, other.contents | self.contents, other.variables | self.variables)
+
+    def changes(self, environment: Mapping[str, str]) -> dict[str, object]:
+        """The present state of each input that has changed, by its path or by `$NAME`."""
+        stamps = {path: now for path, before in self.stamps.items() if (now := stamp(path)) != before}
+        touched = {path: hashed for path, (before, hashed) in self.contents.items() if stamp(path) != before}
+        contents = {path: content for path, before in touched.items() if (content := _content(path)) != before}
+        values = {name: digest(environment.get(name)) for name in self.variables}
+        return {**stamps, **contents, **{f"${k}": v for k, v in values.items() if v != self.variables[k]}}

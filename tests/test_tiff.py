@@ -1,0 +1,77 @@
+"""TIFF in its many forms, against the arrays that the files were written from."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from prefetch import SampleError
+from tests.kit import RAW, config, noise, said, whole
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return {"type": "folder", "path": str(tmp_path)}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("photometric", ["minisblack", "miniswhite", "rgb"])
+def test_every_layout_gives_the_colours_that_were_written(tmp_path, folder, dtype, photometric):
+    colours, white, expected = 3 if photometric == "rgb" else 1, np.iinfo(dtype).max, []
+    layouts = itertools.product([None, 1, 2], ["contig", "separate"], [None, "lzw", "zlib"], [None, (16, 16)], "<>")
+    for number, (alpha, planes, compression, tile, order) in enumerate(layouts):
+        pixels = np.random.default_rng(number).integers(0, white + 1, (21, 35, colours + bool(alpha))).astype(dtype)
+        tifffile.imwrite(
+            tmp_path / f"{number:02}.tif",
+            (pixels.transpose(2, 0, 1) if planes == "separate" else pixels).squeeze(),
+            photometric=photometric,
+            planarconfig=planes if pixels.shape[2] > 1 else None,
+            extrasamples=alpha and [alpha],
+            compression=compression,
+            tile=tile,
+            byteorder=order,
+            bigtiff=number % 5 == 0,
+        )
+        levels = (white - pixels if photometric == "miniswhite" else pixels)[..., :colours] >> (8 if white > 255 else 0)
+        expected.append(np.broadcast_to(levels, (21, 35, 3)))
+    assert np.array_equal(whole(folder, output=RAW).images, expected)
+
+
+@pytest.mark.parametrize(
+    ("mode", "compression"),
+    [
+        ("1", None),
+        ("1", "group4"),
+        ("P", "tiff_lzw"),
+        ("CMYK", "packbits"),
+        ("RGB", "jpeg"),
+        ("YCbCr", "jpeg"),
+        ("LA", None),
+    ],
+)
+def test_other_modes_are_what_pillow_reads(tmp_path, folder, mode, compression):
+    Image.fromarray(noise(32, 48, 3)).convert(mode).save(tmp_path / "a.tif", compression=compression)
+    expected = np.asarray(Image.open(tmp_path / "a.tif").convert("RGB"), int)
+    assert abs(whole(folder, output=RAW).images[0] - expected).max() <= (compression == "jpeg")
+
+
+def test_several_pages_are_said_and_a_thumbnail_is_not(tmp_path, folder):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(noise(16, 16, 3))
+        file.write(noise(8, 8, 3), subfiletype=1)
+    tifffile.imwrite(tmp_path / "b.tif", noise(5, 16, 16))
+    said(config(folder), r"b\.tif has several pages")
+
+
+@pytest.mark.parametrize(
+    ("pixels", "cause"),
+    [(noise(9, 9, 8), "8 bands"), (np.ones((9, 9), "f4"), "float32"), (np.ones((9, 9), "i2"), "int16")],
+)
+def test_what_is_no_picture_is_refused_with_the_real_cause(tmp_path, folder, pixels, cause):
+    tifffile.imwrite(
+        tmp_path / "a.tif", pixels, photometric="minisblack", planarconfig="contig" if pixels.ndim > 2 else None
+    )
+    with pytest.raises(SampleError, match=f"a.tif: .*{cause}"):
+        whole(folder)

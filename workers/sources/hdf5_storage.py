@@ -1,0 +1,106 @@
+"""Checks where an HDF5 dataset's bytes really are. For a part that is missing, HDF5 gives zeros and no error."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from prefetch.errors import ConfigError
+from prefetch.workers.census import Census
+
+_CHUNK_CACHE = 32 << 20
+_DEEPEST = 8  # virtual datasets that are made of virtual datasets
+
+
+def open_hdf5(path: Path) -> Any:
+    import h5py
+
+    path.stat()  # for a plainer error than HDF5's
+    try:
+        # Some file systems have no locks, so a rewrite is caught by the file's size and time instead. With the usual
+        # driver, HDF5 would refuse a file that this process also has open with locks.
+        return h5py.File(path, "r", driver="stdio", locking=False, rdcc_nbytes=_CHUNK_CACHE)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be opened as HDF5: {error}") from None
+
+
+def check_storage(dataset: Any, census: Census, depth: int = 0) -> None:
+    file = Path(dataset.file.filename)
+    about = f"{file}: {dataset.name.lstrip('/')}"
+    census.pinned.add_stamp(file)
+    _require_filters(dataset, about)
+    if dataset.is_virtual and depth < _DEEPEST:
+        _check_virtual(dataset, about, census, depth)
+    elif dataset.external:
+        _check_external(dataset, about, census)
+    elif dataset.size:
+        whole = math.prod(-(-side // chunk) for side, chunk in zip(dataset.shape, dataset.chunks or (), strict=False))
+        if missing := whole - (dataset.id.get_num_chunks() if dataset.chunks else bool(dataset.id.get_storage_size())):
+            census.warn("chunks that were never written, read as the fill value", about, missing)
+
+
+def _require_filters(dataset: Any, about: str) -> None:
+    import h5py
+
+    storage = dataset.id.get_create_plist()
+    for code, _, _, name in map(storage.get_filter, range(storage.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            load_filters()
+        if not h5py.h5z.filter_avail(code):
+            raise ConfigError(
+                f"{about} is compressed with the filter {name.decode(errors='replace').split(';')[0][:40]} ({code}), "
+                "which h5py lacks. `pip install hdf5plugin` adds Blosc, Zstd, LZ4 and others."
+            )
+
+
+def load_filters() -> None:
+    try:
+        import hdf5plugin  # noqa: F401 (importing it registers them)
+    except ImportError:  # `check_storage` names the remedy, if one is needed
+        return
+
+
+def _part(name: str, folders: list[Path], about: str, census: Census) -> Path:
+    """The first that exists, of the places where HDF5 looks."""
+    path = next((folder / name for folder in folders if (folder / name).exists()), None)
+    if path is None:
+        raise ConfigError(f"{about} draws on {name}, which is missing.")
+    census.pinned.add_stamp(path)
+    return path
+
+
+def _check_virtual(dataset: Any, about: str, census: Census, depth: int) -> None:
+    from h5py import h5s
+
+    file, covered = Path(dataset.file.filename), 0
+    for part in dataset.virtual_sources():
+        name = file.name if part.file_name == "." else part.file_name
+        if "%b" in name + part.dset_name:  # a pattern for any number of parts
+            return
+        moved = not os.path.exists(name) and (file.parent / os.path.basename(name)).exists() and os.path.isabs(name)
+        path = _part(os.path.basename(name) if moved else name, [file.parent, Path.cwd()], about, census)
+        with open_hdf5(path) as other:
+            source = other.get(part.dset_name)
+            if not hasattr(source, "dtype"):
+                raise ConfigError(f"{about} draws on {part.dset_name} in {path}, which is missing.")
+            needed = part.vspace.get_select_npoints()
+            is_whole = part.src_space.get_select_type() == h5s.SEL_ALL
+            last = () if is_whole or not needed else part.src_space.get_select_bounds()[1]
+            if source.size < needed or any(end >= side for end, side in zip(last, source.shape, strict=False)):
+                raise ConfigError(f"{about} draws on {part.dset_name} in {path}, which is cut short: {source.shape}.")
+            check_storage(source, census, depth + 1)
+        covered += needed
+    if covered < dataset.size:
+        census.warn(
+            "values that no part of a virtual dataset covers, read as the fill value", about, dataset.size - covered
+        )
+
+
+def _check_external(dataset: Any, about: str, census: Census) -> None:
+    prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
+    left = dataset.nbytes
+    for name, offset, size in dataset.external:
+        path, needed = _part(name, [Path.cwd() / prefix], about, census), min(size, left)
+        if path.stat().st_size < offset + needed:
+            raise ConfigError(f"{about} draws on {path}, which is cut short: it needs {offset + needed:,} bytes.")
+        left -= needed

@@ -1,0 +1,146 @@
+"""Finds and reads the label files of a YOLO dataset."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from prefetch.errors import ConfigError
+from prefetch.workers.census import Census, folded
+from prefetch.workers.sources.base import is_image, read_lines, stem_of
+
+CLASS_LISTS = ("classes.txt", "obj.names")
+
+_NO_LABELS = (*CLASS_LISTS, "train.txt", "val.txt", "valid.txt", "test.txt")
+_IMAGE_FOLDER = re.compile(r"(.*)/(?:jpeg)?images(/.*|)", re.IGNORECASE)
+
+
+class LabelFiles:
+    """An image's file is in `labels` where the image is in `images`, or else beside the image."""
+
+    def __init__(self, census: Census) -> None:
+        self._census = census
+        self._expected: set[str] = set()
+        self._folders = cache(self._folders_for)
+        self._texts = cache(self._texts_in)
+
+    def _folders_for(self, images: str) -> list[str]:
+        match = _IMAGE_FOLDER.fullmatch(images)
+        if not match:
+            return [images]
+        labels = self._census.subfolder(match[1] or "/", "labels") or f"{match[1]}/labels"
+        return [f"{labels}{match[2]}", images]
+
+    def _files_in(self, folder: str) -> list[str]:
+        self._census.inputs.add_stamp(folder)
+        return self._census.listing(folder)[1] if os.path.isdir(folder) else []
+
+    def _texts_in(self, folder: str) -> dict[str, str]:
+        """By their own names and, less firmly, by their folded ones."""
+        names = [name for name in self._files_in(folder) if name.lower().endswith(".txt")]
+        return {folded(name): name for name in names} | {name: name for name in names}
+
+    def _tried(self, image: str) -> list[str]:
+        folder, name = os.path.split(image)
+        return [f"{place}/{stem_of(name)}.txt" for place in self._folders(folder)]
+
+    def _find(self, image: str) -> str | None:
+        for folder, name in map(os.path.split, self._tried(image)):
+            texts = self._texts(folder)
+            if found := texts.get(name) or texts.get(folded(name)):
+                return f"{folder}/{found}"
+        return None
+
+    def expect_all_under(self, images: Path) -> None:
+        """For a split that is a whole folder, so that label files in other subfolders are noticed too."""
+        labels = self._folders(str(images))[0]
+        if os.path.isdir(labels):
+            self._expected |= {f"{labels}/{name}" for name in self._census.files_under(labels)}
+
+    def of(self, images: Sequence[str]) -> list[str | None]:
+        files = [self._find(image) for image in images]
+        say = self._census.count if any(files) else self._census.warn
+        for image, file in zip(images, files, strict=True):
+            if file is None:
+                say(
+                    "images without a label file, used as background",
+                    f"{image}, tried {' and '.join(self._tried(image))}",
+                )
+        # A list may use only some of a folder's images. The label files of the others are not lost.
+        folders = {os.path.dirname(image) for image in images}
+        owned = {self._find(f"{at}/{name}") for at in folders for name in self._files_in(at) if is_image(name)}
+        met = {f"{at}/{name}" for folder in folders for at in self._folders(folder) for name in self._files_in(at)}
+        for file in sorted((met | self._expected) - owned - set(files)):
+            name = os.path.basename(file).lower()
+            if name.endswith(".txt") and name not in _NO_LABELS and not name.startswith("readme"):
+                self._census.warn("label files that match no image, skipped", file)
+        return files
+
+
+class Found(NamedTuple):
+    """A row for each object. A box is its four corners."""
+
+    images: list[int]
+    labels: list[int]
+    polygons: list[list[float]]
+
+
+def _has_more_columns(values: list[float]) -> bool:
+    """Whether this looks like a box with keypoints (x, y, visibility), or with a confidence and a track's number."""
+    more = values[4:] if min(values[2:4]) > 0 else []
+    if len(more) == 2:
+        return more[1].is_integer()
+    return bool(more) and len(more) % 3 == 0 and set(more[2::3]) <= {0, 1, 2}
+
+
+def _polygon(values: list[float], place: str) -> list[float]:
+    if len(values) < 4 or len(values) % 2:
+        raise ConfigError(f"{place} has {len(values)} coordinates: no box (4) and no polygon.")
+    if not all(abs(value) <= 2 for value in values):
+        raise ConfigError(f"{place}: coordinates must be shares of the image's size, from 0 to 1.")
+    if len(values) > 4:
+        return values
+    x, y, width, height = values
+    left, top, right, bottom = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    return [left, top, right, top, right, bottom, left, bottom]
+
+
+def read_objects(files: Sequence[str | None], numbers: list[int], has_keypoints: bool, census: Census) -> Found:
+    """`numbers` are those that the classes have in the files."""
+    rows = []
+    for image, file in enumerate(files):
+        census.journal.progress()
+        if file:
+            census.inputs.add_stamp(file)
+            for number, line in read_lines(Path(file)):
+                try:
+                    label, *values = map(float, line.split())
+                except ValueError:
+                    raise ConfigError(
+                        f"{file}, line {number}: {line[:80]!r} is not numbers with spaces between them."
+                    ) from None
+                rows.append((image, label, values, f"{file}, line {number}"))
+
+    longer = [(values, place) for _, _, values, place in rows if len(values) > 4]
+    only_boxes = has_keypoints
+    if longer and not has_keypoints and all(_has_more_columns(values) for values, _ in longer):
+        only_boxes = any(len(values) % 2 or max(values) >= 2 for values, _ in longer)  # no polygon is like that
+        outcome = "only the box is used" if only_boxes else "read as polygons unless data.yaml has kpt_shape"
+        census.warn(f"lines that look like a box with keypoints or a confidence, {outcome}", longer[0][1], len(longer))
+
+    used = {label for _, label, _, _ in rows}
+    if numbers == list(range(1, len(numbers) + 1)) and 0 in used and len(numbers) not in used:
+        census.notes.append("The keys of `names` count from 1 and the label files from 0, so 0 is taken for the first.")
+        numbers = list(range(len(numbers)))
+    labels: dict[float, int] = {number: label for label, number in enumerate(numbers)}
+    found = Found([], [], [])
+    for image, label, values, place in rows:
+        if label not in labels:
+            known = f"{len(numbers)} classes, from {min(numbers, default=0)} to {max(numbers, default=0)}"
+            raise ConfigError(f"{place}: the class is {label:g}, and the dataset names {known}.")
+        found.images.append(image)
+        found.labels.append(labels[label])
+        found.polygons.append(_polygon(values[:4] if only_boxes else values, place))
+    return found

@@ -1,0 +1,50 @@
+"""Transforms that change the objects and leave the pixels alone."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from msgspec import Meta
+
+from prefetch.draws import Draws
+from prefetch.settings import Chance
+from prefetch.workers.draft import Draft
+from prefetch.workers.objects import Objects
+from prefetch.workers.transforms.base import Context, Transform
+
+Limit = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class FilterBoxes(Transform, frozen=True, tag="filter_boxes"):
+    """Keeps the objects whose boxes, as they are at this point of the chain, exceed every limit."""
+
+    min_size: Limit = 0.0  # pixels, of the shorter side
+    min_area: Limit = 0.0  # square pixels
+    min_visibility: Chance = 0.0  # the share of the box's area that crops have left
+    max_aspect: Annotated[float, Meta(ge=1, le=1e12)] | None = None  # the longer side over the shorter
+    keep_crowds: bool = True
+    from_masks: bool = False  # first shrinks each box to what is left of its mask
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def filtered(self, objects: Objects) -> Objects:
+        objects = objects.fitted_to_masks() if self.from_masks else objects
+        boxes = objects.columns["boxes"]
+        sides = boxes[:, 2:] - boxes[:, :2]
+        kept = (sides.min(axis=1) > self.min_size) & (sides.prod(axis=1) > self.min_area)
+        kept &= objects.visibility >= self.min_visibility * (1 - 1e-6)
+        if self.max_aspect:
+            kept &= sides.max(axis=1) < self.max_aspect * sides.min(axis=1)
+        if not self.keep_crowds:
+            kept &= objects.columns["iscrowd"] == 0
+        return objects.only(kept.nonzero()[0])
+
+    def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
+        placed = context.placed_objects(draft)
+        if placed is None:
+            return draft
+        affine = draft.geometry.affine()
+        return replace(
+            draft, objects=[replace(self.filtered(one), frame=affine[row]) for row, one in enumerate(placed)]
+        )
