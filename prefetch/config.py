@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
-from importlib import metadata
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -113,6 +112,8 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 @cache
 def _libraries() -> list[str]:
     """The versions that decide how pixels are rounded."""
+    from importlib import metadata  # slow to import, and only trainers need it
+
     names = [
         "numpy",
         "pillow",

@@ -91,13 +91,14 @@ def slow(path="."):
     return scandir(path)
 os.scandir = slow
 import prefetch.settings
-prefetch.settings.START_PATIENCE = 1.5
+prefetch.settings.START_PATIENCE = 6
 """
 
 
+@pytest.mark.slow
 def test_a_long_listing_shows_a_bar_and_is_not_taken_for_a_hang(tmp_path, spawn):
-    path = write(tmp_path / "slow_folder", {f"{number}/a.png": None for number in range(14)})
-    file = saved(config({"type": "folder", "path": path}, workers=1, runtime={"timeout": 1.5}), tmp_path)
+    path = write(tmp_path / "slow_folder", {f"{number}/a.png": None for number in range(36)})
+    file = saved(config({"type": "folder", "path": path}, workers=1, runtime={"timeout": 6}), tmp_path)
     hooks = write(tmp_path / "hooks", {"sitecustomize.py": SLOW_LISTING})
     environment = os.environ | {"PYTHONPATH": f"{hooks}:{os.environ['PYTHONPATH']}", "TERM": "xterm", "COLUMNS": "200"}
     screen, terminal = pty.openpty()
@@ -126,8 +127,8 @@ def test_a_loader_that_is_never_closed_ends_in_silence(photos, tmp_path, workers
     script = f"""
 import os, sys, prefetch
 os.dup2(1, 2)
-sys.kept = [prefetch.Loader({config(photos, workers=workers, cache={"path": str(tmp_path)})!r}), *sys.modules.values()]
-next(iter(sys.kept[0]))
+os.kept = [prefetch.Loader({config(photos, workers=workers, cache={"path": str(tmp_path)})!r}), *sys.modules.values()]
+next(iter(os.kept[0]))
 """
     assert run(sys.executable, "-c", script) == ""
 

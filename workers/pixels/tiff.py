@@ -42,7 +42,7 @@ def decode(data: bytes) -> tuple[Array, bool]:
             raise BadSampleError(f"it has {page.samplesperpixel} bands, and only grey or RGB, with alpha, can be read")
         if any(start + size > len(data) for start, size in zip(page.dataoffsets, page.databytecounts, strict=False)):
             raise BadSampleError("it is cut short")
-        if not colours or not isinstance(page.bitspersample, int):  # a palette, CMYK or YCbCr
+        if not colours or page.bitspersample not in range(2, 17):  # a palette, CMYK, YCbCr or a fax
             return np.asarray(Image.open(io.BytesIO(data), formats=["TIFF"]).convert("RGB")), True
         stored = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, H, W, interleaved bands)
     pixels = (stored[0] if len(stored) == 1 else stored[..., 0].transpose(1, 2, 0))[..., :colours]
