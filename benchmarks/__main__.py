@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import chart, classify, cluster, detect, gpu, growth, mosaic, promptness, tuning, user_dataset
 from benchmarks.race import Referee, stop_daemons
-from prefetch.rendezvous import FOLDER_VARIABLE, WORKER_ENVIRONMENT
+from prefetch.ipc.discovery import FOLDER_VARIABLE, WORKER_ENVIRONMENT
 
 BENCHMARKS = {
     function.__name__: function

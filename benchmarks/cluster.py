@@ -17,7 +17,7 @@ from benchmarks.contenders import config_of
 from benchmarks.detect import detect_stream
 from benchmarks.race import Referee, cpu_seconds, stop_daemons
 from benchmarks.report import at_least, table, under
-from prefetch.keys import make_keys
+from prefetch.ipc.keys import make_keys
 from tests.kit import free_port
 
 

@@ -14,14 +14,15 @@ import numpy as np
 
 import prefetch
 from benchmarks.race import WORKERS, ahead
-from prefetch.config import load_config
-from prefetch.parcel import Writer
-from prefetch.plan import Position
-from prefetch.protocol import Want
+from prefetch.config.loading import load_config
+from prefetch.ipc.protocol import Want
+from prefetch.ipc.serialize import Writer
+from prefetch.sampling.plan import Position
+from prefetch.system.inputs import Surroundings
 from prefetch.trainer.loader import wants_from
-from prefetch.workers.index import build_index
-from prefetch.workers.journal import Journal
-from prefetch.workers.pipeline import Pipeline
+from prefetch.workers.assembly.indexing import build_index
+from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.recorder import Recorder
 
 Batches = Generator[Any, None, None]
 
@@ -41,12 +42,12 @@ def kernels_in_threads(stream: dict[str, Any]) -> Batches:
     """Our own `make_shard` inside the trainer, into reused memory and with no delivery at all."""
     cv2.setNumThreads(0)
     config, own = load_config(config_of(stream)), threading.local()
-    index = build_index(config, Journal())["train"]
+    index = build_index(config, Surroundings.here(), Recorder())["train"]
     slots = itertools.cycle([Writer(partial(_start_of, np.empty(1 << 28, np.uint8))) for _ in range(2 * WORKERS + 2)])
 
     def make(task: tuple[Want, Writer]) -> Any:
         if not hasattr(own, "pipeline"):
-            own.pipeline = Pipeline(config.streams["train"], index, Journal())
+            own.pipeline = Pipeline(config.streams["train"], index, Recorder())
         return own.pipeline.make_shard(task[0], 0, 1, task[1]).value
 
     wants = wants_from(index.info.schedule(1), Position(0, 0))

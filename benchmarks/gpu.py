@@ -8,7 +8,7 @@ from benchmarks.contenders import ENDLESS, Batches, config_of
 from benchmarks.detect import BATCH, detect_stream, with_torchvision
 from benchmarks.race import Contender, Referee
 from benchmarks.report import table
-from prefetch.machine import usable_cores
+from prefetch.system.resources import usable_cores
 
 DEVICE = "cuda"
 

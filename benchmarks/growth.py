@@ -14,8 +14,8 @@ from benchmarks.data import coco_photos, coco_source
 from benchmarks.detect import stream_of
 from benchmarks.race import Referee, cpu_seconds, stop_daemons
 from benchmarks.report import at_least, table, under
-from prefetch.commands.rig import Rig
-from prefetch.config import load_config
+from prefetch.commands.harness import Harness
+from prefetch.config.loading import load_config
 
 
 def _worker_mb(loader: prefetch.Loader) -> float:
@@ -87,13 +87,13 @@ class Nothing:
         pass
 
 
-def _shard_cost(rig: Rig, seconds: float, rates: list[float]) -> float:
+def _shard_cost(harness: Harness, seconds: float, rates: list[float]) -> float:
     def reading() -> tuple[float, int]:
-        report = rig.status()
+        report = harness.status()
         return cpu_seconds(psutil.Process(report["pid"])), report["streams"]["train"]["images"]
 
     cpu, shards = reading()
-    rates.append(rig.measure(seconds).images_per_s)
+    rates.append(harness.measure(seconds).images_per_s)
     later_cpu, later_shards = reading()
     return 1e6 * (later_cpu - cpu) / (later_shards - shards)
 
@@ -106,9 +106,9 @@ def collector(referee: Referee, folder: Path) -> None:
         trials = {}
         for workers, ranks in rates:
             config = load_config(config_of({"source": source, "batch_size": ranks}, workers=workers))
-            rig = stack.enter_context(Rig(config, None, ranks))
-            rig.measure(1)
-            trials[workers, ranks] = partial(_shard_cost, rig, referee.seconds, rates[workers, ranks])
+            harness = stack.enter_context(Harness(config, None, ranks))
+            harness.measure(1)
+            trials[workers, ranks] = partial(_shard_cost, harness, referee.seconds, rates[workers, ranks])
         costs = referee.medians(trials)
     rows = []
     for key, cost in costs.items():

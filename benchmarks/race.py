@@ -7,13 +7,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection as Pipe
 from typing import Any
 
 import numpy as np
 import psutil
 
-from prefetch.trainer.line import Line, running_daemons
+from prefetch.ipc.connection import Connection, running_daemons
 
 WORKERS = 2  # for everyone
 
@@ -32,7 +32,7 @@ def _pace(batches: Iterator[Any], seconds: float, least_steps: int = 1) -> float
     return images / elapsed
 
 
-def _compete(contender: Contender, referee: Connection) -> None:
+def _compete(contender: Contender, referee: Pipe) -> None:
     multiprocessing.set_start_method("fork", force=True)  # Linux's default, which a spawned process has lost
     with closing(contender()) as batches:
         next(batches)
@@ -56,7 +56,7 @@ def cpu_seconds(*processes: psutil.Process) -> float:
 def stop_daemons() -> None:
     """The benchmarks have a runtime folder of their own, so these are theirs."""
     for address in running_daemons():
-        Line.to(address).stop()
+        Connection.to(address).stop()
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from benchmarks.contenders import config_of
 from benchmarks.detect import detect_stream
 from benchmarks.race import Referee
 from benchmarks.report import at_least, table
-from prefetch.commands.rig import Rig
-from prefetch.config import load_config
+from prefetch.commands.harness import Harness
+from prefetch.config.loading import load_config
 
 
-def _rate(rig: Rig, workers: int, depth: int, step_ms: float) -> float:
-    rig.adjust(workers, depth)
-    return rig.measure(1, step_ms).images_per_s
+def _rate(harness: Harness, workers: int, depth: int, step_ms: float) -> float:
+    harness.adjust(workers, depth)
+    return harness.measure(1, step_ms).images_per_s
 
 
 def tune(referee: Referee, folder: Path) -> None:
@@ -26,9 +26,9 @@ def tune(referee: Referee, folder: Path) -> None:
     for step_ms in (0, 25):
         command = [sys.executable, "-m", "prefetch", "tune", file, "--seconds=30", f"--step-ms={step_ms}", "--json"]
         choice = tuple(json.loads(subprocess.check_output(command))["runtime"].values())
-        with Rig(load_config(file), None, 1) as rig:
+        with Harness(load_config(file), None, 1) as harness:
             settings = {choice, *((workers, depth) for workers in (1, 2, 3, 4) for depth in (1, 2, 4, 8))}
-            rates = referee.medians({one: partial(_rate, rig, *one, step_ms) for one in sorted(settings)})
+            rates = referee.medians({one: partial(_rate, harness, *one, step_ms) for one in sorted(settings)})
         best = max(rates, key=rates.__getitem__)
         share = 100 * rates[choice] / rates[best]
         rows.append([step_ms, choice, best, f"{share:.0f}%", at_least(share, 95, "%")])

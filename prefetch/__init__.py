@@ -3,9 +3,9 @@
 These names are the public interface, with `prefetch.torch`. Every other module is internal.
 """
 
-from prefetch.batch import Batch
 from prefetch.errors import ConfigError, DaemonError, DataWarning, PrefetchError, SampleError
-from prefetch.results import coco_results
+from prefetch.shard.batch import Batch
+from prefetch.shard.coco_results import coco_results
 from prefetch.trainer.checkpoint import check_agreement
 from prefetch.trainer.loader import Loader, connect
 from prefetch.trainer.split import SplitLoader

@@ -20,10 +20,10 @@ import psutil
 
 import prefetch
 from prefetch.commands.demo_data import write_demo
-from prefetch.config import load_config
+from prefetch.config.loading import load_config
 from prefetch.errors import DaemonError
-from prefetch.protocol import Pong, Scale
-from prefetch.trainer.line import Line, running_daemons
+from prefetch.ipc.connection import Connection, running_daemons
+from prefetch.ipc.protocol import Pong, Scale
 from tests.kit import fingerprint, wait_for
 
 RANKS = 2
@@ -108,7 +108,7 @@ class Chaos:
             time.sleep(0.3)
 
     def scale(self):
-        line = Line.to(self.daemon()[0])
+        line = Connection.to(self.daemon()[0])
         for workers in (self.random.choice([1, 3]), 2):
             line.ask(Scale(workers), Pong)
             self.go_on()
@@ -178,7 +178,7 @@ class Chaos:
             trainer.join()
         for address in running_daemons():
             with suppress(DaemonError):
-                Line.to(address).stop()
+                Connection.to(address).stop()
 
 
 def run_chaos(file, seconds, seed=0):

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from PIL import Image
 
 from prefetch.commands.demo_data import write_demo
-from prefetch.trainer.line import running_daemons
+from prefetch.ipc.connection import running_daemons
 from tests.cluster import Cluster
 from tests.kit import ROOT, kill_tree
 from tests.network import Network

@@ -7,9 +7,9 @@ from collections import deque
 
 import pytest
 
+from prefetch.config.sections import Runtime
 from prefetch.daemon import collector, events
-from prefetch.protocol import Failure, Ready, Want
-from prefetch.settings import Runtime
+from prefetch.ipc.protocol import Failure, Ready, Want
 
 
 class World:
@@ -160,10 +160,10 @@ def test_no_schedule_of_deaths_delays_seeks_and_releases_gives_a_wrong_shard_or_
 @pytest.mark.parametrize(
     ("right", "wrong", "symptom"),
     [
-        ("if not work.holders and work.stage is not Stage.RUNNING:", "if not work.holders:", "in use"),
-        ("if not work.holders and work.stage is not", "if work.stage is not", "in use|for ever"),
+        ("if not work.holders and work.phase is not Phase.RUNNING:", "if not work.holders:", "in use"),
+        ("if not work.holders and work.phase is not", "if work.phase is not", "in use|for ever"),
         ("            self._retry(work, local_only=worker.remote)", "            pass", "for ever"),
-        ("            if work.stage is Stage.PARKED:", "            if False:", "for ever"),
+        ("            if work.phase is Phase.PARKED:", "            if False:", "for ever"),
         ("        self._free_idle(lane)\n        if not lane", "        if not lane", "left behind"),
     ],
     ids=["cancel frees a busy slot", "one job frees a shared slot", "lost tasks", "parked for good", "leak"],

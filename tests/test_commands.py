@@ -11,7 +11,7 @@ import yaml
 from PIL import Image
 
 from prefetch.commands import preview
-from prefetch.config import load_config
+from prefetch.config.loading import load_config
 from tests.kit import AUGMENTED, PREFETCHD, ROOT, cli, cli_json, config, epoch, fingerprint, picture, run, saved
 
 PRESETS = sorted(file.stem for file in (ROOT / "config").glob("*.yaml"))

@@ -1,7 +1,7 @@
 import pytest
 
 from prefetch import ConfigError, Loader
-from prefetch.config import load_config
+from prefetch.config.loading import load_config
 from tests.kit import ROOT, config
 
 SOURCE = {"type": "folder", "path": "images"}

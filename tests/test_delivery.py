@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from prefetch import DaemonError, Loader, SampleError, SplitLoader
-from prefetch.machine import available_memory, usable_cores
+from prefetch.system.resources import available_memory, usable_cores
 from tests.kit import (
     AUGMENTED,
     config,

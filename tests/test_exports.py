@@ -72,11 +72,13 @@ def test_yolo_labels_are_found(source, files):
         ({"labels/b.txt": B, "labels/day2/c.txt": B}, r"match no image, skipped: 1 .*day2/c\.txt", [BOX]),
         ({"labels/b.txt": f"{B} .45 .45 2 .55 .55 2"}, r"keypoints.*: 1 .*b\.txt, line 1", [BOX]),
         ({"labels/b.txt": f"{B} .93 1"}, "a confidence, read as polygons", [[20, 16, 93, 80]]),
+        ({"labels/b.txt": f"{B} .45 .45 .55 .55"}, "keypoints.*read as polygons", [[20, 16, 55, 44]]),
+        ({"labels/b.txt": f"{B} .45 .45 .9"}, "keypoints.*only the box", [BOX]),
         ({"labels/b.txt": f"{B}\n" * 3}, r"duplicate boxes.*: 2 .*b\.jpg", [BOX] * 3),
         ({"labels/b.txt": f"{B}\n0 .5 .5 0 .2"}, "empty or outside their image, dropped: 1", [BOX]),
         ({"labels/b.txt": B, "images/c.heic": ""}, r"no images of a known kind, skipped: 1 .*c\.heic", [BOX]),
     ],
-    ids=["no match", "orphan", "pose", "tracks", "duplicates", "empty box", "heic"],
+    ids=["no match", "orphan", "pose", "tracks", "xy", "scores", "duplicates", "empty box", "heic"],
 )
 def test_doubtful_yolo_labels_are_said(source, labels, message, expected):
     assert boxes(said(config(source("yolo", DATA | {"images/b.jpg": None} | labels)), message)) == [expected]
@@ -218,3 +220,33 @@ def test_check_runs_the_transforms_of_every_epoch(photos, tmp_path):
     late = python_transform("returns_floats") | {"epochs": [290, None]}
     errors = cli_json("check", saved(config(photos, transforms=[late]), tmp_path))["train"]["errors"]
     assert len(errors) == 21 and all("must return a uint8 image" in why for why in errors.values())
+
+
+def test_yolo_splits_agree_on_whether_classes_count_from_zero(source):
+    files = {"data.yaml": "train: images/train\nval: images/val\nnames: {1: a, 2: b, 3: c}"}
+    for split, number in (("train", 0), ("val", 1)):
+        files |= {f"images/{split}/b.jpg": None, f"labels/{split}/b.txt": f"{number}{B[1:]}"}
+    assert said(config(source("yolo", files, split="val")), "count from 1").targets[0]["labels"].tolist() == [1]
+
+
+def test_an_image_never_takes_a_text_that_is_not_its_label_file(source):
+    files = DATA | {"images/A.jpg": None, "images/a.jpg": None, "images/b.jpg": None, "labels/a.txt": B}
+    batch = said(config(source("yolo", files | {"images/b.txt": "A cat on a mat."})), r"match no image.*b\.txt")
+    assert boxes(batch) == [[], [BOX], []]
+
+
+def test_a_test_split_is_not_trained_on(source):
+    with pytest.raises(ConfigError, match="none of these for train"):
+        whole(source("yolo", {"classes.txt": "cat", "images/a.jpg": None, "images/test/b.jpg": None}))
+
+
+@pytest.mark.parametrize("stray", ["Annotations/old/a.xml", "Annotations/tool/settings.xml"])
+def test_a_stray_xml_file_takes_no_image(source, stray):
+    files = {"Annotations/a.xml": xml(), "JPEGImages/a.jpg": None, stray: xml([1, 1, 9, 9])}
+    assert boxes(said(config(source("voc", files)), "without an image of their own, skipped: 1")) == [[BOX]]
+
+
+def test_no_other_image_stands_in_for_a_missing_folder(coco):
+    images = [{"file_name": "day/1.jpg"}, {"file_name": "night/2.jpg"}]
+    with pytest.raises(SampleError, match=r"night/2\.jpg"):
+        whole(coco({}, images, ["day/1.jpg", "2.jpg"]))

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from prefetch import DaemonError, Loader, PrefetchError, SampleError, connect
-from prefetch.trainer.line import Line
+from prefetch.ipc.connection import Connection
 from tests.kit import (
     AUGMENTED,
     cli,
@@ -143,13 +143,13 @@ def test_a_forked_child_keeps_its_batch_after_its_parent_has_closed_the_loader(p
 
 def test_an_interrupt_right_after_a_message_changes_no_batch(photos, monkeypatch):
     def interrupted(line, request):
-        monkeypatch.setattr(Line, "send", send)
+        monkeypatch.setattr(Connection, "send", send)
         send(line, request)
         raise KeyboardInterrupt
 
-    settings, send = config(photos, workers=1, **AUGMENTED), Line.send
+    settings, send = config(photos, workers=1, **AUGMENTED), Connection.send
     with Loader(settings) as loader:
-        monkeypatch.setattr(Line, "send", interrupted)
+        monkeypatch.setattr(Connection, "send", interrupted)
         with pytest.raises(KeyboardInterrupt):
             take(loader, 1)
         assert take(loader, 12) == undisturbed(settings, 12)

@@ -11,9 +11,9 @@ from PIL import Image, ImageOps
 
 from prefetch import DataWarning, SampleError
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.journal import Journal
 from prefetch.workers.pixels.complaints import complaints
 from prefetch.workers.pixels.decode import Encoded
+from prefetch.workers.recorder import Recorder
 from tests.kit import RAW, config, epoch, noise, picture, said, whole
 
 
@@ -105,7 +105,7 @@ def test_a_header_that_claims_too_many_pixels_is_refused(tmp_path, side):
 def test_a_jpeg_that_is_decoded_only_down_to_a_row_has_the_same_pixels_there(subsampling, reduction, capfd):
     file = io.BytesIO()
     Image.fromarray(noise(150, 70, 3)).save(file, "JPEG", subsampling=subsampling)
-    encoded = Encoded.of(file.getvalue(), True, Journal())
+    encoded = Encoded.of(file.getvalue(), True, Recorder())
     complete = encoded.pixels(reduction)
     for rows in range(1, 151):
         needed = -(-rows // reduction)
@@ -117,10 +117,10 @@ def test_a_jpeg_that_is_decoded_only_down_to_a_row_has_the_same_pixels_there(sub
 def test_a_jpeg_that_is_cut_short_is_an_error_even_below_the_rows_in_use(options, capfd):
     file = io.BytesIO()
     Image.fromarray(noise(150, 70, 3)).save(file, "JPEG", **options)
-    intact = Encoded.of(file.getvalue(), True, Journal())
+    intact = Encoded.of(file.getvalue(), True, Recorder())
     assert np.array_equal(intact.pixels(1, 8)[:8], intact.pixels()[:8]) and not capfd.readouterr().err
     with pytest.raises(BadSampleError, match="cut short"):
-        Encoded.of(file.getvalue()[:-500], True, Journal()).pixels(1, 8)
+        Encoded.of(file.getvalue()[:-500], True, Recorder()).pixels(1, 8)
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from prefetch import Loader
-from prefetch.draws import Draws
+from prefetch.sampling.draws import Draws
 from tests.kit import config, epoch, fingerprint, noise, npz, python_source
 
 ORDERS = {

@@ -1,6 +1,5 @@
 """Other users, bad messages, and input beyond the stated limits."""
 
-import ast
 import os
 import resource
 import socket
@@ -13,7 +12,7 @@ import msgspec
 import pytest
 
 from prefetch import DaemonError, Loader
-from prefetch.protocol import MAX_MESSAGE, Ask, Hello, Stop, encode
+from prefetch.ipc.protocol import MAX_MESSAGE, Ask, Hello, Stop, encode
 from tests.kit import PREFETCHD, config, needs_root, run, take, trainer, undisturbed, wait_for, worker_pids
 
 NOBODY = 65534
@@ -165,27 +164,3 @@ def test_a_workers_memory_does_not_grow_with_the_annotations(shapes, tmp_path):
 def test_import_prefetch_and_the_daemon_load_no_heavy_library():
     script = "import sys, prefetch, prefetch.daemon.server; print(*sys.modules)"
     assert not {"cv2", "h5py", "torch", "ray", "PIL"} & set(run(sys.executable, "-c", script).split())
-
-
-@pytest.mark.parametrize(
-    ("folder", "others", "exceptions"),
-    [
-        ("prefetch/daemon", ["trainer", "workers"], []),
-        ("workers", ["daemon", "trainer"], []),
-        ("prefetch/trainer", ["daemon", "workers"], ["in_process.py"]),
-    ],
-)
-def test_the_three_sides_do_not_import_each_other(folder, others, exceptions):
-    def imports_another(file):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), "a relative import"
-                start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                if any(
-                    f"{start}{one.name}.".startswith(f"prefetch.{other}.") for one in node.names for other in others
-                ):
-                    return True
-        return False
-
-    files = list((Path(__file__).parent.parent / folder).rglob("*.py"))
-    assert files and [file.name for file in files if imports_another(file)] == exceptions

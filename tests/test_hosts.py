@@ -14,7 +14,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from prefetch import DaemonError, DataWarning, Loader, SplitLoader, parcel
+from prefetch import DaemonError, DataWarning, Loader, SplitLoader
+from prefetch.ipc import serialize
 from tests.kit import (
     PREFETCHD,
     cli,
@@ -42,8 +43,8 @@ def test_a_file_name_that_is_not_utf8_is_loaded(tmp_path):
     with Loader(settings) as loader:
         assert next(iter(loader)).names == [name] and loader.stats()["restarts"] == 0
     assert cli_json("check", saved(settings, tmp_path))["train"]["errors"] == {}
-    from_afar = np.array(parcel.dump([name, "é"], remote=True))
-    assert parcel.load(from_afar, remote=True) == [name, "é"]
+    from_afar = np.array(serialize.dump([name, "é"], remote=True))
+    assert serialize.load(from_afar, remote=True) == [name, "é"]
 
 
 @pytest.mark.parametrize(("on_disk", "written"), [("NFD", "NFC"), ("NFC", "NFD")])
@@ -90,8 +91,8 @@ def slow(path="."):
     time.sleep(0.25 * ("slow_folder" in str(path)))
     return scandir(path)
 os.scandir = slow
-import prefetch.settings
-prefetch.settings.START_PATIENCE = 6
+import prefetch.config.sections
+prefetch.config.sections.START_PATIENCE = 6
 """
 
 

@@ -8,7 +8,21 @@ from pathlib import Path
 import pytest
 
 from prefetch import DataWarning, Loader, SampleError
-from tests.kit import cli, cli_json, config, epoch, picture, python_source, said, saved, take, worker_pids, write
+from prefetch.system import user_modules
+from tests.kit import (
+    cli,
+    cli_json,
+    config,
+    epoch,
+    picture,
+    python_source,
+    said,
+    saved,
+    take,
+    with_runtime,
+    worker_pids,
+    write,
+)
 
 READERS = {
     "at import": "value = {read}\ndef make(): return [value] * 8",
@@ -102,13 +116,41 @@ def test_modules_of_one_name_in_two_folders_stay_apart_in_one_process(tmp_path):
     assert [values(Loader(settings)) for settings in (one, two, one)] == [{1}, {2}, {1}]
 
 
+def imported_by_the_program(monkeypatch, folder):
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(user_modules, "_imported", {})
+    sys.modules.pop("experiment", None)
+    return __import__("experiment")
+
+
 def test_a_module_that_the_program_imported_before_its_edit_is_not_cached_as_the_new_one(tmp_path, monkeypatch):
-    settings = experiment(tmp_path, "def make(): return [1] * 8", 0, tmp_path / "cache")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "experiment", raising=False)
-    assert __import__("experiment").make()[0] == 1
+    settings = experiment(tmp_path, "value = 1\ndef make(): return [value] * 8", 0, tmp_path / "cache")
+    imported_by_the_program(monkeypatch, tmp_path).value = 3
     Path("experiment.py").write_text("def make(): return [2] * 8")
-    assert values(Loader(settings)) == {2}
+    assert values(Loader(settings)) == {3}
+    assert values(Loader(with_runtime(settings, workers=1))) == {2}
+
+
+def test_a_variable_counts_that_a_module_read_when_the_program_imported_it(tmp_path, monkeypatch):
+    settings = experiment(tmp_path, READERS["at import"].format(read="int(os.environ['FOLD'])"), 0, tmp_path / "cache")
+    for fold in (1, 2):
+        monkeypatch.setenv("FOLD", str(fold))
+        imported_by_the_program(monkeypatch, tmp_path)
+        assert values(Loader(settings)) == {fold}
+
+
+@pytest.mark.parametrize("read", ["int(np.memmap('data')[0]) - 48", "1 + 6 * os.path.exists('more')"])
+def test_a_mapped_file_and_one_that_was_absent_count(tmp_path, read):
+    settings = experiment(tmp_path, f"import numpy as np\ndef make(): return [{read}] * 8", 0, tmp_path / "c", data="1")
+    assert values(Loader(settings)) == {1}
+    write(tmp_path, {"data": "77", "more": ""})
+    assert values(Loader(settings)) == {7}
+
+
+def test_code_that_writes_into_the_folder_that_it_lists_gets_a_cache(tmp_path):
+    code = "import tempfile\ndef make():\n  os.listdir('.')\n  tempfile.mkdtemp(dir='.')\n  return [1] * 8"
+    assert values(Loader(experiment(tmp_path, code, 0, tmp_path / "cache"))) == {1}
+    assert len(os.listdir("cache")) == 1
 
 
 def test_a_file_that_is_added_deep_in_a_folder_is_seen_beside_a_running_daemon(tmp_path):

@@ -8,9 +8,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from prefetch import ConfigError, Loader
-from prefetch.draws import Draws
-from prefetch.orders import Batching, Population, RepeatFactor, Sequential, Shuffle
-from prefetch.plan import Plan, Schedule
+from prefetch.sampling.draws import Draws
+from prefetch.sampling.orders import Batching, Population, RepeatFactor, Sequential, Shuffle
+from prefetch.sampling.plan import Plan, Schedule
 from tests.kit import config, epoch, noise, npz
 
 counts, small = st.integers(1, 60), st.integers(1, 5)

@@ -13,7 +13,7 @@ import pytest
 from msgspec.inspect import type_info
 from PIL import Image
 
-from prefetch.config import Config
+from prefetch.config.loading import Config
 from tests.kit import RAW, ROOT, cli, config, epoch, fingerprint, noise, with_runtime
 
 

@@ -9,8 +9,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from prefetch import ConfigError, Loader
-from prefetch.identity_orders import Identity
-from prefetch.orders import Population
+from prefetch.sampling.identity_orders import Identity
+from prefetch.sampling.orders import Population
 from tests.kit import config, epoch, noise, picture, whole
 from tests.test_plan import steps_of
 

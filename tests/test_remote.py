@@ -13,14 +13,15 @@ import pytest
 import zmq
 
 import prefetch
-from prefetch import ConfigError, Loader, SampleError, parcel, plain, protocol
-from prefetch.config import load_config
-from prefetch.inputs import Surroundings
-from prefetch.keys import make_keys, worker_keys
+from prefetch import ConfigError, Loader, SampleError
+from prefetch.config.loading import load_config
+from prefetch.ipc import protocol, safe_codec, serialize
+from prefetch.ipc.keys import make_keys, worker_keys
+from prefetch.system.inputs import Surroundings
 from prefetch.version import VERSION
-from prefetch.workers.facts import facts_of
-from prefetch.workers.index import build_index
-from prefetch.workers.journal import Journal
+from prefetch.workers.assembly.indexing import build_index
+from prefetch.workers.process.fingerprint import fingerprint_of
+from prefetch.workers.recorder import Recorder
 from tests.kit import (
     AUGMENTED,
     PREFETCHD,
@@ -134,7 +135,7 @@ class Impostor:
 
     def __init__(self, settings, tmp_path):
         loaded = load_config(settings)
-        self.facts = facts_of(loaded, build_index(loaded, Surroundings.here(), Journal()), Journal())
+        self.facts = fingerprint_of(loaded, build_index(loaded, Surroundings.here(), Recorder()), Recorder())
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         keys = worker_keys(tmp_path / "keys")
         self.socket.curve_serverkey, self.socket.curve_publickey, self.socket.curve_secretkey = keys
@@ -181,7 +182,7 @@ class Trap:
 
 def test_nothing_from_the_network_is_unpickled(photos, remote, tmp_path):
     settings = config(photos, workers=1, runtime={"remote": remote | {"timeout": 1}})
-    trap = parcel.dump(Trap(str(tmp_path / "sprung")))
+    trap = serialize.dump(Trap(str(tmp_path / "sprung")))
     with Loader(settings) as loader, (impostor := Impostor(settings, tmp_path)).socket, ThreadPoolExecutor() as thread:
         impostor.apply()
         seen = thread.submit(take, loader, 12)
@@ -194,9 +195,9 @@ def test_nothing_from_the_network_is_unpickled(photos, remote, tmp_path):
 
 def test_an_array_of_pointers_is_not_decoded():
     with pytest.raises(ValueError, match="unknown kind"):
-        plain.loads(msgspec.msgpack.encode(["array", "|O", [1], bytes(8)]), [])
+        safe_codec.loads(msgspec.msgpack.encode(["array", "|O", [1], bytes(8)]), [])
     with pytest.raises(TypeError, match="cannot be sent"):
-        parcel.dump(np.array([None]), remote=True)
+        serialize.dump(np.array([None]), remote=True)
 
 
 @pytest.mark.slow

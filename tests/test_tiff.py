@@ -75,3 +75,12 @@ def test_what_is_no_picture_is_refused_with_the_real_cause(tmp_path, folder, pix
     )
     with pytest.raises(SampleError, match=f"a.tif: .*{cause}"):
         whole(folder)
+
+
+def test_a_jpeg_strip_that_is_cut_short_is_an_error(tmp_path, folder):
+    tifffile.imwrite(tmp_path / "a.tif", noise(64, 64, 3), compression="jpeg", rowsperstrip=64)
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as file:
+        sizes = file.pages[0].tags["StripByteCounts"]
+        sizes.overwrite(sizes.value[0] // 2)
+    with pytest.raises(SampleError, match="cut short"):
+        whole(folder)

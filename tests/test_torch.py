@@ -7,8 +7,8 @@ import pytest
 
 import prefetch
 from prefetch import ConfigError, SampleError
-from prefetch.config import load_config
-from prefetch.protocol import Want
+from prefetch.config.loading import load_config
+from prefetch.ipc.protocol import Want
 from prefetch.trainer.feed import open_feed
 from tests.kit import AUGMENTED, config, epoch, fingerprint, python_source, take, undisturbed
 

@@ -5,9 +5,9 @@ import pytest
 
 from prefetch import ConfigError
 from prefetch.commands import tune
-from prefetch.commands.rig import Measurement
+from prefetch.commands.harness import Measurement
 from prefetch.commands.yamledit import set_runtime
-from prefetch.config import load_config
+from prefetch.config.loading import load_config
 from tests.kit import AUGMENTED, cli, cli_json, config, python_source, saved
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from prefetch.commands import bench, daemons, demo, init, lend, preview, status, sweeps, tune
+from prefetch.commands import bench, cache, check, daemons, demo, init, preview, remote, status, tune
 from prefetch.commands.screen import complain
 from prefetch.errors import PrefetchError
 from prefetch.version import VERSION
@@ -16,10 +16,10 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Get started": [demo.demo, init.init],
-    "Look at the data": [sweeps.check, preview.preview],
+    "Look at the data": [check.check, preview.preview],
     "Run a daemon": [daemons.start, daemons.stop, daemons.run, status.status],
-    "Make it faster": [bench.bench, tune.tune, daemons.scale, sweeps.cache],
-    "Use other machines": [lend.keys, lend.worker],
+    "Make it faster": [bench.bench, tune.tune, daemons.scale, cache.cache],
+    "Use other machines": [remote.keys, remote.worker],
 }
 for panel, commands in _PANELS.items():
     for command in commands:

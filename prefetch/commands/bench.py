@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from prefetch.commands.harness import Harness
 from prefetch.commands.options import AsJson, ConfigFile, OneStream, Overrides, Ranks, StepMs, load_alone
-from prefetch.commands.rig import Rig
 from prefetch.commands.screen import console, progress, say, say_json, table
 
 
@@ -24,8 +24,8 @@ def bench(
     name = config.stream_name(stream)
     with progress() as bar:
         bar.add_task(f"Measuring for {seconds:g} s", total=None)
-        with Rig(config, name, ranks) as rig:
-            result, report = rig.measure(seconds, step_ms), rig.status()
+        with Harness(config, name, ranks) as harness:
+            result, report = harness.measure(seconds, step_ms), harness.status()
     stages, memory = report["streams"][name]["stage_ms"], max(worker["private_mb"] for worker in report["workers"])
     if as_json:
         sizes = {"workers": len(report["workers"]), "worker_mb": memory, "shared_mb": report["shared_mb"]}

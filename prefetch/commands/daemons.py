@@ -7,22 +7,23 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import typer
 
 from prefetch.commands.options import ConfigFile, Name, Overrides
 from prefetch.commands.screen import say
-from prefetch.config import OVERRIDES_VARIABLE, Config, load_config
+from prefetch.config.loading import OVERRIDES_VARIABLE, Config, load_config
+from prefetch.config.sections import MAX_DEPTH, MAX_WORKERS, START_PATIENCE
 from prefetch.errors import ConfigError, DaemonError
-from prefetch.inputs import Surroundings
-from prefetch.protocol import Hold, Ping, Pong, Scale
-from prefetch.rendezvous import already_running, become_daemon, dial_or_start
-from prefetch.settings import MAX_DEPTH, MAX_WORKERS, START_PATIENCE
+from prefetch.ipc.connection import Connection, find_daemon
+from prefetch.ipc.discovery import already_running, become_daemon, dial_or_start
+from prefetch.ipc.protocol import Hold, Ping, Pong, Scale
+from prefetch.ipc.status import Status
+from prefetch.system.inputs import Surroundings
+from prefetch.system.listing_bar import ListingBar
 from prefetch.trainer.daemon_feed import key_for_start, launch_of, reach_daemon
-from prefetch.trainer.line import Line, find_daemon
-from prefetch.waiting import ListingBar
 
 
 def _for_daemon(file: Path, overrides: list[str] | None) -> Config:
@@ -32,7 +33,7 @@ def _for_daemon(file: Path, overrides: list[str] | None) -> Config:
     return config
 
 
-def _once_serving(line: Line) -> dict[str, Any]:
+def _once_serving(line: Connection) -> Status:
     with ListingBar() as bar:
         while (report := line.status())["state"] != "serving":
             bar.show(line.ask(Ping(), Pong).listing)
@@ -57,13 +58,13 @@ def start(
     connection, is_new = dial_or_start(launch)
     if not is_new:
         raise already_running(launch)
-    report = _once_serving(Line(connection, START_PATIENCE))
+    report = _once_serving(Connection(connection, START_PATIENCE))
     say(f"Started {config.name}, as process {report['pid']}. Its log is {launch.log}")
 
 
 def stop(name: Name) -> None:
     """Stop a daemon."""
-    Line.to(find_daemon(name)).stop()
+    Connection.to(find_daemon(name)).stop()
     say(f"Stopped {name}.")
 
 
@@ -74,7 +75,7 @@ def scale(
     ray: Annotated[bool, typer.Option("--ray", help="Count the workers on Ray, not the local ones.")] = False,
 ) -> None:
     """Change the number of workers of a running daemon. No byte changes."""
-    Line.to(find_daemon(name)).ask(Scale(workers, ray, depth), Pong)
+    Connection.to(find_daemon(name)).ask(Scale(workers, ray, depth), Pong)
     say(f"Scaled {name} to {workers} worker{'s' * (workers != 1)}{' on Ray' * ray}.")
 
 
@@ -86,7 +87,7 @@ def run(
     """Run a command with a daemon beside it, and exit with the command's status."""
     config = _for_daemon(file, overrides)
     connection, is_new = reach_daemon(config, config.key(), Surroundings.here())
-    line = Line(connection, START_PATIENCE)
+    line = Connection(connection, START_PATIENCE)
     line.send(Hold())
     try:
         _once_serving(line)

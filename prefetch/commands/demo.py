@@ -13,9 +13,9 @@ import typer
 
 from prefetch.commands.demo_data import write_demo
 from prefetch.commands.screen import console, progress, say, table
-from prefetch.config import load_config
+from prefetch.config.loading import load_config
 from prefetch.errors import ConfigError
-from prefetch.trainer.line import DaemonGoneError, Line, find_daemon
+from prefetch.ipc.connection import Connection, DaemonGoneError, find_daemon
 from prefetch.trainer.loader import Loader
 
 _RANKS = 2
@@ -52,7 +52,7 @@ def _serve(file: Path, transport: str, steps: int) -> tuple[float, tuple[int, ..
             bar.update(task, completed=sum(taken))
     rates, checksums, daemons = zip(*(result.result() for result in results), strict=True)
     with suppress(DaemonGoneError):
-        Line.to(find_daemon(str(daemons[-1]))).stop()
+        Connection.to(find_daemon(str(daemons[-1]))).stop()
     return _RANKS * min(rates), checksums
 
 

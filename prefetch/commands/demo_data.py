@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from prefetch.arrays import Array
+from prefetch.system.arrays import Array
 
 _CORNERS = {"triangle": 3, "square": 4, "disc": 32}
 _SIZES = [(320, 240), (320, 214), (240, 320)]

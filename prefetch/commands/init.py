@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from prefetch.commands.screen import say
+from prefetch.config.validation import suggestion
 from prefetch.errors import ConfigError
-from prefetch.schema import suggestion
 
 
 def init(preset: Annotated[str | None, typer.Argument(help="Leave it out to list the presets.")] = None) -> None:

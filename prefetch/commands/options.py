@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from prefetch.config import Config, load_config
+from prefetch.config.loading import Config, load_config
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.", show_default=False)]
 Overrides = Annotated[

@@ -10,13 +10,13 @@ import numpy as np
 import typer
 from PIL import Image, ImageDraw, ImageFont
 
-from prefetch.batch import Batch
 from prefetch.commands.options import ConfigFile, OneStream, Overrides, Ranks, load_alone
 from prefetch.commands.screen import say
 from prefetch.errors import ConfigError
-from prefetch.protocol import Want
-from prefetch.shard import StreamInfo
-from prefetch.terminal import printable
+from prefetch.ipc.protocol import Want
+from prefetch.shard.batch import Batch
+from prefetch.shard.stream_info import StreamInfo
+from prefetch.system.terminal import printable
 from prefetch.trainer import ranks
 from prefetch.trainer.feed import open_feed
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
-from prefetch.terminal import printable
+from prefetch.system.terminal import printable
 
 console = Console(markup=False, emoji=False, highlight=False)
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Group, RenderableType
@@ -13,11 +13,10 @@ from rich.text import Text
 from prefetch.commands.options import AsJson
 from prefetch.commands.screen import console, say_json, table
 from prefetch.errors import ConfigError
-from prefetch.meter import STAGES
-from prefetch.terminal import printable
-from prefetch.trainer.line import Line, find_daemon, running_daemons
-
-Report = dict[str, Any]
+from prefetch.ipc.connection import Connection, find_daemon, running_daemons
+from prefetch.ipc.status import RankStatus, Status, StreamStatus, WorkerStatus
+from prefetch.system.meter import STAGES
+from prefetch.system.terminal import printable
 
 
 def status(
@@ -26,9 +25,9 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep the view up to date.")] = False,
 ) -> None:
     """Show throughput, waiting and a verdict."""
-    line = Line.to(find_daemon(name)) if name else None
+    line = Connection.to(find_daemon(name)) if name else None
 
-    def reports() -> list[Report]:
+    def reports() -> list[Status]:
         return [line.status()] if line else list(running_daemons().values())
 
     if as_json and watch:
@@ -44,12 +43,12 @@ def status(
         console.print(view(reports()))
 
 
-def view(reports: list[Report]) -> RenderableType:
+def view(reports: list[Status]) -> RenderableType:
     parts = [spaced for report in reports for part in _parts(report) for spaced in (part, "")]
     return Group(*parts[:-1]) if parts else "No daemon is running."
 
 
-def _parts(report: Report) -> Iterator[RenderableType]:
+def _parts(report: Status) -> Iterator[RenderableType]:
     streams = report["streams"]
     yield Text.assemble(
         (printable(report["name"]), "bold"),
@@ -71,14 +70,14 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         yield table(["slowest files", "ms"], ([one["file"], f"{one['ms']:.0f}"] for one in slowest[:3]))
 
 
-def _stream_row(item: tuple[str, Report]) -> list[object]:
+def _stream_row(item: tuple[str, StreamStatus]) -> list[object]:
     name, stream = item
     lookups = stream["cache_hits"] + stream["cache_misses"]
     hits = f"{stream['cache_hits'] / lookups:.0%}" if lookups else "-"
     return [name, f"{stream['images_per_s']:,.0f}", f"{stream['padding_waste']:.0%}", hits, stream["bad_samples"]]
 
 
-def _rank_row(stream: str, rank: Report) -> list[object]:
+def _rank_row(stream: str, rank: RankStatus) -> list[object]:
     return [
         f"{stream} {rank['rank']} of {rank['world_size']}",
         rank["pid"],
@@ -88,7 +87,7 @@ def _rank_row(stream: str, rank: Report) -> list[object]:
     ]
 
 
-def _worker_row(worker: Report) -> list[object]:
+def _worker_row(worker: WorkerStatus) -> list[object]:
     where = f"{worker['kind']} {worker.get('host', '')}".strip()
     memory = f"{worker['private_mb']:.0f}" if "private_mb" in worker else "-"
     return [where, worker["pid"], f"{worker['busy']:.0%}", f"{worker['cpu']:.0%}", memory]

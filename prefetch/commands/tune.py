@@ -12,13 +12,13 @@ from typing import Annotated, NamedTuple
 import typer
 from msgspec.structs import replace
 
+from prefetch.commands.harness import Harness, Measurement
 from prefetch.commands.options import AsJson, ConfigFile, OneStream, Overrides, Ranks, StepMs, load_alone
-from prefetch.commands.rig import Measurement, Rig
 from prefetch.commands.screen import console, progress, say, say_json, table
 from prefetch.commands.yamledit import set_runtime
-from prefetch.config import Config, Stream
-from prefetch.machine import usable_cores
-from prefetch.settings import CacheSettings
+from prefetch.config.loading import Config, Stream
+from prefetch.config.sections import CacheSettings
+from prefetch.system.resources import usable_cores
 from prefetch.trainer.feed import open_feed
 from prefetch.workers.sources import PythonSource
 
@@ -120,19 +120,19 @@ def tune(
     trial_seconds = _SEARCH_SHARE * seconds / search.most_trials
     with progress() as bar:
         task = bar.add_task("Tuning", total=seconds)
-        with Rig(config, name, ranks) as rig:
+        with Harness(config, name, ranks) as harness:
             for setting in search.trials():
-                rig.adjust(*setting)
-                search.results[setting].append(rig.measure(trial_seconds, step_ms))
+                harness.adjust(*setting)
+                search.results[setting].append(harness.measure(trial_seconds, step_ms))
                 bar.update(task, completed=time.monotonic() - start)
                 if cut_short := time.monotonic() > start + seconds:
                     break
         choice = search.choice()
 
         def flat_out(variant: Config) -> float:
-            with Rig(variant, name, ranks, _REPEATED_SAMPLES) as rig:
+            with Harness(variant, name, ranks, _REPEATED_SAMPLES) as harness:
                 bar.update(task, completed=time.monotonic() - start)
-                return rig.measure(seconds / 30).images_per_s
+                return harness.measure(seconds / 30).images_per_s
 
         chosen = replace(config, runtime=replace(config.runtime, **choice._asdict()))
         gains = _gains(chosen, name, flat_out, start + 0.95 * seconds)

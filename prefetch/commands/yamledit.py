@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from prefetch.config.yamlfile import parse_yaml
 from prefetch.errors import ConfigError
-from prefetch.yamlfile import parse_yaml
 
 
 def _value(mapping: Any, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""Started by `prefetch.rendezvous`, with the descriptors of the listening socket and of the shared memory."""
+"""Started by `prefetch.ipc.discovery`, with the descriptors of the listening socket and of the shared memory."""
 
 import logging
 import os
@@ -9,9 +9,9 @@ from pathlib import Path
 
 from prefetch.daemon.server import Daemon
 from prefetch.errors import PrefetchError
-from prefetch.rendezvous import read_launch
-from prefetch.slots import Arena
-from prefetch.terminal import printable
+from prefetch.ipc.arena import Arena
+from prefetch.ipc.discovery import read_launch
+from prefetch.system.terminal import printable
 
 
 class _Formatter(logging.Formatter):

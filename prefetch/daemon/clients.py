@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from prefetch.protocol import MAX_MESSAGE, Hello, Reply, Request, encode, request_decoder
+from prefetch.ipc.protocol import MAX_MESSAGE, Hello, Reply, Request, encode, request_decoder
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 

@@ -10,12 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from prefetch.config.sections import Runtime
 from prefetch.daemon import events
 from prefetch.daemon.events import Assign, Command, Dismiss, Event, Free, SessionId, Tell, WorkerId
-from prefetch.daemon.ledger import Crew, Lane, Session, Slot, Stage, Work, Worker
-from prefetch.protocol import Failure, Ready, Refused, Task
-from prefetch.settings import Runtime
-from prefetch.slots import FIRST_SHARD_SLOT
+from prefetch.daemon.state import Crew, Lane, Phase, SessionState, Slot, Work, WorkerState
+from prefetch.ipc.arena import FIRST_SHARD_SLOT
+from prefetch.ipc.protocol import Failure, Ready, Refused, Task
 
 _STRIKES_A_SAMPLE = 3
 _STRIKES_A_SHARD = 10
@@ -23,7 +23,7 @@ _STRIKES_A_SHARD = 10
 
 class Collector:
     def __init__(self, runtime: Runtime) -> None:
-        self.sessions: dict[SessionId, Session] = {}
+        self.sessions: dict[SessionId, SessionState] = {}
         self.reserved = 0  # bytes, in all slots
         self.depth = runtime.depth
         self._runtime = runtime
@@ -57,7 +57,7 @@ class Collector:
         commands, self._commands = self._commands, []
         return commands
 
-    def window(self, session: Session) -> int:
+    def window(self, session: SessionState) -> int:
         """How many shards a trainer should keep asked for: `depth` ready ones, and its share of those in the making."""
         in_the_making = self._crew.credits - len(self._crew.workers)
         return self.depth + max(-(-in_the_making // min(session.lane.world_size, len(self._lanes))), 1)
@@ -74,7 +74,7 @@ class Collector:
     def _attached(self, event: events.Attached) -> None:
         key = event.stream, event.rank, event.world_size
         lane = self._lanes.setdefault(key, Lane(*key))
-        session = self.sessions[event.session] = Session(event.session, lane, self._runtime.share)
+        session = self.sessions[event.session] = SessionState(event.session, lane, self._runtime.share)
         lane.sessions.add(session)
 
     def _asked(self, event: events.Asked) -> None:
@@ -94,15 +94,15 @@ class Collector:
         work.holders[session, ticket] = None
         for holder in (jobs := _jobs(work)):
             holder.party = max(holder.party, len(jobs))
-        if work.stage is Stage.READY:
+        if work.phase is Phase.READY:
             self._announce(work, session, ticket)
-        elif work.stage is Stage.GATHERING and (not shareable or _is_gathered(work)):
+        elif work.phase is Phase.GATHERING and (not shareable or _is_gathered(work)):
             self._admit(work)
 
     def _needed(self, event: events.Needed) -> None:
         if work := self.sessions[event.session].tickets.get(event.ticket):
             work.needed = True
-            if work.stage is Stage.PARKED:
+            if work.phase is Phase.PARKED:
                 self._queue(work)
 
     def _released(self, event: events.Released) -> None:
@@ -110,7 +110,7 @@ class Collector:
         for ticket in event.tickets:
             if work := session.tickets.pop(ticket, None):
                 del work.holders[session, ticket]
-                if not work.holders and work.stage is not Stage.RUNNING:
+                if not work.holders and work.phase is not Phase.RUNNING:
                     self._end(work)
 
     def _detached(self, event: events.Detached) -> None:
@@ -138,16 +138,16 @@ class Collector:
     # Workers
 
     def _joined(self, event: events.Joined) -> None:
-        self._crew.add(Worker(event.worker, event.remote))
+        self._crew.add(WorkerState(event.worker, event.remote))
 
-    def _answered(self, worker_id: WorkerId, credits: int | None = None) -> tuple[Work, Worker]:
+    def _answered(self, worker_id: WorkerId, credits: int | None = None) -> tuple[Work, WorkerState]:
         worker = self._crew.take(worker_id)
         work = worker.tasks.popleft()
         worker.credits = worker.credits and (credits or worker.credits)
         self._keep_or_dismiss(worker)
         return work, worker
 
-    def _keep_or_dismiss(self, worker: Worker) -> None:
+    def _keep_or_dismiss(self, worker: WorkerState) -> None:
         if worker.credits or worker.tasks:
             self._crew.add(worker)
         else:
@@ -159,7 +159,7 @@ class Collector:
         growth = max(event.size - work.slot.reserved, 0)
         work.slot.reserved += growth
         self.reserved += growth
-        work.stage, work.size, work.made_remotely = Stage.READY, event.size, worker.remote
+        work.phase, work.size, work.made_remotely = Phase.READY, event.size, worker.remote
         for session, ticket in work.holders:
             self._announce(work, session, ticket)
         if not work.holders:
@@ -217,12 +217,12 @@ class Collector:
             self._queue(work)
 
     def _park(self, work: Work) -> None:
-        work.stage = Stage.PARKED
+        work.phase = Phase.PARKED
         work.lane.parked[work] = None
 
     def _queue(self, work: Work) -> None:
         work.lane.parked.pop(work, None)
-        work.stage = Stage.QUEUED
+        work.phase = Phase.QUEUED
         heapq.heappush(self._queues[work.local_only], (work.turn, next(self._serial), work))
 
     def _retry(self, work: Work, local_only: bool = False) -> None:
@@ -236,9 +236,9 @@ class Collector:
         for local_only, queue in self._queues.items():
             while queue and (worker := self._crew.least_loaded(local_only)):
                 turn, _, work = heapq.heappop(queue)
-                if work.stage is Stage.QUEUED:
+                if work.phase is Phase.QUEUED:
                     self._turn = max(self._turn, turn)
-                    work.stage, work.last_resort = Stage.RUNNING, work.needed
+                    work.phase, work.last_resort = Phase.RUNNING, work.needed
                     work.slot = work.slot or (work.lane.idle.pop() if work.lane.idle else self._new_slot())
                     self._crew.take(worker.id).tasks.append(work)
                     self._crew.add(worker)
@@ -251,7 +251,7 @@ class Collector:
         lane = work.lane
         return Task(lane.stream, work.want, lane.rank, lane.world_size, work.slot.number, work.slot.reserved, spare)
 
-    def _announce(self, work: Work, session: Session, ticket: int) -> None:
+    def _announce(self, work: Work, session: SessionState, ticket: int) -> None:
         assert work.slot
         ready = Ready(
             ticket, work.slot.number, work.slot.generation, work.size, self.window(session), work.made_remotely
@@ -267,7 +267,7 @@ class Collector:
 
     def _end(self, work: Work) -> None:
         lane, slot = work.lane, work.slot
-        work.stage, work.slot = Stage.OVER, None
+        work.phase, work.slot = Phase.OVER, None
         self._gathering.pop(work, None)
         lane.parked.pop(work, None)
         if work.want.indices is None:
@@ -311,19 +311,19 @@ class Collector:
         running = Counter(work for worker in self._crew.workers.values() for work in worker.tasks)
         queued = {work for queue in self._queues.values() for _, _, work in queue}
         for work in works:
-            assert work.stage is not Stage.OVER, "nobody waits for what will never come"
-            assert running[work] == (work.stage is Stage.RUNNING), "a slot has one writer, and none once it is ready"
+            assert work.phase is not Phase.OVER, "nobody waits for what will never come"
+            assert running[work] == (work.phase is Phase.RUNNING), "a slot has one writer, and none once it is ready"
             assert all(session.tickets.get(ticket) is work for session, ticket in work.holders)
-            assert (work in self._gathering) == (work.stage is Stage.GATHERING)
-            assert (work in work.lane.parked) == (work.stage is Stage.PARKED)
-            assert not (work.needed and work.stage is Stage.PARKED), (
+            assert (work in self._gathering) == (work.phase is Phase.GATHERING)
+            assert (work in work.lane.parked) == (work.phase is Phase.PARKED)
+            assert not (work.needed and work.phase is Phase.PARKED), (
                 "what a trainer is blocked on never waits for memory"
             )
-            if work.stage is Stage.QUEUED:
+            if work.phase is Phase.QUEUED:
                 assert work in queued and not self._crew.least_loaded(work.local_only), "no worker idles beside work"
 
 
-def _jobs(work: Work) -> set[Session]:
+def _jobs(work: Work) -> set[SessionState]:
     return {session for session, _ in work.holders}
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from prefetch.protocol import Failure, Ready, Refused, Task, Want
+from prefetch.ipc.protocol import Failure, Ready, Refused, Task, Want
 
 SessionId = int
 WorkerId = bytes

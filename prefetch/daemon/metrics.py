@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefetch.errors import ConfigError
+from prefetch.ipc.status import Status
 
 _DAEMON = {
     "restarts": "Workers replaced",
@@ -27,7 +28,7 @@ class Exporter:
     """Serves `report`, which the daemon replaces every second, from a thread."""
 
     def __init__(self, address: int | str) -> None:
-        self.report: dict[str, Any] = {}
+        self.report: Status | None = None
         host, _, port = str(address).rpartition(":")
         try:
             from prometheus_client import CollectorRegistry, start_http_server
@@ -44,6 +45,8 @@ class Exporter:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         report = self.report
+        if report is None:
+            return
 
         def families(prefix: str, texts: dict[str, str], labels: list[str], rows: list[Any]) -> Iterator[Any]:
             for key, text in texts.items():
@@ -54,12 +57,15 @@ class Exporter:
                         family.add_metric([report["name"], *(str(row.get(label, "")) for label in labels)], row[key])
                 yield family
 
-        if report:
-            streams = [stream | {"stream": name} for name, stream in report["streams"].items()]
-            ranks = [rank | {"stream": stream["stream"]} for stream in streams for rank in stream["ranks"]]
-            stages = [{"stream": s["stream"], "stage": k, "ms": ms} for s in streams for k, ms in s["stage_ms"].items()]
-            yield from families("", _DAEMON, [], [report])
-            yield from families("worker_", _WORKER, ["host", "pid"], report["workers"])
-            yield from families("", _STREAM, ["stream"], streams)
-            yield from families("stage_", {"ms": "Time an image"}, ["stream", "stage"], stages)
-            yield from families("rank_", _RANK, ["stream", "rank", "pid"], ranks)
+        streams = [{**stream, "stream": name} for name, stream in report["streams"].items()]
+        ranks = [{**rank, "stream": name} for name, stream in report["streams"].items() for rank in stream["ranks"]]
+        stages = [
+            {"stream": name, "stage": k, "ms": ms}
+            for name, s in report["streams"].items()
+            for k, ms in s["stage_ms"].items()
+        ]
+        yield from families("", _DAEMON, [], [report])
+        yield from families("worker_", _WORKER, ["host", "pid"], report["workers"])
+        yield from families("", _STREAM, ["stream"], streams)
+        yield from families("stage_", {"ms": "Time an image"}, ["stream", "stage"], stages)
+        yield from families("rank_", _RANK, ["stream", "rank", "pid"], ranks)

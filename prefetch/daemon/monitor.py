@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from prefetch.daemon.clients import Client
 from prefetch.daemon.collector import Collector
 from prefetch.daemon.events import WorkerId
-from prefetch.daemon.gateway import Gateway
-from prefetch.daemon.ledger import Stage
-from prefetch.daemon.pool import Pool
+from prefetch.daemon.local_workers import LocalWorkers
+from prefetch.daemon.remote_workers import RemoteWorkers
+from prefetch.daemon.state import Phase
 from prefetch.daemon.verdict import verdict
-from prefetch.machine import usable_cores
-from prefetch.meter import STAGES, Meter
-from prefetch.protocol import Done, Launch
+from prefetch.ipc.protocol import Done, Launch
+from prefetch.ipc.status import RankStatus, Status, StreamStatus, WorkerKind, WorkerStatus
+from prefetch.system.meter import STAGES, Meter
+from prefetch.system.resources import usable_cores
 from prefetch.version import VERSION
 
 _STAGE_KEYS = [f"seconds.{stage}" for stage in STAGES]
@@ -21,11 +21,11 @@ _MOST_WORKERS_SHOWN = 1200  # a report has to fit a message
 
 
 class Monitor:
-    def __init__(self, launch: Launch, collector: Collector, pool: Pool, clients: Mapping[int, Client]) -> None:
+    def __init__(self, launch: Launch, collector: Collector, pool: LocalWorkers, clients: Mapping[int, Client]) -> None:
         self.streams: dict[str, Meter] = {}
         self.sessions: dict[int, Meter] = {}
         self.workers: dict[WorkerId, Meter] = {}
-        self._launch, self._collector, self._pool, self._clients = launch, collector, pool, clients
+        self._launch, self._collector, self._local_workers, self._clients = launch, collector, pool, clients
         self._cores = usable_cores()
 
     def shard_made(self, worker: WorkerId, stream: str, done: Done) -> None:
@@ -51,20 +51,18 @@ class Monitor:
     def is_wanted(self) -> bool:
         return self._launch.stays or any(client.holds_daemon for client in self._clients.values())
 
-    def report(self, now: float, gateway: Gateway | None) -> dict[str, Any]:
-        launch, guests = self._launch, gateway.guests if gateway else {}
-        workers = [
-            {"pid": child.process.pid, "kind": "local", "private_mb": child.private_memory() / 1e6}
-            | self._load(id_, now)
-            for id_, child in self._pool.children.items()
-            if not child.retiring
-        ]
+    def report(self, now: float, remote_workers: RemoteWorkers | None) -> Status:
+        launch, guests = self._launch, remote_workers.guests if remote_workers else {}
+        workers: list[WorkerStatus] = []
+        for id_, child in self._local_workers.children.items():
+            if not child.retiring:
+                workers.append(self._worker(id_, child.process.pid, "local", now))
+                workers[-1]["private_mb"] = child.private_memory() / 1e6
         for id_, guest in guests.items():
             said = guest.application
-            workers.append(
-                {"pid": said.pid, "kind": "ray" if said.on_ray else "remote", "host": said.host} | self._load(id_, now)
-            )
-        report = {
+            workers.append(self._worker(id_, said.pid, "ray" if said.on_ray else "remote", now))
+            workers[-1]["host"] = said.host
+        report: Status = {
             "name": launch.name,
             "pid": os.getpid(),
             "version": VERSION,
@@ -76,26 +74,28 @@ class Monitor:
             "cores": self._cores,
             "shared_mb": self._collector.reserved / 1e6,
             "remote_mb_per_s": sum(self.workers[id_].rates(now)["bytes"] for id_ in guests) / 1e6,
-            "remote_trouble": gateway.trouble if gateway else "",
-            "restarts": self._pool.restarts,
+            "remote_trouble": remote_workers.trouble if remote_workers else "",
+            "restarts": self._local_workers.restarts,
             "workers": workers[:_MOST_WORKERS_SHOWN],
             "streams": {name: self._stream(name, now) for name in self.streams},
+            "verdict": {"code": "", "text": ""},
         }
-        return report | {"verdict": verdict(report)}
+        report["verdict"] = verdict(report)
+        return report
 
-    def _load(self, worker: WorkerId, now: float) -> dict[str, Any]:
+    def _worker(self, worker: WorkerId, pid: int, kind: WorkerKind, now: float) -> WorkerStatus:
         meter = self.workers.get(worker) or Meter(now)
-        rates = meter.rates(now)
-        return {"busy": min(rates["busy"], 1.0), "cpu": rates["cpu"], "shards": int(meter.totals["shards"])}
+        rates, shards = meter.rates(now), int(meter.totals["shards"])
+        return {"pid": pid, "kind": kind, "busy": min(rates["busy"], 1.0), "cpu": rates["cpu"], "shards": shards}
 
-    def _stream(self, name: str, now: float) -> dict[str, Any]:
-        ranks = []
+    def _stream(self, name: str, now: float) -> StreamStatus:
+        ranks: list[RankStatus] = []
         for id_, session in self._collector.sessions.items():
             client, meter = self._clients[id_], self.sessions[id_]
             if session.lane.stream == name and client.holds_daemon:
                 rates = meter.rates(now)
                 ready = sum(
-                    ticket > client.taken and work.stage is Stage.READY for ticket, work in session.tickets.items()
+                    ticket > client.taken and work.phase is Phase.READY for ticket, work in session.tickets.items()
                 )
                 ranks.append(
                     {
@@ -110,7 +110,8 @@ class Monitor:
                     }
                 )
         totals = self.streams[name].totals
-        return self.streams[name].stream_report(now) | {
+        return {
+            **self.streams[name].stream_report(now),
             "mb_per_image": totals["bytes"] / (totals["samples"] or 1) / 1e6,
             "ranks": sorted(ranks, key=lambda rank: rank["rank"]),
         }

@@ -12,25 +12,25 @@ from typing import Any
 
 import zmq
 
-from prefetch import protocol, rendezvous
-from prefetch.clock import WakingClock
+from prefetch.config.validation import choose_stream
 from prefetch.daemon import events
 from prefetch.daemon.clients import BadMessageError, Client
 from prefetch.daemon.collector import Collector
 from prefetch.daemon.events import WorkerId
-from prefetch.daemon.gateway import Gateway
+from prefetch.daemon.local_workers import INDEXER_SEAT, Child, LocalWorkers
 from prefetch.daemon.metrics import Exporter
 from prefetch.daemon.monitor import Monitor
-from prefetch.daemon.pool import INDEXER_SEAT, Child, Pool
-from prefetch.daemon.port import Port
+from prefetch.daemon.remote_workers import RemoteWorkers
+from prefetch.daemon.worker_socket import WorkerSocket
 from prefetch.errors import ConfigError, DaemonError, PrefetchError
-from prefetch.inputs import stamp
-from prefetch.machine import usable_cores
-from prefetch.meter import Meter
-from prefetch.protocol import Failure, Launch, Refused
-from prefetch.schema import choose_stream
-from prefetch.shard import Catalogue
-from prefetch.slots import STREAMS_SLOT, Arena, NoRoomError
+from prefetch.ipc import discovery, protocol
+from prefetch.ipc.arena import STREAMS_SLOT, Arena, NoRoomError
+from prefetch.ipc.protocol import Failure, Launch, Refused
+from prefetch.shard.stream_info import Catalogue
+from prefetch.system.clock import WakingClock
+from prefetch.system.inputs import stamp
+from prefetch.system.meter import Meter
+from prefetch.system.resources import usable_cores
 from prefetch.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -55,12 +55,12 @@ class Daemon:
         self._worker_socket = self._address.with_suffix(f".{secrets.token_hex(3)}.zmq")
         self._endpoint = f"ipc://{self._worker_socket}"
         workers = usable_cores() if self._runtime.workers == "auto" else self._runtime.workers
-        self._pool = Pool(arena, self._endpoint, self._runtime, workers)
-        self._monitor = Monitor(launch, self._collector, self._pool, self._clients)
+        self._local_workers = LocalWorkers(arena, self._endpoint, self._runtime, workers)
+        self._monitor = Monitor(launch, self._collector, self._local_workers, self._clients)
         self._catalogue: Catalogue | None = None
         self._indexer: Child | None = None
         self._index_tries = 0
-        self._gateway: Gateway | None = None
+        self._remote_workers: RemoteWorkers | None = None
         self._exporter: Exporter | None = None
 
     def run(self) -> None:
@@ -76,9 +76,9 @@ class Daemon:
             farewell = Failure.of(error)
             raise
         finally:
-            with suppress(DaemonError), rendezvous.locked(self._address.parent):
+            with suppress(DaemonError), discovery.locked(self._address.parent):
                 if stamp(self._address) == self._bound:  # it may have been deleted, and taken by another daemon
-                    rendezvous.clear(self._address)
+                    discovery.clear(self._address)
                 self._worker_socket.unlink(missing_ok=True)
             self._accept()
             if farewell:
@@ -98,10 +98,10 @@ class Daemon:
         context: zmq.Context[Any] = zmq.Context(io_threads=1 + usable_cores() // 4 if self._runtime.remote else 1)
         resources.callback(context.destroy, linger=0)
         resources.callback(self._end_children)
-        self._ports = [Port(context, self._endpoint)]
+        self._ports = [WorkerSocket(context, self._endpoint)]
         if self._runtime.remote:
-            self._gateway = Gateway(context, self._runtime.remote, self._launch, self._arena)
-            resources.callback(self._gateway.close)
+            self._remote_workers = RemoteWorkers(context, self._runtime.remote, self._launch, self._arena)
+            resources.callback(self._remote_workers.close)
         if self._runtime.metrics:
             self._exporter = Exporter(self._runtime.metrics)
         self._poller.register(self._ports[0].fileno(), select.EPOLLIN)
@@ -110,7 +110,7 @@ class Daemon:
         if self._indexer:
             self._indexer.kill()
             self._indexer.reap()
-        self._pool.close()
+        self._local_workers.close()
 
     def _turn(self) -> None:
         if self._now >= self._next_tick:
@@ -133,13 +133,13 @@ class Daemon:
         for command in self._collector.handle(event):
             match command:
                 case events.Assign(worker, task):
-                    self._ports[worker not in self._pool.children].send(worker, task)
+                    self._ports[worker not in self._local_workers.children].send(worker, task)
                 case events.Tell(session, reply):
                     self._clients[session].send(reply)
                 case events.Free(slot):
                     self._arena.free(slot)
                 case events.Dismiss(worker):
-                    self._pool.dismiss(worker, self._now)
+                    self._local_workers.dismiss(worker, self._now)
 
     # The passing of time
 
@@ -149,14 +149,16 @@ class Daemon:
         self._restore_sockets()
         if self._catalogue is None:
             self._tend_indexer()
-        keepers: list[Pool | Gateway] = [self._pool, self._gateway] if self._gateway else [self._pool]
+        keepers: list[LocalWorkers | RemoteWorkers] = (
+            [self._local_workers, self._remote_workers] if self._remote_workers else [self._local_workers]
+        )
         for keeper in keepers:
             for event in keeper.tend(now, lambda worker: bool(collector.current_task(worker))):
                 self._part_with(event)
         self._feed(events.Tick(now))
         self._monitor.tick(now)
-        if self._exporter and now - self._exporter.report.get("uptime_s", -1) >= 1:
-            self._exporter.report = self._monitor.report(now, self._gateway)
+        if self._exporter and (not self._exporter.report or now - self._exporter.report["uptime_s"] >= 1):
+            self._exporter.report = self._monitor.report(now, self._remote_workers)
         if self._monitor.is_wanted():
             self._wanted_at = now
         self._stopping |= now - self._wanted_at > _LINGER
@@ -165,14 +167,14 @@ class Daemon:
         """Cleaners of /tmp delete them, and new workers and trainers could then not connect."""
         if self._address.exists() and self._worker_socket.exists():
             return
-        with rendezvous.locked(self._address.parent):
+        with discovery.locked(self._address.parent):
             if not self._worker_socket.exists():
                 self._ports[0].bind(self._endpoint)
             if not self._address.exists():
                 self._accept()
                 self._poller.unregister(self._listener)
                 self._listener.close()
-                self._listener, self._bound = rendezvous.listen(self._address), stamp(self._address)
+                self._listener, self._bound = discovery.listen(self._address), stamp(self._address)
                 self._watch_listener()
 
     def _watch_listener(self) -> None:
@@ -187,14 +189,14 @@ class Daemon:
 
     def _tend_indexer(self) -> None:
         if self._indexer is None:
-            self._indexer = Child(self._arena, INDEXER_SEAT, self._now, "prefetch.workers.indexer")
+            self._indexer = Child(self._arena, INDEXER_SEAT, self._now, "prefetch.workers.process.indexer")
             self._index_tries += 1
         elif cause := self._indexer.ending(self._now, True, self._runtime.timeout):
             indexer, self._indexer = self._indexer, None
             if indexer.succeeded:
                 self._serve(self._arena.read(STREAMS_SLOT))
             elif self._index_tries == _INDEX_TRIES or "runtime.timeout" in cause:
-                raise DaemonError(f"The process that lists {indexer.beacon.read()[1] or 'the samples'} {cause}.")
+                raise DaemonError(f"The process that lists {indexer.progress_slot.read()[1] or 'the samples'} {cause}.")
 
     def _serve(self, catalogue: Catalogue | Failure) -> None:
         if isinstance(catalogue, Failure):
@@ -205,16 +207,16 @@ class Daemon:
             log.info("Serving %s: %d samples.", name, info.samples)
             for note in info.notes:
                 log.warning("%s", note)
-        if self._gateway:
-            self._ports.append(self._gateway.port)
-            self._poller.register(self._gateway.port.fileno(), select.EPOLLIN)
+        if self._remote_workers:
+            self._ports.append(self._remote_workers.port)
+            self._poller.register(self._remote_workers.port.fileno(), select.EPOLLIN)
         for client in list(self._clients.values()):
             if client.hello:
                 self._guarded(client, client.hello)
 
     # Workers
 
-    def _hear_workers(self, port: Port) -> bool:
+    def _hear_workers(self, port: WorkerSocket) -> bool:
         """Whether there may be more to hear."""
         for _ in range(_BURST):
             message = port.receive()
@@ -224,10 +226,10 @@ class Daemon:
             if port is not self._ports[0]:
                 self._hear_guest(worker, report, shard)
             elif isinstance(report, protocol.Idle):
-                if self._pool.join(worker):
+                if self._local_workers.join(worker):
                     self._join(events.Joined(worker))
-            elif worker in self._pool.children and (task := self._collector.current_task(worker)):
-                self._pool.note_shard(worker)
+            elif worker in self._local_workers.children and (task := self._collector.current_task(worker)):
+                self._local_workers.note_shard(worker)
                 self._take_result(worker, task, report, shard)
         return True
 
@@ -236,24 +238,24 @@ class Daemon:
         self._feed(event)
 
     def _hear_guest(self, worker: WorkerId, report: protocol.Report | None, shard: memoryview | None) -> None:
-        gateway = self._gateway
-        assert gateway and self._catalogue
-        if worker not in gateway.guests:
+        remote_workers = self._remote_workers
+        assert remote_workers and self._catalogue
+        if worker not in remote_workers.guests:
             if not isinstance(report, protocol.Apply) or worker[0]:  # only ZeroMQ's own identities start with 0
-                gateway.port.send(worker, protocol.Stranger())
-            elif joined := gateway.admit(worker, report, self._catalogue.facts, self._now):
+                remote_workers.port.send(worker, protocol.Stranger())
+            elif joined := remote_workers.admit(worker, report, self._catalogue.facts, self._now):
                 self._join(joined)
             return
         task = self._collector.current_task(worker)
         whole = isinstance(report, protocol.Done) and shard is not None and len(shard) == report.size
         if isinstance(report, protocol.Idle):
             if not task:
-                gateway.guests[worker].heard_at = self._now
+                remote_workers.guests[worker].heard_at = self._now
         elif task and (whole or isinstance(report, Failure)):
-            gateway.guests[worker].heard_at = self._now
+            remote_workers.guests[worker].heard_at = self._now
             self._take_result(worker, task, report, shard)
         else:
-            self._part_with(gateway.expel(worker, "sent a malformed message"))
+            self._part_with(remote_workers.expel(worker, "sent a malformed message"))
 
     def _take_result(
         self, worker: WorkerId, task: protocol.Task, report: protocol.Report | None, shard: memoryview | None
@@ -323,7 +325,7 @@ class Daemon:
             case protocol.Ping():
                 if attached and request.needed is not None:
                     self._feed(events.Needed(client.id, request.needed))
-                client.send(protocol.Pong(self._indexer.beacon.read()[1] if self._indexer else ""))
+                client.send(protocol.Pong(self._indexer.progress_slot.read()[1] if self._indexer else ""))
             case protocol.Hello() if not attached:
                 self._greet(client, request)
             case protocol.Leave():
@@ -331,7 +333,7 @@ class Daemon:
             case protocol.Hold():
                 client.holds_daemon = True
             case protocol.GetStatus():
-                client.send(protocol.Status(self._monitor.report(self._now, self._gateway)))
+                client.send(protocol.StatusReply(self._monitor.report(self._now, self._remote_workers)))
             case protocol.Scale():
                 self._scale(request)
                 client.send(protocol.Pong())
@@ -349,18 +351,18 @@ class Daemon:
             self._feed(events.Attached(client.id, stream, hello.rank, hello.world_size))
             self._monitor.sessions[client.id] = Meter(self._now)
             window = self._collector.window(self._collector.sessions[client.id])
-            warning = self._gateway.warning if self._gateway else ""
+            warning = self._remote_workers.warning if self._remote_workers else ""
             welcome = protocol.Welcome(stream, window, self._runtime.timeout, self._runtime.share > 1, warning)
             client.send(welcome, [self._arena.fileno()])
 
     def _scale(self, request: protocol.Scale) -> None:
         self._collector.depth = request.depth or self._collector.depth
-        if request.ray and self._gateway:
-            self._gateway.scale_ray(request.workers)
+        if request.ray and self._remote_workers:
+            self._remote_workers.scale_ray(request.workers)
         elif request.ray:
             raise ConfigError("Workers on Ray need runtime.remote, and this daemon's config has none.")
         elif request.workers:
-            self._pool.size = request.workers
+            self._local_workers.size = request.workers
             self._tend()
         else:
             raise ConfigError("A daemon needs at least 1 worker of its own.")

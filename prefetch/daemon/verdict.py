@@ -1,18 +1,18 @@
 """Turns a status report into one sentence: what limits training, and what to try."""
 
-from typing import Any
+from prefetch.ipc.status import Status, Verdict
 
 _FED = 0.05  # a trainer that waits for less than this share of its time is fed
 _SATURATED = 0.75
 _LAGGING = 0.75  # of the fastest rank's pace
 
 
-def verdict(report: dict[str, Any]) -> dict[str, str]:
+def verdict(report: Status) -> Verdict:
     code, text = _judge(report)
     return {"code": code, "text": text}
 
 
-def _judge(report: dict[str, Any]) -> tuple[str, str]:
+def _judge(report: Status) -> tuple[str, str]:
     streams = {name: s for name, s in report["streams"].items() if any(rank["steps_per_s"] for rank in s["ranks"])}
     if not streams:
         return "idle", "No trainer is taking batches."

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import prefetch
+from prefetch.config.sections import Output
 from prefetch.errors import ConfigError
-from prefetch.settings import Output
 
 ON_DEVICE = ("images", "labels", "targets", "extras")
 

@@ -10,10 +10,10 @@ import torch
 import torch.utils.data
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from prefetch.config import Config, Stream
+from prefetch.config.loading import Config, Stream
+from prefetch.config.sections import MAX_DEPTH, Runtime
 from prefetch.errors import ConfigError
-from prefetch.protocol import Want
-from prefetch.settings import MAX_DEPTH, Runtime
+from prefetch.ipc.protocol import Want
 from prefetch.trainer.daemon_feed import DaemonFeed
 from prefetch.workers.sources.pickled import Payload, PickledSource
 

@@ -11,12 +11,14 @@ import msgspec
 import torch
 
 import prefetch
+from prefetch.config.normalization import normalization
+from prefetch.config.sections import Output
+from prefetch.config.validation import convert
 from prefetch.errors import ConfigError, PrefetchError
-from prefetch.normalization import normalization
-from prefetch.protocol import Want
-from prefetch.schema import convert
-from prefetch.settings import Output
-from prefetch.shard import Shard, StreamInfo
+from prefetch.ipc.protocol import Want
+from prefetch.ipc.status import Status
+from prefetch.shard.contents import Shard
+from prefetch.shard.stream_info import StreamInfo
 from prefetch.torch.batch import ON_DEVICE, Batch, with_tensors
 from prefetch.torch.pins import Pins
 from prefetch.trainer.feed import Feed
@@ -108,7 +110,7 @@ class DeviceFeed:
                 planes[row, :, height:] = planes[row, :, :, width:] = 0
         return copy.shard
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Status:
         return self._feed.stats()
 
     def close(self) -> None:

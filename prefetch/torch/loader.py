@@ -7,7 +7,7 @@ import torch
 import torch.distributed
 
 import prefetch
-from prefetch.config import ConfigLike
+from prefetch.config.loading import ConfigLike
 from prefetch.errors import ConfigError
 from prefetch.torch.device_feed import DeviceFeed
 from prefetch.trainer.feed import Feed

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from prefetch.errors import DaemonError
-from prefetch.shard import Lease
+from prefetch.shard.contents import Lease
 
 _PORTABLE = 1  # cudaHostRegisterPortable: for every device
 

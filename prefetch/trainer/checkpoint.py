@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from prefetch.differences import differences
 from prefetch.errors import ConfigError
-from prefetch.plan import Position
-from prefetch.settings import Count, Natural
-from prefetch.shard import StreamInfo
+from prefetch.sampling.plan import Position
+from prefetch.shard.stream_info import StreamInfo
+from prefetch.system.differences import differences
+from prefetch.system.settings import Count, Natural
 
 FORMAT = 1
 

@@ -9,18 +9,19 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
-from prefetch.clock import WakingClock
-from prefetch.config import Config
-from prefetch.differences import differences
+from prefetch.config.loading import Config
+from prefetch.config.sections import START_PATIENCE
 from prefetch.errors import DaemonError
-from prefetch.inputs import Surroundings, digest
-from prefetch.protocol import Hello, Launch, Want
-from prefetch.rendezvous import dial, dial_or_start, runtime_folder
-from prefetch.settings import START_PATIENCE, stated
-from prefetch.shard import Shard
-from prefetch.trainer.line import DaemonGoneError, find_daemon
+from prefetch.ipc.connection import DaemonGoneError, find_daemon
+from prefetch.ipc.discovery import dial, dial_or_start, runtime_folder
+from prefetch.ipc.protocol import Hello, Launch, Want
+from prefetch.ipc.status import Status
+from prefetch.shard.contents import Shard
+from prefetch.system.clock import WakingClock
+from prefetch.system.differences import differences
+from prefetch.system.inputs import Surroundings, digest
+from prefetch.system.settings import stated
 from prefetch.trainer.session import Session
 from prefetch.version import VERSION
 
@@ -179,7 +180,7 @@ class DaemonFeed:
             if self._route.passes_over({k: ours.get(k) for k in shard.variables if ours.get(k) != theirs.get(k)}):
                 raise _OtherEnvironmentError
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Status:
         with self._listening:
             try:
                 return self.session.stats()

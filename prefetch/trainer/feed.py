@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Generator, Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
-from prefetch.config import Config
+from prefetch.config.loading import Config
 from prefetch.errors import DaemonError
-from prefetch.protocol import Want
-from prefetch.shard import Shard, StreamInfo
+from prefetch.ipc.protocol import Want
+from prefetch.ipc.status import Status
+from prefetch.shard.contents import Shard
+from prefetch.shard.stream_info import StreamInfo
 
 
 class Feed(Protocol):
@@ -16,7 +18,7 @@ class Feed(Protocol):
     def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
         """In order. It may draw on `wants` some way ahead; closing it cancels those."""
 
-    def stats(self) -> dict[str, Any]: ...
+    def stats(self) -> Status: ...
 
     def close(self) -> None: ...
 

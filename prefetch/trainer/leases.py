@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from prefetch.arrays import Array
+from prefetch.system.arrays import Array
 
 
 class Leases:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 
-from prefetch.config import ConfigLike, load_config
+from prefetch.config.loading import ConfigLike, load_config
 from prefetch.errors import ConfigError, DaemonError, DataWarning, SampleError
-from prefetch.plan import Position, Schedule
-from prefetch.protocol import Want
-from prefetch.shard import Shard
-from prefetch.terminal import printable
+from prefetch.ipc.protocol import Want
+from prefetch.ipc.status import Status
+from prefetch.sampling.plan import Position, Schedule
+from prefetch.shard.contents import Shard
+from prefetch.system.terminal import printable
 from prefetch.trainer import checkpoint
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.ranks import Place, Ranks
@@ -150,7 +151,7 @@ class Loader:
         """Goes on from a checkpoint. With `strict=False`, also from one of another stream or dataset."""
         self._position, self._resuming = checkpoint.restore(state, self._info, self.world_size, strict), True
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Status:
         """The figures of `prefetchd status --json`."""
         return self._open_feed().stats()
 

@@ -3,21 +3,35 @@
 import itertools
 import socket
 import time
-from typing import Any
 
 import numpy as np
 
-from prefetch import parcel
-from prefetch.arrays import Array
-from prefetch.clock import WakingClock
 from prefetch.errors import SampleError
-from prefetch.protocol import Ask, GetStatus, Hello, Leave, Ping, Pong, Ready, Refused, Reply, Status, Want, Welcome
-from prefetch.rendezvous import read_launch
-from prefetch.shard import Lease, Shard, StreamInfo
-from prefetch.slots import STREAMS_SLOT, Arena
+from prefetch.ipc import serialize
+from prefetch.ipc.arena import STREAMS_SLOT, Arena
+from prefetch.ipc.connection import Connection, DaemonGoneError
+from prefetch.ipc.discovery import read_launch
+from prefetch.ipc.protocol import (
+    Ask,
+    GetStatus,
+    Hello,
+    Leave,
+    Ping,
+    Pong,
+    Ready,
+    Refused,
+    Reply,
+    StatusReply,
+    Want,
+    Welcome,
+)
+from prefetch.ipc.status import Status
+from prefetch.shard.contents import Lease, Shard
+from prefetch.shard.stream_info import StreamInfo
+from prefetch.system.arrays import Array
+from prefetch.system.clock import WakingClock
+from prefetch.system.listing_bar import ListingBar
 from prefetch.trainer.leases import Leases
-from prefetch.trainer.line import DaemonGoneError, Line
-from prefetch.waiting import ListingBar
 
 MOST_LEASES = 4  # a trainer that holds more batches gets copies, so that memory stays bounded
 
@@ -26,7 +40,7 @@ _PING_EVERY = 0.5  # seconds
 
 def _shard_in(memory: Array, remote: bool) -> Shard:
     try:
-        shard: Shard = parcel.load(memory, remote)
+        shard: Shard = serialize.load(memory, remote)
     except Exception as error:
         origin = "A shard from a remote worker" if remote else "A shard"
         raise SampleError(f"{origin} cannot be unpacked in the trainer: {type(error).__name__}: {error}") from error
@@ -35,7 +49,7 @@ def _shard_in(memory: Array, remote: bool) -> Shard:
 
 class Session:
     def __init__(self, connection: socket.socket, hello: Hello, timeout: float) -> None:
-        self._line = line = Line(connection, timeout)
+        self._line = line = Connection(connection, timeout)
         self._replies: dict[int, Ready | Refused | None] = {}  # for each awaited ticket
         self._tickets = itertools.count()
         self._released: list[int] = []
@@ -105,9 +119,9 @@ class Session:
         shard.lease = None if self._shared else Lease(reply.slot, reply.generation, memory)
         return shard, waited
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Status:
         self._line.send(GetStatus())
-        while not isinstance(reply := self._hear(), Status):
+        while not isinstance(reply := self._hear(), StatusReply):
             pass
         return reply.report
 

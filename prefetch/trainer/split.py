@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any, Self
 
-from prefetch.config import ConfigLike
+from prefetch.config.loading import ConfigLike
 from prefetch.errors import ConfigError
+from prefetch.ipc.status import Status
 from prefetch.trainer.loader import Loader
 
 
@@ -65,7 +66,7 @@ class SplitLoader:
         for loader in self._loaders:
             loader.load_state_dict(state, strict=strict)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Status:
         return self._loaders[0].stats()
 
     def close(self) -> None:

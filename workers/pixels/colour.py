@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from prefetch.arrays import Array
+from prefetch.system.arrays import Array
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _LEVELS = np.arange(256)

@@ -12,11 +12,11 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
-from prefetch.arrays import Array
+from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.journal import Journal
 from prefetch.workers.pixels.complaints import complaints
 from prefetch.workers.pixels.jpeg import PlainJpeg
+from prefetch.workers.recorder import Recorder
 
 MAX_PIXELS = 120_000_000
 
@@ -89,14 +89,14 @@ def read_header(file: BinaryIO, upright: bool) -> Header:
     return Header((height, width) if turn >= 5 else (width, height), kind, orientation, turn, has_more_frames)
 
 
-def eight_bits(pixels: Array, journal: Journal) -> Array:
+def eight_bits(pixels: Array, recorder: Recorder) -> Array:
     if pixels.dtype == np.uint8:
         return pixels
     if pixels.dtype.kind != "u" or pixels.itemsize != 2:
         raise BadSampleError(f"its pixels are {pixels.dtype}, and only 8 and 16 bits can be read")
     if 0 < pixels.max() < 4096:
-        journal.note(
-            f"{journal.sample} has 16 bits but no value above 4095, so its high byte is nearly black. "
+        recorder.note(
+            f"{recorder.sample} has 16 bits but no value above 4095, so its high byte is nearly black. "
             "Scale such images to the full range."
         )
     return (pixels >> 8).astype(np.uint8)
@@ -115,17 +115,17 @@ class Encoded:
     data: bytes
     header: Header
     plain: PlainJpeg | None
-    journal: Journal
+    recorder: Recorder
 
     @classmethod
-    def of(cls, data: bytes, upright: bool, journal: Journal) -> "Encoded":
+    def of(cls, data: bytes, upright: bool, recorder: Recorder) -> "Encoded":
         plain = PlainJpeg.of(data)
         if plain and not plain.may_be_turned and math.prod(plain.size) <= MAX_PIXELS:
-            return cls(data, Header(plain.size), plain, journal)
+            return cls(data, Header(plain.size), plain, recorder)
         header = read_header(io.BytesIO(data), upright)
         if header.has_more_frames:
-            journal.note(f"{journal.sample} has several pages or frames, and only the first is used.")
-        return cls(data, header, plain if header.turn == 1 else None, journal)
+            recorder.note(f"{recorder.sample} has several pages or frames, and only the first is used.")
+        return cls(data, header, plain if header.turn == 1 else None, recorder)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -141,7 +141,7 @@ class Encoded:
             decoded, lines = _with_opencv(top, reduction)
             if decoded is not None and not lines:
                 return decoded
-        pixels = eight_bits(self._stored(reduction), self.journal)
+        pixels = eight_bits(self._stored(reduction), self.recorder)
         if self.header.turn != 1:
             pixels = _UPRIGHT[self.header.turn](pixels)
         if pixels.shape[1::-1] != tuple(-(-side // reduction) for side in self.size):
@@ -163,7 +163,7 @@ class Encoded:
             detail = f" ({lines[-1]})" if lines else ""
             raise BadSampleError(f"it cannot be decoded, and is probably cut short or damaged{detail}")
         if lines and self.header.format == "JPEG":  # the other decoders only warn of metadata
-            self.journal.note(f"{self.journal.sample} is used, but may be damaged: {lines[0]}.")
+            self.recorder.note(f"{self.recorder.sample} is used, but may be damaged: {lines[0]}.")
         return pixels
 
     def _without_opencv(self) -> Array:

@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from prefetch.arrays import Array
-from prefetch.geometry import NEAREST, Geometry, twice
-from prefetch.workers.draft import Draft, sizes_of
+from prefetch.shard.geometry import NEAREST, Geometry, twice
+from prefetch.system.arrays import Array
 from prefetch.workers.pixels.colour import as_one_image, recoloured
+from prefetch.workers.pixels.draft import Draft, sizes_of
 from prefetch.workers.pixels.resample import Placement, flipped, placements, resized, within
 from prefetch.workers.pixels.scratch import Scratch
 from prefetch.workers.pixels.writer import PixelWriter

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from prefetch.arrays import Array
-from prefetch.geometry import ANTIALIAS, NEAREST, Geometry
-from prefetch.workers.draft import Picture
+from prefetch.shard.geometry import ANTIALIAS, NEAREST, Geometry
+from prefetch.system.arrays import Array
+from prefetch.workers.pixels.draft import Picture
 from prefetch.workers.pixels.scratch import Scratch
 
 _HALVE_FROM = 2.25  # the most shrinking that a three-tap blur can filter well

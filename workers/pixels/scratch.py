@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.arrays import Array
+from prefetch.system.arrays import Array
 
 
 class Scratch:

@@ -8,7 +8,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from prefetch.arrays import Array
+from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
@@ -29,6 +29,13 @@ def describe(file: BinaryIO) -> tuple[int, int, int, int]:
         return page.imagewidth, page.imagelength, _orientation(page), max(pages, page.imagedepth)
 
 
+def _is_whole(data: bytes, start: int, size: int, page: Any) -> bool:
+    """Of one strip or tile. The JPEG decoder would fill what is missing with grey."""
+    if page.compression == tifffile.COMPRESSION.JPEG and size:
+        return data[start : start + size].rstrip(b"\0").endswith(b"\xff\xd9")
+    return start + size <= len(data)
+
+
 def decode(data: bytes) -> tuple[Array, bool]:
     """(H, W, 3) of 8 or 16 bits, and whether it has been turned upright already."""
     with tifffile.TiffFile(io.BytesIO(data)) as tiff:
@@ -40,7 +47,7 @@ def decode(data: bytes) -> tuple[Array, bool]:
             )
         if colours and page.samplesperpixel > colours + 1:
             raise BadSampleError(f"it has {page.samplesperpixel} bands, and only grey or RGB, with alpha, can be read")
-        if any(start + size > len(data) for start, size in zip(page.dataoffsets, page.databytecounts, strict=False)):
+        if not all(_is_whole(data, *part, page) for part in zip(page.dataoffsets, page.databytecounts, strict=False)):
             raise BadSampleError("it is cut short")
         if not colours or page.bitspersample not in range(2, 17):  # a palette, CMYK, YCbCr or a fax
             return np.asarray(Image.open(io.BytesIO(data), formats=["TIFF"]).convert("RGB")), True

@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from prefetch.arrays import Array
-from prefetch.settings import Output
+from prefetch.config.sections import Output
+from prefetch.system.arrays import Array
 from prefetch.workers.pixels.resample import flipped
 from prefetch.workers.pixels.scratch import Scratch
 

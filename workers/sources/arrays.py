@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from prefetch.arrays import Array
+from prefetch.config.validation import suggestion
 from prefetch.errors import ConfigError
-from prefetch.schema import suggestion
+from prefetch.system.arrays import Array
+from prefetch.workers.index.table import id_column, text_column, texts
 from prefetch.workers.sources.base import Labelled
-from prefetch.workers.table import id_column, text_column, texts
 
 
 def as_text(column: Array) -> Array:

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from prefetch.arrays import Array
 from prefetch.errors import ConfigError
-from prefetch.settings import Count, Seed, Settings
-from prefetch.workers.census import Census
-from prefetch.workers.journal import Journal
-from prefetch.workers.table import Table, on_disk
-from prefetch.workers.usercode import UserCode
+from prefetch.system.arrays import Array
+from prefetch.system.settings import Count, Seed, Settings
+from prefetch.system.user_code import UserCode
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table, on_disk
+from prefetch.workers.recorder import Recorder
 
 IMAGE_SUFFIXES = (
     "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2",
@@ -44,7 +44,7 @@ class Source(Settings, frozen=True, tag_field="type", kw_only=True):
         """Lists the samples. It runs once a machine. Raises ConfigError."""
         raise NotImplementedError
 
-    def reader(self, table: Table, journal: Journal) -> Reader | None:
+    def reader(self, table: Table, recorder: Recorder) -> Reader | None:
         """None where each sample is the file `table.path(index)`."""
         pixels = table.pixels
         return None if pixels is None else lambda indices: pixels.take(indices, axis=0)
@@ -100,19 +100,23 @@ def images_under(folder: Path, census: Census, companions: tuple[str, ...] = ())
 
 
 def found_under(root: Path, names: list[str], census: Census) -> list[str]:
-    """Tools write the folders of the labeller's machine. Where files are not found, leading folders are cut."""
+    """Tools write the folders of the labeller's machine. If no file is found, leading folders are cut."""
     by_folder = defaultdict(list)
     for name in names:
         by_folder[os.path.dirname(name)].append(name)
     cuts = {}
     for folder, own in by_folder.items():
-        census.journal.progress()
+        census.recorder.progress()
         starts = [0, *(place + 1 for place, letter in enumerate(f"{folder}/") if letter == "/" and folder)]
         found = (start for start in starts if any(os.path.exists(on_disk(root, name[start:])) for name in own[:8]))
-        cuts[folder] = next(found, 0)
+        cuts[folder] = next(found, None)
+    if 0 in cuts.values():  # the names fit this root, so the others are missing, and no other file may stand in
+        return names
     shorter = [name[cuts[os.path.dirname(name)] :] for name in names]
     owners: dict[str, str] = {}
     for name, short in zip(names, shorter, strict=True):
+        if short != name:
+            census.count("images that were found without their leading folders", f"{name} as {root}/{short}")
         if owners.setdefault(short, name) != name:
             raise ConfigError(f"{owners[short]} and {name} are not both under {root}, and {short} could be either.")
     return shorter

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table
 from prefetch.workers.sources.arrays import as_text
 from prefetch.workers.sources.base import Labelled
-from prefetch.workers.table import Table
 
 _BATCHES = {"train": r"(data_batch_\d+|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
 _CLASS_NAMES = r"batches\.meta(\.txt)?|meta|(fine|coarse)_label_names\.txt"
@@ -43,7 +43,7 @@ def _unpickled(data: bytes) -> dict[str, Any]:
     return {key.decode() if isinstance(key, bytes) else key: value for key, value in content.items()}
 
 
-class CifarSource(Labelled, frozen=True, tag="cifar"):
+class Cifar(Labelled, frozen=True, tag="cifar"):
     path: Path
     split: Literal["train", "test"] = "train"
     coarse: bool = False  # CIFAR-100's 20 superclasses as the labels

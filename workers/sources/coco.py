@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from prefetch.arrays import Array
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census, require_folder
-from prefetch.workers.outlines import polygon_row, runs_row
+from prefetch.system.arrays import Array
+from prefetch.workers.index.census import Census, require_folder
+from prefetch.workers.index.table import Table, id_column, text_column
 from prefetch.workers.sources.base import clean_path, found_under, read_text
 from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated
-from prefetch.workers.table import Table, id_column, text_column
+from prefetch.workers.targets.mask_shapes import polygon_row, runs_row
 
 Id = int | str
 
@@ -92,7 +92,7 @@ def _mirrored(names: list[Id], count: int) -> list[int]:
     return [*known, *range(len(known), count)]
 
 
-class CocoSource(Detection, frozen=True, tag="coco"):
+class Coco(Detection, frozen=True, tag="coco"):
     images: Path
     annotations: Path
 
@@ -150,7 +150,7 @@ class CocoSource(Detection, frozen=True, tag="coco"):
 
         def outline(annotation: _Annotation) -> Array:
             shape, image = annotation.shape(), next(images)
-            census.journal.progress()
+            census.recorder.progress()
             if not isinstance(shape, _Runs):
                 if short := sum(len(polygon) < 6 for polygon in shape):
                     census.count("polygons of fewer than 3 points, skipped", image.name(), short)

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from prefetch.arrays import Array
-from prefetch.geometry import ordered
-from prefetch.workers.census import Census
+from prefetch.shard.geometry import ordered
+from prefetch.system.arrays import Array
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import ObjectTable, Ragged, Table
 from prefetch.workers.sources.base import Source
-from prefetch.workers.table import ObjectTable, Ragged, Table
 
 ROTATED = "rotated boxes, delivered as the upright box around each"
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table, text_column
 from prefetch.workers.sources.base import (
     IMAGE_SUFFIXES,
     Labelled,
@@ -16,7 +17,6 @@ from prefetch.workers.sources.base import (
     images_under,
     read_lines,
 )
-from prefetch.workers.table import Table, text_column
 
 _LABEL = r'(?:(?P<separator>\s*[\s,;]\s*)(?P<quote>"?)(?P<label>.*?)"?)?'
 # Names may hold spaces, so the path is what is quoted, or runs to its image suffix, or to a whole number at the end.
@@ -35,7 +35,7 @@ def _named(names: list[str]) -> dict[str, Any]:
     return {"labels": np.array([numbers[name] for name in names], np.int64), "classes": classes, "named_labels": True}
 
 
-class ListSource(Labelled, frozen=True, tag="list"):
+class List(Labelled, frozen=True, tag="list"):
     """A text file with one image path a line, and perhaps a label after it."""
 
     path: Path
@@ -78,7 +78,7 @@ class ListSource(Labelled, frozen=True, tag="list"):
     def scan(self, census: Census) -> Table:
         lines, entries, seen = [], [], set()
         for number, raw in read_lines(self.path):
-            census.journal.progress()
+            census.recorder.progress()
             line = raw.rstrip(",; \t")  # empty cells
             if not line or line.startswith("# "):
                 census.count("comments and empty rows, skipped", f"{self.path}, line {number}")
@@ -98,7 +98,7 @@ class ListSource(Labelled, frozen=True, tag="list"):
         return Table(len(entries), root=self.root or self.path.parent, names=names, **columns)
 
 
-class FolderSource(Labelled, frozen=True, tag="folder"):
+class Folder(Labelled, frozen=True, tag="folder"):
     """A subfolder for each class, or no subfolders and no labels."""
 
     path: Path

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.arrays import Array
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census
-from prefetch.workers.journal import Journal
+from prefetch.system.arrays import Array
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table
+from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.sources.base import Reader
 from prefetch.workers.sources.hdf5_storage import check_storage, load_filters, open_hdf5
-from prefetch.workers.table import Table
 
 _WASTEFUL = 8  # images in a compressed chunk
 
@@ -22,7 +22,7 @@ def _is_compressed(dataset: Any) -> bool:
     return bool(dataset.id.get_create_plist().get_nfilters())
 
 
-class Hdf5Source(KeyedArrays, frozen=True, tag="hdf5"):
+class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
     def scan(self, census: Census) -> Table:
         with open_hdf5(self.path) as file:
             arrays: dict[str, Any] = {}
@@ -43,7 +43,7 @@ class Hdf5Source(KeyedArrays, frozen=True, tag="hdf5"):
                 )
             return Table(len(images), sizes=sizes, **self.table_columns(arrays, len(images)))
 
-    def reader(self, table: Table, journal: Journal) -> Reader:
+    def reader(self, table: Table, recorder: Recorder) -> Reader:
         images = open_hdf5(self.path)[self.images]
         if images.is_virtual or _is_compressed(images):
             load_filters()

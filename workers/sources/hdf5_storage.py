@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census
+from prefetch.workers.index.census import Census
 
 _CHUNK_CACHE = 32 << 20
 _DEEPEST = 8  # virtual datasets that are made of virtual datasets

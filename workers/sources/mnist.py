@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from prefetch.arrays import Array
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census
+from prefetch.system.arrays import Array
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table
 from prefetch.workers.sources.base import Labelled
-from prefetch.workers.table import Table
 
 MAX_VALUES = 1 << 33
 
@@ -38,7 +38,7 @@ def _read_idx(path: Path, dimensions: int, content: str) -> Array:
     return values.reshape(shape)
 
 
-class MnistSource(Labelled, frozen=True, tag="mnist"):
+class Mnist(Labelled, frozen=True, tag="mnist"):
     images: Path
     labels: Path | None = None
 

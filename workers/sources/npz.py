@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census
-from prefetch.workers.journal import Journal
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table
+from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.sources.base import Reader
-from prefetch.workers.table import Table
 
 
 def load_numpy(path: Path) -> Any:
@@ -21,7 +21,7 @@ def load_numpy(path: Path) -> Any:
         raise ConfigError(f"{path} is not a whole .npy or .npz file of plain arrays: {error}") from None
 
 
-class NpzSource(KeyedArrays, frozen=True, tag="npz"):
+class Npz(KeyedArrays, frozen=True, tag="npz"):
     """An .npz file, which is unpacked into shared memory, or an .npy file of images, which is read in place.
 
     With an .npy file, the other keys are the names of .npy files beside it.
@@ -47,8 +47,8 @@ class NpzSource(KeyedArrays, frozen=True, tag="npz"):
         except (ValueError, zipfile.BadZipFile) as error:
             raise ConfigError(f"{self.path} cannot be used: {error}.") from None
 
-    def reader(self, table: Table, journal: Journal) -> Reader | None:
+    def reader(self, table: Table, recorder: Recorder) -> Reader | None:
         if table.pixels is not None:
-            return super().reader(table, journal)
+            return super().reader(table, recorder)
         images = np.asarray(load_numpy(self.path))
         return lambda indices: self.pictures(images[indices])

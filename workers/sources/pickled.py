@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.arrays import Array
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census
+from prefetch.system.arrays import Array
+from prefetch.system.user_code import UserCode, seed_globals
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table
 from prefetch.workers.sources.python import Dataset, PythonSource
-from prefetch.workers.table import Table
-from prefetch.workers.usercode import UserCode, seed_globals
 
 
 class Payload:

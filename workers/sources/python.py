@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census
+from prefetch.system.user_code import UserCode, seed_globals, with_torch_seeded
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table
 from prefetch.workers.sources.base import Source
-from prefetch.workers.table import Table
-from prefetch.workers.usercode import UserCode, seed_globals, with_torch_seeded
 
 
 @dataclass(frozen=True)

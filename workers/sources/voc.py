@@ -10,10 +10,10 @@ from xml.etree import ElementTree
 import numpy as np
 
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census, folded
+from prefetch.workers.index.census import Census, folded
+from prefetch.workers.index.table import Table, id_column, text_column
 from prefetch.workers.sources.base import clean_path, is_image, read_lines, stem_of
 from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated
-from prefetch.workers.table import Table, id_column, text_column
 
 
 class _ByStem:
@@ -32,7 +32,19 @@ class _ByStem:
         return name or (bare if bare and not ("/" in stem and "/" in bare) else None)
 
 
-class VocSource(Detection, frozen=True, tag="voc"):
+def _without_strays(stems: list[str], pictures: _ByStem, folder: Path, census: Census) -> list[str]:
+    """Subfolders also hold backups and other tools' files. An XML file there needs an image of its own."""
+    claims = Counter(map(pictures.get, stems))
+    kept = []
+    for stem in stems:
+        if "/" not in stem or stem in pictures.exact or ((name := pictures.get(stem)) and claims[name] == 1):
+            kept.append(stem)
+        else:
+            census.warn("XML files in subfolders without an image of their own, skipped", f"{folder}/{stem}.xml")
+    return kept
+
+
+class Voc(Detection, frozen=True, tag="voc"):
     """`path` holds Annotations and JPEGImages, or the XML files and images side by side."""
 
     path: Path
@@ -66,6 +78,7 @@ class VocSource(Detection, frozen=True, tag="voc"):
         picture_names = [name for name in census.files_under(root) if is_image(name)]
         pictures = _ByStem(picture_names)
         stems = self._listed(annotations, census) if self.split else sorted(annotations.exact)
+        stems = stems if self.split else _without_strays(stems, pictures, folder, census)
         names = [pictures.get(stem) or f"{stem}.jpg" for stem in stems]
         if not self.split:
             for name in sorted(set(picture_names) - set(names)):
@@ -117,7 +130,7 @@ def _read(file: Path, census: Census) -> tuple[list[float], list[tuple[str, Sequ
             return around_rotated(corners, degrees)
         return corners
 
-    census.journal.progress()
+    census.recorder.progress()
     census.inputs.add_stamp(file)
     try:
         root = ElementTree.parse(file).getroot()

@@ -1,20 +1,25 @@
 """YOLO: a data.yaml or a list of classes, and a text file of boxes or polygons for each image."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from prefetch.config.validation import suggestion
+from prefetch.config.yamlfile import read_yaml
 from prefetch.errors import ConfigError
-from prefetch.schema import suggestion
-from prefetch.workers.census import Census, folded
-from prefetch.workers.outlines import polygon_row
+from prefetch.workers.index.census import Census, folded
+from prefetch.workers.index.table import Table, id_column, text_column
+from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import clean_path, found_under, images_under, read_lines
 from prefetch.workers.sources.detection import Detection
-from prefetch.workers.sources.yolo_labels import CLASS_LISTS, LabelFiles, read_objects
-from prefetch.workers.table import Table, id_column, text_column
-from prefetch.yamlfile import read_yaml
+from prefetch.workers.sources.yolo_labels import CLASS_LISTS, LabelFiles, classes_in, read_objects
+from prefetch.workers.targets.mask_shapes import polygon_row
 
 _SAME_SPLIT = {"val": "valid", "valid": "val"}
+_SPLITS = ("train", "val", "valid", "test")
 _NOTHING = ("", "~", "null", "Null", "NULL")  # YAML's, which is read as text here
 
 
@@ -23,7 +28,7 @@ def _class_list(folder: Path, split: str) -> Path | None:
     return next((file for at in places for name in CLASS_LISTS if (file := folder / at / name).is_file()), None)
 
 
-class YoloSource(Detection, frozen=True, tag="yolo"):
+class Yolo(Detection, frozen=True, tag="yolo"):
     path: Path  # data.yaml or classes.txt, or its folder
     split: str = "train"
 
@@ -51,14 +56,14 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
         description = read_yaml(self._file, as_text=True)  # or the classes no and 010 would be False and 8
         if not isinstance(description, dict):
             raise ConfigError(f"{self._file} has no list of class names under `names`.")
-        given = {key: value for key, value in description.items() if value not in _NOTHING}
+        given = {key: value for key, value in description.items() if value not in _NOTHING or key == "kpt_shape"}
         return {folded(str(key)): value for key, value in given.items()} | given
 
     def _usual_place(self) -> str:
         """Of this split's images, where no data.yaml says."""
         names = [self.split, *_SAME_SPLIT.get(self.split, "").split()]
         places = [place for name in names for place in (f"images/{name}", f"{name}/images", f"{name}.txt", name)]
-        has_splits = any((self._home / at / name).is_dir() for at in ("", "images") for name in ("val", "valid"))
+        has_splits = any((self._home / at / name).is_dir() for at in ("", "images") for name in _SPLITS[1:])
         places += ["images", "Images", "."] if self.split == "train" and not has_splits else []
         if place := next((place for place in places if (self._home / place).exists()), None):
             return place
@@ -85,7 +90,7 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
         names = self.split, self.split.lower(), _SAME_SPLIT.get(self.split, "")
         entries = next(filter(None, map(description.get, names)), None)
         if not entries:
-            splits = [key for key in ("train", "val", "valid", "test") if description.get(key)]
+            splits = [key for key in _SPLITS if description.get(key)]
             raise ConfigError(f"{self._file} has no split {self.split!r}. {suggestion(self.split, splits)}")
         home, found = self._home, []
         base = home / clean_path(str(description.get("path") or ""))
@@ -98,9 +103,9 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
             found.append(place)
         return found
 
-    def scan(self, census: Census) -> Table:
-        description, label_files = self._description(), LabelFiles(census)
-        names, paths = self._names(description, census), []
+    def _images(self, description: dict[str, Any], census: Census) -> tuple[list[str], list[str | None]]:
+        """The split's images, and the label file of each."""
+        label_files, paths = LabelFiles(census), []
         for place in self._places(description):
             if place.is_dir():
                 paths += [
@@ -112,7 +117,28 @@ class YoloSource(Detection, frozen=True, tag="yolo"):
                 census.inputs.add_stamp(place)
                 lines = found_under(place.parent, [clean_path(line) for _, line in read_lines(place)], census)
                 paths += [os.path.abspath(place.parent / line) for line in lines]
-        found = read_objects(label_files.of(paths), list(names), "kpt_shape" in description, census)
+        return paths, label_files.of(paths)
+
+    def _counts_from_zero(self, description: dict[str, Any], last: int, census: Census) -> bool:
+        """For `names` that count from 1. All splits are asked, since they must agree."""
+        used: set[str] = set()
+        others = Census(Recorder())
+        others.inputs = census.inputs
+        for split in {self.split, *_SPLITS}:
+            with suppress(ConfigError):  # that split's own stream reports it
+                used |= classes_in(msgspec.structs.replace(self, split=split)._images(description, others)[1], others)
+        return "0" in used and str(last) not in used
+
+    def scan(self, census: Census) -> Table:
+        description = self._description()
+        names = self._names(description, census)
+        paths, label_files = self._images(description, census)
+        if list(names) == list(range(1, len(names) + 1)) and self._counts_from_zero(description, len(names), census):
+            census.notes.append("The keys of `names` count from 1 and the label files from 0, so 0 is the first name.")
+            numbers = list(range(len(names)))
+        else:
+            numbers = list(names)
+        found = read_objects(label_files, numbers, "kpt_shape" in description, census)
         boxes = [(min(p[::2]), min(p[1::2]), max(p[::2]), max(p[1::2])) for p in found.polygons]
         outlines = [polygon_row([polygon]) for polygon in found.polygons] if "masks" in self.targets else []
         root = Path(os.path.commonpath([os.path.dirname(path) for path in paths] or [str(self._home)]))

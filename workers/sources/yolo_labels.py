@@ -1,5 +1,6 @@
 """Finds and reads the label files of a YOLO dataset."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prefetch.errors import ConfigError
-from prefetch.workers.census import Census, folded
+from prefetch.workers.index.census import Census, folded
 from prefetch.workers.sources.base import is_image, read_lines, stem_of
 
 CLASS_LISTS = ("classes.txt", "obj.names")
@@ -25,6 +26,7 @@ class LabelFiles:
         self._expected: set[str] = set()
         self._folders = cache(self._folders_for)
         self._texts = cache(self._texts_in)
+        self._stems = cache(lambda folder: {stem_of(name) for name in self._files_in(folder) if is_image(name)})
 
     def _folders_for(self, images: str) -> list[str]:
         match = _IMAGE_FOLDER.fullmatch(images)
@@ -49,8 +51,12 @@ class LabelFiles:
     def _find(self, image: str) -> str | None:
         for folder, name in map(os.path.split, self._tried(image)):
             texts = self._texts(folder)
-            if found := texts.get(name) or texts.get(folded(name)):
+            found = texts.get(name) or texts.get(folded(name))
+            # A.jpg does not take a.txt from a.jpg.
+            if found and (stem_of(found) == stem_of(name) or stem_of(found) not in self._stems(os.path.dirname(image))):
                 return f"{folder}/{found}"
+            if texts.keys() - _NO_LABELS:  # the labels are here, so a text beside the image is something else
+                break
         return None
 
     def expect_all_under(self, images: Path) -> None:
@@ -88,11 +94,21 @@ class Found(NamedTuple):
 
 
 def _has_more_columns(values: list[float]) -> bool:
-    """Whether this looks like a box with keypoints (x, y, visibility), or with a confidence and a track's number."""
+    """Whether this looks like a box with keypoints, or with a confidence and a track's number."""
     more = values[4:] if min(values[2:4]) > 0 else []
     if len(more) == 2:
         return more[1].is_integer()
-    return bool(more) and len(more) % 3 == 0 and set(more[2::3]) <= {0, 1, 2}
+    if more and len(more) % 3 == 0 and set(more[2::3]) <= {0, 1, 2}:  # x, y and visibility
+        return True
+    x, y, width, height = values[:4]
+
+    def lie_in_the_box(step: int) -> bool:
+        points = [point for point in zip(more[::step], more[1::step], strict=True) if any(point)]
+        return bool(points) and all(abs(px - x) <= width / 2 and abs(py - y) <= height / 2 for px, py in points)
+
+    # The first two corners of a small polygon, taken for a box, would hold its other corners too.
+    is_small_polygon = math.dist(values[:2], values[2:4]) < min(width, height) / 2
+    return not is_small_polygon and any(len(more) % step == 0 and lie_in_the_box(step) for step in (2, 3))
 
 
 def _polygon(values: list[float], place: str) -> list[float]:
@@ -107,11 +123,18 @@ def _polygon(values: list[float], place: str) -> list[float]:
     return [left, top, right, top, right, bottom, left, bottom]
 
 
+def classes_in(files: Sequence[str | None], census: Census) -> set[str]:
+    """The class numbers that the files use, as whole numbers in text."""
+    for file in filter(None, files):
+        census.inputs.add_stamp(file)
+    return {line.split()[0].partition(".")[0] for file in files if file for _, line in read_lines(Path(file))}
+
+
 def read_objects(files: Sequence[str | None], numbers: list[int], has_keypoints: bool, census: Census) -> Found:
     """`numbers` are those that the classes have in the files."""
     rows = []
     for image, file in enumerate(files):
-        census.journal.progress()
+        census.recorder.progress()
         if file:
             census.inputs.add_stamp(file)
             for number, line in read_lines(Path(file)):
@@ -125,15 +148,13 @@ def read_objects(files: Sequence[str | None], numbers: list[int], has_keypoints:
 
     longer = [(values, place) for _, _, values, place in rows if len(values) > 4]
     only_boxes = has_keypoints
-    if longer and not has_keypoints and all(_has_more_columns(values) for values, _ in longer):
-        only_boxes = any(len(values) % 2 or max(values) >= 2 for values, _ in longer)  # no polygon is like that
+    odd = [(values, place) for values, place in longer if _has_more_columns(values)]
+    if odd and not has_keypoints and 2 * len(odd) >= len(longer):  # a real polygon seldom looks so
+        is_no_polygon = any(len(values) % 2 or max(values) >= 2 for values, _ in odd)
+        only_boxes = is_no_polygon and len(odd) == len(longer)
         outcome = "only the box is used" if only_boxes else "read as polygons unless data.yaml has kpt_shape"
-        census.warn(f"lines that look like a box with keypoints or a confidence, {outcome}", longer[0][1], len(longer))
+        census.warn(f"lines that look like a box with keypoints or a confidence, {outcome}", odd[0][1], len(odd))
 
-    used = {label for _, label, _, _ in rows}
-    if numbers == list(range(1, len(numbers) + 1)) and 0 in used and len(numbers) not in used:
-        census.notes.append("The keys of `names` count from 1 and the label files from 0, so 0 is taken for the first.")
-        numbers = list(range(len(numbers)))
     labels: dict[float, int] = {number: label for label, number in enumerate(numbers)}
     found = Found([], [], [])
     for image, label, values, place in rows:

@@ -7,10 +7,10 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from prefetch.arrays import Array
-from prefetch.draws import Draws
-from prefetch.settings import Positive
-from prefetch.workers.draft import Colours, Draft
+from prefetch.sampling.draws import Draws
+from prefetch.system.arrays import Array
+from prefetch.system.settings import Positive
+from prefetch.workers.pixels.draft import Colours, Draft
 from prefetch.workers.transforms.base import Context, Geometric, Transform, apply_all
 from prefetch.workers.transforms.boxes import FilterBoxes
 from prefetch.workers.transforms.geometric import (

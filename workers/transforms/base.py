@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from prefetch.arrays import Array
-from prefetch.draws import Draws
-from prefetch.geometry import Geometry
-from prefetch.settings import Natural, Settings, Size
-from prefetch.workers.draft import Draft
-from prefetch.workers.objects import Objects
-from prefetch.workers.usercode import UserCode
+from prefetch.sampling.draws import Draws
+from prefetch.shard.geometry import Geometry
+from prefetch.system.arrays import Array
+from prefetch.system.settings import Natural, Settings, Size
+from prefetch.system.user_code import UserCode
+from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.targets.objects import Objects
 
 
 class Context(Protocol):

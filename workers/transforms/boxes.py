@@ -5,10 +5,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from prefetch.draws import Draws
-from prefetch.settings import Chance
-from prefetch.workers.draft import Draft
-from prefetch.workers.objects import Objects
+from prefetch.sampling.draws import Draws
+from prefetch.system.settings import Chance
+from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.targets.objects import Objects
 from prefetch.workers.transforms.base import Context, Transform
 
 Limit = Annotated[float, Meta(ge=0, le=1e12)]

@@ -5,10 +5,10 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
-from prefetch.arrays import Array
-from prefetch.draws import Draws
-from prefetch.geometry import Geometry, Interpolation, rounded
-from prefetch.settings import Chance, Pixels, Positive, Size
+from prefetch.sampling.draws import Draws
+from prefetch.shard.geometry import Geometry, Interpolation, rounded
+from prefetch.system.arrays import Array
+from prefetch.system.settings import Chance, Pixels, Positive, Size
 from prefetch.workers.transforms.base import Geometric, between, check_ranges, random_rectangles, width_height
 
 Level = Annotated[int, Meta(ge=0, le=255)]

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from prefetch.arrays import Array
-from prefetch.draws import Draws
-from prefetch.geometry import Geometry, Interpolation, rounded
-from prefetch.settings import Chance, Size
-from prefetch.workers.draft import Draft
+from prefetch.sampling.draws import Draws
+from prefetch.shard.geometry import Geometry, Interpolation, rounded
+from prefetch.system.arrays import Array
+from prefetch.system.settings import Chance, Size
+from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.transforms.base import Context, Transform, between, check_ranges, width_height
 from prefetch.workers.transforms.geometric import Level, Zoom, scaled
 

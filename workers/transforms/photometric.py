@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta
 
-from prefetch.draws import Draws
-from prefetch.settings import Chance, Positive
-from prefetch.workers.draft import Colours, Draft
+from prefetch.sampling.draws import Draws
+from prefetch.system.settings import Chance, Positive
+from prefetch.workers.pixels.draft import Colours, Draft
 from prefetch.workers.transforms.base import Context, Transform, between, check_ranges, random_rectangles
 
 UNCHANGED_COLOURS = np.array([1.0, 1.0, 1.0, 0.0])

@@ -4,11 +4,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from prefetch.arrays import Array
-from prefetch.draws import Draws
-from prefetch.workers.draft import Draft
+from prefetch.sampling.draws import Draws
+from prefetch.system.arrays import Array
+from prefetch.system.user_code import UserCode
+from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.transforms.base import Context, Transform
-from prefetch.workers.usercode import UserCode
 
 
 class PythonTransform(Transform, frozen=True, tag="python"):

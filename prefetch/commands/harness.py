@@ -1,0 +1,98 @@
+"""A daemon of a command's own, with a simulated trainer, to take measurements on."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from typing import Self
+
+import msgspec
+import psutil
+
+from prefetch.config.loading import Config
+from prefetch.errors import ConfigError, DaemonError
+from prefetch.ipc.connection import Connection, find_daemon
+from prefetch.ipc.protocol import Pong, Scale, Want
+from prefetch.ipc.status import Status
+from prefetch.sampling.plan import Position
+from prefetch.trainer.daemon_feed import DaemonFeed
+from prefetch.trainer.loader import wants_from
+
+
+@dataclass(frozen=True)
+class Measurement:
+    images_per_s: float
+    waiting: float  # the share of the trainer's time
+    cpu_ms: float  # for an image, in the workers and the collector
+
+
+class Harness:
+    def __init__(self, config: Config, stream: str | None, ranks: int, repeat_samples: int | None = None) -> None:
+        """With `repeat_samples` it gives about that many samples over and over, so that a cache is soon warm."""
+        if config.runtime.workers == 0:
+            raise ConfigError("runtime.workers is 0, so there is no pipeline to measure. Set it to auto.")
+        key, name = secrets.token_hex(8), config.stream_name(stream)
+        config = msgspec.structs.replace(config, name=f"{config.name}-{key[:4]}")  # keeps the real name unambiguous
+        with ExitStack() as stack:
+            self._feeds = [
+                stack.enter_context(closing(DaemonFeed.private(config, key, name, rank, ranks)))
+                for rank in range(ranks)
+            ]
+            self._line = Connection.to(find_daemon(config.name))
+            stack.callback(self._stop)
+            schedule = self._feeds[0].info.schedule(ranks)
+            self._cycle = repeat_samples and -(-repeat_samples // schedule.batch_size)
+
+            def wants() -> Iterable[Want]:
+                endless = wants_from(schedule, Position(0, 0))
+                return itertools.cycle(itertools.islice(endless, self._cycle)) if self._cycle else endless
+
+            self._shards = [feed.shards(wants()) for feed in self._feeds]
+            for _ in range(self._cycle or 1):
+                self._step()
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._resources.close()
+
+    def _stop(self) -> None:
+        with suppress(DaemonError):
+            self._line.stop()
+
+    def _step(self) -> int:
+        return sum(next(shards).samples for shards in self._shards)
+
+    def status(self) -> Status:
+        return self._line.status()
+
+    def adjust(self, workers: int, depth: int) -> None:
+        self._line.ask(Scale(workers, depth=depth), Pong)
+
+    def _cpu_seconds(self, report: Status) -> float:
+        total = 0.0
+        for pid in (report["pid"], *(worker["pid"] for worker in report["workers"])):
+            with suppress(psutil.NoSuchProcess):
+                total += sum(psutil.Process(pid).cpu_times()[:2])
+        return total
+
+    def measure(self, seconds: float, step_ms: float = 0) -> Measurement:
+        # New workers and slots are slow, and shards that were made beforehand are free.
+        while not all(worker["shards"] for worker in self.status()["workers"]):
+            self._step()
+        for _ in range(2 * self._feeds[0].session.window):
+            self._step()
+        report = self.status()
+        cpu, start = self._cpu_seconds(report), time.perf_counter()
+        images, waited, elapsed = 0, 0.0, 0.0
+        while elapsed < seconds:
+            images += self._step()
+            waited += time.perf_counter() - start - elapsed
+            if step_ms:
+                time.sleep(step_ms / 1000)
+            elapsed = time.perf_counter() - start
+        return Measurement(images / elapsed, waited / elapsed, 1000 * (self._cpu_seconds(report) - cpu) / images)

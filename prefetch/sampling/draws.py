@@ -1,0 +1,70 @@
+"""Random numbers as a pure function of a key.
+
+The arithmetic (SplitMix64's finaliser) is spelled out because checkpoints rely on it: NumPy does not promise that
+its generators give the same numbers in its next release.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from prefetch.system.arrays import Array
+
+_CHUNK = 1 << 15  # so that temporary arrays stay small
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = [tuple(np.array(one, np.uint64)) for one in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]]
+
+
+class Topic(IntEnum):
+    """Keeps the uses of one (seed, epoch) apart. Checkpoints rely on these values."""
+
+    ORDER = 0
+    TRANSFORMS = 1
+    STAND_IN = 2
+    TABLES = 3
+    SUBSET = 4
+
+
+def _absorb(state: Array, value: int | Array) -> Array:
+    mixed: Array = state + (np.array(value, np.uint64, ndmin=1) + np.uint64(1)) * _GOLDEN
+    for shift, factor in _ROUNDS:
+        mixed ^= mixed >> shift
+        mixed *= factor
+    return mixed
+
+
+@dataclass(frozen=True)
+class Draws:
+    """N independent keys. Drawing changes nothing: for other numbers, take a `child`."""
+
+    keys: Array  # (N,) uint64
+
+    @classmethod
+    def keyed(cls, *parts: int | Array) -> "Draws":
+        """One key for a tuple of numbers. An array among them gives one key for each of its elements."""
+        keys = np.zeros(1, np.uint64)
+        for part in parts:
+            keys = _absorb(keys, part)
+        return cls(keys)
+
+    def child(self, part: int | Array) -> "Draws":
+        return Draws(_absorb(self.keys, part))
+
+    def uniform(self, columns: int) -> Array:
+        """(N, columns) float64 in [0, 1)."""
+        return (_absorb(self.keys[:, None], np.arange(columns)) >> np.uint64(11)) * 2.0**-53
+
+    def integers(self, stop: int | Array, columns: int = 1) -> Array:
+        """(N, columns) int64 in [0, stop)."""
+        return (self.uniform(columns) * stop).astype(np.int64)
+
+    def permutation(self, count: int) -> Array:
+        """A shuffle of range(count), from a single key."""
+        # Each place rides in the low bits of its random number: sorting these is several times faster than argsort.
+        numbers, low = np.arange(count, dtype=np.uint64), np.uint64((1 << int(count).bit_length()) - 1)
+        for places in np.split(numbers, range(_CHUNK, count, _CHUNK)):
+            places |= _absorb(self.keys, places) & ~low
+        numbers.sort()
+        numbers &= low
+        return numbers.view(np.int64)

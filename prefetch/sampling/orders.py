@@ -1,0 +1,126 @@
+"""Orders: which sample stands at each position of an epoch.
+
+An order sees only a `Population`, and numbers samples by their place in it. Its epochs all have one length.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from prefetch.sampling.draws import Draws
+from prefetch.system.arrays import Array
+from prefetch.system.settings import Chance, Settings
+
+
+@dataclass(frozen=True)
+class Population:
+    """What an order may know about the samples."""
+
+    count: int
+    labels: Array | None = None  # (count,)
+    portrait: Array | None = None  # (count,) bool
+    object_classes: Array | None = None  # (2, objects): each object's sample and its class
+
+    @cached_property
+    def identities(self) -> tuple[Array, Array]:
+        """Each sample's identity, numbered from 0, and each identity's number of samples."""
+        if self.labels is None:
+            raise ValueError("this order needs a label for each image, and the source has none")
+        _, identity, counts = np.unique(self.labels, return_inverse=True, return_counts=True)
+        return identity, counts
+
+
+@dataclass(frozen=True)
+class Batching:
+    batch_size: int
+    world_size: int = 1
+
+    @property
+    def shard_size(self) -> int:
+        return self.batch_size // self.world_size
+
+
+class Order(Settings, frozen=True, tag_field="type"):
+    follows_world_size: ClassVar[bool] = False  # whether another world size gives other steps
+
+    @property
+    def needs_sizes(self) -> bool:
+        return False
+
+    def check(self, shard_size: int) -> None:
+        """Raises ValueError if shards of this size cannot be made."""
+
+    def length(self, population: Population, batch_size: int) -> int:
+        """Positions in an epoch or, if the order follows the world size, shards. Raises ValueError for unfit data."""
+        return population.count
+
+    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
+        """The epoch. Its first `lead` positions complete the last step of the epoch before."""
+        raise NotImplementedError
+
+    def kind(self, population: Population) -> Array | None:
+        """(count,) values that a stand-in must share with the sample it replaces."""
+        return None
+
+    def tables(self, labels: Array, draws: Draws) -> dict[str, Array]:
+        """Index tables into one shard, for `Batch.extras`."""
+        return {}
+
+
+class Sequential(Order, frozen=True, tag="sequential"):
+    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
+        return np.arange(population.count)
+
+
+class Shuffle(Order, frozen=True, tag="shuffle"):
+    group_by_aspect: bool = False
+
+    @property
+    def needs_sizes(self) -> bool:
+        return self.group_by_aspect
+
+    def kind(self, population: Population) -> Array | None:
+        return population.portrait if self.group_by_aspect else None
+
+    def shuffled(self, population: Population, draws: Draws) -> Array:
+        return draws.permutation(population.count)
+
+    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
+        samples = self.shuffled(population, draws.child(0))
+        portrait = self.kind(population)
+        if portrait is None:
+            return samples
+        rest, size = samples[lead:], batching.batch_size
+        groups = [rest[portrait[rest]], rest[~portrait[rest]]]
+        whole, remainders = zip(*(np.split(group, [len(group) // size * size]) for group in groups), strict=True)
+        steps = np.concatenate(whole).reshape(-1, size)
+        return np.concatenate([samples[:lead], steps[draws.child(1).permutation(len(steps))].ravel(), *remainders])
+
+
+class RepeatFactor(Shuffle, frozen=True, tag="repeat_factor"):
+    """Shows an image sqrt(threshold / f) times, where f is the share of images that hold its rarest class (LVIS)."""
+
+    threshold: Chance = 0.001
+
+    def _factors(self, population: Population) -> Array:
+        if population.object_classes is not None:
+            samples, classes = np.unique(population.object_classes, axis=1)
+        else:
+            samples, classes = np.arange(population.count), population.identities[0]
+        factors = np.ones(population.count)
+        np.maximum.at(factors, samples, np.sqrt(self.threshold * population.count / np.bincount(classes)[classes]))
+        return factors
+
+    def length(self, population: Population, batch_size: int) -> int:
+        return int(self._factors(population).sum() + 0.5)
+
+    def shuffled(self, population: Population, draws: Draws) -> Array:
+        # Rounding the running total of a shuffle rounds each factor up or down by chance, and keeps the length fixed.
+        factors = self._factors(population)
+        samples = draws.child(0).permutation(population.count)
+        ends = (np.cumsum(factors[samples]) + 0.5).astype(np.int64)
+        ends[-1] = int(factors.sum() + 0.5)
+        repeated = np.repeat(samples, np.diff(ends, prepend=0))
+        return repeated[draws.child(1).permutation(len(repeated))]

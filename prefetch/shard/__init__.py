@@ -1,0 +1,1 @@
+"""What workers make and trainers receive: batches, with their geometry and masks."""

@@ -1,0 +1,42 @@
+"""A shard as the trainer sees it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from prefetch.shard.geometry import Affine
+from prefetch.system.arrays import Array, as_list
+
+
+@dataclass(eq=False, repr=False)
+class Batch:
+    """One rank's N samples of a step. It never changes while you hold it or any view of it, and you may write to it."""
+
+    images: Array  # (N, C, H, W) or (N, H, W, C), contiguous, in shared memory
+    sizes: Array  # (N, 2) height and width before padding
+    original_sizes: Array  # (N, 2) height and width as decoded
+    scales: Array  # (N, 2) x and y
+    indices: Array  # (N,) places in the source
+    names: list[str]  # paths relative to the source
+    ids: list[Any]  # the source's own ids, with their type
+    valid: Array  # (N,) False for the filler of `tail: pad`
+    substituted: Array  # (N,) True for the stand-ins of `on_error: substitute`
+    labels: Array | None  # (N,) int64, where the source has one an image
+    targets: list[dict[str, Array]]  # N dicts; empty ones where the source has no objects
+    extras: dict[str, Any]
+    epoch: int
+    step: int
+    _mapping: Affine = field(kw_only=True)  # from original pixels to output pixels
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __repr__(self) -> str:
+        return f"Batch(epoch={self.epoch}, step={self.step}, images={self.images.dtype}{list(self.images.shape)})"
+
+    def to_original(self, i: int, boxes: ArrayLike) -> Array:
+        """Maps (n, 4) xyxy boxes from the output pixels of sample `i` to its original image's. Gives float32."""
+        corners = np.asarray(as_list(boxes), np.float64).reshape(-1, 4)
+        return self._mapping[i].inverse().boxes(corners).astype(np.float32)

@@ -1,0 +1,41 @@
+"""A shard on its way from a worker to a trainer."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from prefetch.shard.batch import Batch
+from prefetch.shard.masks import PackedMasks
+from prefetch.system.arrays import Array
+
+
+class Lease(NamedTuple):
+    slot: int
+    generation: int
+    memory: Array
+
+
+@dataclass
+class Shard:
+    value: Any  # a Batch, or what a `python` source's collate function returned
+    samples: int
+    masks: list[PackedMasks] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # to be shown as warnings
+    bad_samples: dict[str, str] = field(default_factory=dict)  # what was substituted, and why
+    variables: list[str] = field(default_factory=list)  # of the environment, that the worker has read so far
+    lease: Lease | None = None  # set in the trainer, if the arrays lie in a lasting mapping of a slot
+
+    def unpack(self) -> Any:
+        if isinstance(self.value, Batch):
+            for target, masks in zip(self.value.targets, self.masks, strict=False):
+                target["masks"] = masks.unpack()
+        return self.value
+
+
+class Inspection(NamedTuple):
+    """What `prefetchd check` finds in some samples."""
+
+    labels: Counter[int]
+    errors: dict[str, str]  # by file
+    dropped_boxes: dict[str, int]
+    contents: dict[bytes, str]  # a name for each hash of a sample's pixels

@@ -1,0 +1,81 @@
+"""Running totals, and their growth over the last few seconds."""
+
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import TypedDict
+
+STAGES = ("read", "decode", "transform", "write", "transport")
+
+_SECONDS = 5
+_SLOWEST = 5
+
+Counts = defaultdict[str, float]
+
+
+class SlowSample(TypedDict):
+    file: str
+    ms: float
+
+
+class StreamFigures(TypedDict):
+    images_per_s: float
+    images: int
+    stage_ms: dict[str, float]  # for an image
+    cpu_ms: float
+    padding_waste: float  # the share of pixels
+    cache_hits: int
+    cache_misses: int
+    dropped_boxes: int
+    bad_samples: int
+    slowest: list[SlowSample]
+
+
+class Meter:
+    def __init__(self, now: float) -> None:
+        self.totals: Counts = defaultdict(float)
+        self._history: deque[tuple[float, dict[str, float]]] = deque([(now, {})], maxlen=_SECONDS + 1)
+        self._slowest: dict[str, float] = {}
+
+    def add(self, counts: Mapping[str, float], slowest: tuple[float, str] = (0, "")) -> None:
+        totals = self.totals
+        for name, count in counts.items():
+            totals[name] += count
+        seconds, sample = slowest
+        if sample and seconds > self._slowest.get(sample, 0):
+            self._slowest[sample] = seconds
+            if len(self._slowest) > 16 * _SLOWEST:
+                self._slowest = dict(self.slowest())
+
+    def tick(self, now: float) -> None:
+        if now - self._history[-1][0] >= 1:
+            self._history.append((now, dict(self.totals)))
+
+    def rates(self, now: float) -> Counts:
+        """Each total's recent growth a second."""
+        since, before = self._history[0]
+        elapsed = max(now - since, 1e-3)
+        return defaultdict(
+            float, {name: (total - before.get(name, 0)) / elapsed for name, total in self.totals.items()}
+        )
+
+    def slowest(self) -> list[tuple[str, float]]:
+        return heapq.nlargest(_SLOWEST, self._slowest.items(), key=lambda item: item[1])
+
+    def stream_report(self, now: float) -> StreamFigures:
+        """For a meter of workers' counts."""
+        rates, totals = self.rates(now), self.totals
+        recent = rates if rates["samples"] else totals
+        per_image = 1000 / (recent["samples"] or 1)
+        return {
+            "images_per_s": rates["samples"],
+            "images": int(totals["samples"]),
+            "stage_ms": {stage: recent[f"seconds.{stage}"] * per_image for stage in STAGES},
+            "cpu_ms": recent["cpu"] * per_image,
+            "padding_waste": 1 - recent["pixels.used"] / recent["pixels.written"] if recent["pixels.written"] else 0.0,
+            "cache_hits": int(totals["cache.hits"]),
+            "cache_misses": int(totals["cache.misses"]),
+            "dropped_boxes": int(totals["boxes.dropped"]),
+            "bad_samples": int(totals["bad_samples"]),
+            "slowest": [{"file": file, "ms": 1000 * seconds} for file, seconds in self.slowest()],
+        }

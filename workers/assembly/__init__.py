@@ -1,0 +1,1 @@
+"""Builds the index, and makes a shard from a source and its transforms."""

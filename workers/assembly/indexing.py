@@ -1,0 +1,194 @@
+"""Builds the index: all that a worker knows about the streams before it reads a picture. It is made once a machine."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, reduce
+from operator import or_
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import psutil
+
+from prefetch.config.loading import Config, Stream
+from prefetch.config.normalization import normalization
+from prefetch.errors import ConfigError
+from prefetch.sampling.orders import Population, RepeatFactor
+from prefetch.shard.stream_info import StreamInfo
+from prefetch.system.arrays import Array
+from prefetch.system.inputs import Inputs, Stamp, Surroundings, digest
+from prefetch.system.settings import stated
+from prefetch.system.tracing import traced
+from prefetch.system.user_code import UserCode
+from prefetch.system.user_modules import import_afresh, may_differ_from_files
+from prefetch.workers.assembly.statistics import picture_sizes, pixel_moments
+from prefetch.workers.index.census import Census, summary
+from prefetch.workers.index.table import Table
+from prefetch.workers.recorder import Recorder
+from prefetch.workers.sources import PythonSource
+from prefetch.workers.sources.labels import numbered, with_subset
+from prefetch.workers.transforms import final_size, split_chain
+
+
+@dataclass(frozen=True)
+class StreamIndex:
+    info: StreamInfo
+    table: Table
+    population: Population
+    read_in_place: Inputs  # files that hold the pixels, so that a change spoils every shard
+    code_inputs: Inputs  # what the user's cached code read as it was set up
+    cache_key: str  # empty without a cache
+
+
+class _Scan(NamedTuple):
+    table: Table
+    census: Census
+    file_stamps: list[Stamp]  # of `source.files()`, from before they were read
+    code_inputs: dict[UserCode | None, Inputs]  # of each import and, under None, of a `python` source's factory
+
+
+@contextmanager
+def _about(stream: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"cannot read {error.filename}: {error.strerror}" if error.filename else str(error)
+        raise ConfigError(f"streams.{stream}.source: {problem}.") from None
+    except ConfigError as error:
+        raise ConfigError(f"streams.{stream}.source: {error.message}") from error.__cause__
+
+
+def cached_code(stream: Stream) -> list[UserCode]:
+    """The user's code whose results the cache holds."""
+    parts = (stream.source, *(split_chain(stream.transforms)[0] or ())) if stream.cache else ()
+    return [code for part in parts for code in part.user_code()]
+
+
+def _imported(code: UserCode, here: Surroundings, recorder: Recorder) -> Inputs:
+    inputs = import_afresh(code.modules(), code.load, here.variables, recorder.progress)
+    if file := code.file():
+        inputs.add_content(file)
+    inputs.add_variables(["PYTHONHASHSEED"], here.variables)
+    return inputs
+
+
+def _scan(stream: Stream, here: Surroundings, recorder: Recorder) -> _Scan:
+    source, census = stream.source, Census(recorder)
+    recorder.begin()
+    recorder.at("index", source.origin())
+    files = source.files()
+    for file in files:
+        census.inputs.add_stamp(file)
+    with suppress(OSError):  # before any listing, which it might change. The cache reports a failure.
+        if stream.cache:
+            stream.cache.path.mkdir(parents=True, exist_ok=True)
+    read: dict[UserCode | None, Inputs] = {code: _imported(code, here, recorder) for code in stream.user_code()}
+    if source.user_code():
+        with traced(recorder.progress) as trace:
+            table = source.scan(census)
+        read[None] = trace.inputs(here.variables)
+    else:
+        table = source.scan(census)
+    table = with_subset(table, source, census)
+    if not len(table.used()):
+        reasons = f" It found {summary(census.tallies)}." if census.tallies else ""
+        raise ConfigError(f"{source.origin()} gives no samples.{reasons}")
+    if table.root is None:
+        census.pinned |= Inputs({str(file): census.inputs.stamps[str(file)] for file in files})
+    for code in stream.user_code():  # modules that are imported by a computed name
+        for file in code.loaded_files():
+            census.inputs.add_content(file)
+    return _Scan(table, census, [census.inputs.stamps[str(file)] for file in dict.fromkeys(files)], read)
+
+
+def build_index(
+    config: Config, here: Surroundings, recorder: Recorder, names: Iterable[str] = ()
+) -> dict[str, StreamIndex]:
+    """For the named streams, or for all."""
+
+    @cache
+    def scanned(name: str) -> _Scan:
+        with _about(name):
+            return _scan(config.streams[name], here, recorder)
+
+    @cache
+    def moments(name: str) -> tuple[Array, Array]:
+        if isinstance(config.streams[name].source, PythonSource):
+            raise ConfigError(f"normalize: dataset cannot measure the reference stream {name}, a python source.")
+        return pixel_moments(config.streams[name], scanned(name).table, recorder)
+
+    def indexed(name: str) -> StreamIndex:
+        stream, reference = config.streams[name], config.reference or name
+        scan, reference_scan = scanned(name), scanned(reference)
+        inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
+        warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
+        with _about(name):
+            table = numbered(scan.table, reference_scan.table, stream.source)
+            population = _population(stream, table, recorder)
+        try:
+            length = stream.order.length(population, stream.batch_size)
+        except ValueError as error:
+            raise ConfigError(f"streams.{name}.order: {error}.") from None
+        info = StreamInfo(
+            name=name,
+            samples=population.count,
+            order=stream.order,
+            length=length,
+            batch_size=stream.batch_size,
+            tail=stream.resolved_tail,
+            error_budget=stream.error_budget,
+            classes=table.classes,
+            category_ids=table.category_ids or list(range(len(table.classes))),
+            image_shape=_image_shape(stream, table),
+            output=stream.output,
+            normalization=normalization(stream.output, lambda: moments(reference)),
+            settings=stream.portable(),
+            data_hash=table.hash(),
+            inputs=reduce(or_, [inputs, reference_scan.census.inputs, *reference_scan.code_inputs.values()]),
+            pinned=scan.census.pinned | Inputs(contents=inputs.contents),
+            tallies=scan.census.tallies,
+            notes=[*scan.census.notes, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
+        )
+        if not stream.order.follows_world_size:
+            info.schedule(1)  # to refuse now what no number of ranks can use
+        code_inputs = reduce(or_, [scan.code_inputs.get(code, Inputs()) for code in (None, *cached_code(stream))])
+        cache_key = _cache_key(stream, info, scan) if stream.cache else ""
+        return StreamIndex(info, table, population, scan.census.pinned, code_inputs, cache_key)
+
+    return {name: indexed(name) for name in names or config.streams}
+
+
+def _population(stream: Stream, table: Table, recorder: Recorder) -> Population:
+    used = table.used()
+    portrait = object_classes = None
+    if stream.order.needs_sizes:
+        if isinstance(stream.source, PythonSource):
+            raise ConfigError("a python source does not tell its sizes. Remove group_by_aspect.")
+        width, height = picture_sizes(stream, table, recorder)[used].T
+        portrait = height > width
+    if isinstance(stream.order, RepeatFactor) and table.objects:
+        images = np.repeat(np.arange(table.count), np.diff(table.objects.bounds))
+        kept = np.isin(images, used)
+        object_classes = np.stack([np.searchsorted(used, images[kept]), table.objects.columns["labels"][kept]])
+    labels = table.labels if table.labels is None or table.members is None else table.labels[used]
+    return Population(len(used), labels, portrait, object_classes)
+
+
+def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:
+    sizes = table.sizes
+    common = sizes[0] if sizes is not None and sizes[0].all() and (sizes == sizes[0]).all() else None
+    size = final_size(stream.transforms, common)
+    return None if size is None else stream.output.shape(int(size[1]), int(size[0]))
+
+
+def _cache_key(stream: Stream, info: StreamInfo, scan: _Scan) -> str:
+    """Released caches are found by it, so it must stay the same for what they could hold."""
+    assert stream.cache
+    fixed = split_chain(stream.transforms)[0]
+    code = [file.read_bytes() for code in cached_code(stream) if (file := code.file())]
+    parts = [state for path, state in scan.census.pinned.stamps.items() if path not in scan.census.inputs.stamps]
+    stamps: list[object] = [*scan.file_stamps, *parts]
+    if any(may_differ_from_files(one.modules()) for one in cached_code(stream)):
+        stamps.append(psutil.Process().create_time())  # no other process can know which code ran
+    return digest(stated([stream.source, fixed]), stamps, info.data_hash, code, stream.cache.version, cv2.__version__)

@@ -1,0 +1,80 @@
+"""What only a pass over the pictures can tell: their sizes, and the mean and deviation of their pixels."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+import cv2
+import numpy as np
+
+from prefetch.config.loading import Stream
+from prefetch.errors import SampleError
+from prefetch.system.arrays import Array
+from prefetch.workers.faults import BadSampleError, is_bad_sample, reason
+from prefetch.workers.index.table import Table
+from prefetch.workers.pixels.colour import as_one_image
+from prefetch.workers.pixels.complaints import muted
+from prefetch.workers.pixels.decode import read_header
+from prefetch.workers.recorder import Recorder
+from prefetch.workers.storage.pictures import PictureReader
+
+T = TypeVar("T")
+
+_THREADS = 8
+_CHUNK = 64
+
+
+def _in_chunks(work: Callable[[Array], T], indices: Array, recorder: Recorder) -> Iterator[T]:
+    with muted(), ThreadPoolExecutor(_THREADS) as threads:  # a damaged file is reported when its turn comes
+        for result in threads.map(work, np.split(indices, range(_CHUNK, len(indices), _CHUNK))):
+            recorder.progress()
+            yield result
+
+
+def picture_sizes(stream: Stream, table: Table, recorder: Recorder) -> Array:
+    """(count, 2). A picture that cannot be read has size 0, and is reported when its turn comes."""
+    sizes = np.zeros((table.count, 2), np.int64) if table.sizes is None else np.array(table.sizes)
+    unknown = np.flatnonzero(~sizes.all(axis=1))
+    samples = PictureReader(stream.source, table, Recorder())
+
+    def measure(indices: Array) -> None:
+        for index in indices.tolist():
+            with suppress(BadSampleError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                if samples.are_files:
+                    with open(table.path(index), "rb") as file:
+                        sizes[index] = read_header(file, stream.source.exif == "apply").size
+                else:
+                    sizes[index] = samples.encoded(index).size
+
+    list(_in_chunks(measure, unknown, recorder))
+    return sizes
+
+
+def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Array, Array]:
+    """The mean and the mean square of R, G, B and grey, in units of 0 to 1, before any transform."""
+    samples = PictureReader(stream.source, table, Recorder())
+
+    def sums(pixels: Array) -> Array:
+        planes = (
+            [pixels] * 4 if pixels.shape[2] == 1 else [*cv2.split(pixels), cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)]
+        )
+        return np.array([(plane.size, cv2.sumElems(plane)[0], cv2.norm(plane, cv2.NORM_L2SQR)) for plane in planes])
+
+    def one(index: int) -> Array:
+        try:
+            pictures = samples.pictures(np.array([index]))
+            return sums(pictures[0] if isinstance(pictures, np.ndarray) else pictures[0].pixels())
+        except Exception as error:
+            if stream.on_error == "substitute" and is_bad_sample(error, from_user_code=False):
+                return np.zeros((4, 3))
+            name = samples.describe(index)
+            raise SampleError(f"{name}: {reason(error, name)}.") from error
+
+    def chunk(indices: Array) -> Array:
+        if samples.are_stacked:
+            return sums(as_one_image(np.asarray(samples.pictures(indices))))
+        return np.asarray(sum(map(one, indices.tolist())))
+
+    count, total, squares = np.sum(list(_in_chunks(chunk, table.used(), recorder)), axis=0).T
+    return total / count / 255, squares / count / 255**2

@@ -1,0 +1,1 @@
+"""The programs that run as workers: local, remote, on Ray, and the indexer."""

@@ -1,0 +1,36 @@
+"""The process that builds the index into shared memory. It then ends, and what parsing took goes with it."""
+
+import gc
+import os
+import pickle
+import sys
+
+from prefetch.ipc.arena import INDEX_SLOT, STREAMS_SLOT
+from prefetch.ipc.progress import ProgressSlot
+from prefetch.ipc.protocol import Failure
+from prefetch.shard.stream_info import Catalogue
+from prefetch.workers.assembly.prepare import prepare
+from prefetch.workers.process import startup
+from prefetch.workers.process.fingerprint import fingerprint_of
+from prefetch.workers.recorder import Recorder
+
+
+def main() -> None:
+    arena, launch = startup.begin()
+    gc.disable()  # parsing makes millions of objects, and no cycles
+    result: Catalogue | Failure
+    try:
+        config = pickle.loads(launch.config)
+        recorder = Recorder(ProgressSlot(arena, int(sys.argv[3])).show)
+        index = prepare(config, launch.surroundings, recorder)
+        arena.writer(INDEX_SLOT).finish(index)
+        facts = fingerprint_of(config, index, recorder) if launch.runtime.remote else {}
+        result = Catalogue({name: stream.info for name, stream in index.items()}, facts)
+    except Exception as error:
+        result = Failure.of(error)
+    arena.writer(STREAMS_SLOT).finish(result)
+    os._exit(0)  # threads that user code has started must not keep it alive
+
+
+if __name__ == "__main__":
+    main()

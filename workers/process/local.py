@@ -1,0 +1,41 @@
+"""A worker on the daemon's own machine."""
+
+import pickle
+import sys
+from contextlib import nullcontext, suppress
+
+import zmq
+
+from prefetch.errors import ConfigError
+from prefetch.ipc.arena import INDEX_SLOT
+from prefetch.ipc.progress import ProgressSlot
+from prefetch.ipc.protocol import Idle, encode
+from prefetch.system.tracing import variables_read
+from prefetch.workers.process import startup
+from prefetch.workers.process.task_loop import TaskLoop
+from prefetch.workers.recorder import Recorder
+
+
+def main() -> None:
+    arena, launch = startup.begin()
+    seat, endpoint, name = sys.argv[3:]
+    config = pickle.loads(launch.config)
+    recorder = Recorder(ProgressSlot(arena, int(seat)).show)
+    for stream in config.streams.values():
+        stream.source.preload(int(seat) - 1)
+        for code in stream.user_code():
+            with suppress(ConfigError):  # the indexer reports it
+                code.load()  # now, while the index is being built
+    worker = TaskLoop(
+        config, lambda: arena.read(INDEX_SLOT), recorder, arena if launch.runtime.transport == "shm" else None
+    )
+    socket = zmq.Context().socket(zmq.DEALER)
+    socket.identity = name.encode()
+    socket.connect(endpoint)
+    socket.send(encode(Idle()))
+    with variables_read(worker.variables) if any(s.user_code() for s in config.streams.values()) else nullcontext():
+        worker.serve(socket)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""A worker's life: take a task, make its shard, report."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import cv2
+import zmq
+
+from prefetch.config.loading import Config
+from prefetch.errors import SampleError
+from prefetch.ipc.arena import FIRST_SHARD_SLOT, Arena, NoRoomError
+from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Task, encode, instruction_decoder
+from prefetch.workers.assembly.indexing import StreamIndex
+from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.recorder import Recorder
+
+_CREDITS = 2  # one task to work on and one at hand, so that the collector's answer is never waited for
+_CREDITS_TO_READ_AHEAD = 4
+_HEARTBEAT_MS = 1000
+
+
+class _Outbox:
+    """Private memory for shards that are pushed. ZeroMQ sends them without a copy, so each waits for its turn."""
+
+    def __init__(self) -> None:
+        self.arena = Arena.create()
+        self.sizes: dict[int, int] = {}
+        self._trackers: dict[int, zmq.MessageTracker] = {}
+
+    def free_slot(self) -> int:
+        done = (slot for slot, tracker in self._trackers.items() if tracker.done)
+        return next(done, FIRST_SHARD_SLOT + len(self._trackers))
+
+    def send(self, socket: zmq.Socket[bytes], report: Done, slot: int) -> None:
+        self.sizes[slot] = max(self.sizes.get(slot, 0), report.size)
+        frame = zmq.Frame(self.arena.view(slot, report.size), track=True, copy=False)
+        assert frame.tracker
+        self._trackers[slot] = frame.tracker
+        socket.send_multipart([encode(report), frame], copy=False)
+
+
+class TaskLoop:
+    def __init__(
+        self,
+        config: Config,
+        index: Callable[[], dict[str, StreamIndex]],
+        recorder: Recorder,
+        arena: Arena | None,
+        remote: bool = False,
+    ) -> None:
+        """It writes into `arena` or, without one, pushes its shards to the collector."""
+        cv2.setNumThreads(0)
+        self._recorder, self._arena, self._remote = recorder, arena, remote
+        self._outbox = None if arena else _Outbox()
+        self.variables: set[str] = set()  # of the environment, that the user's code has read
+        self._pipelines: dict[str, Pipeline] = {}
+        self._config, self._index = config, cache(index)
+
+    def serve(self, socket: zmq.Socket[bytes]) -> None:
+        """Returns when the daemon no longer knows this worker."""
+        tasks: deque[Task] = deque()
+        while True:
+            # Tasks at hand are fetched early only to read ahead for them.
+            while not tasks or (self._is_slow(tasks[0]) and socket.poll(0)):
+                if self._remote and not socket.poll(_HEARTBEAT_MS):
+                    with suppress(zmq.Again):
+                        socket.send(encode(Idle()), zmq.NOBLOCK)
+                    continue
+                task = instruction_decoder.decode(socket.recv())
+                if not isinstance(task, Task):
+                    return
+                tasks.append(task)
+                if self._is_slow(task):
+                    self._pipelines[task.stream].expect(task.want, task.rank, task.world_size)
+            self._answer(socket, tasks.popleft())
+
+    def _is_slow(self, task: Task) -> bool:
+        return task.stream in self._pipelines and self._pipelines[task.stream].samples.files.is_slow
+
+    def _answer(self, socket: zmq.Socket[bytes], task: Task) -> None:
+        outbox = self._outbox
+        slot = outbox.free_slot() if outbox else task.slot
+        try:
+            report = self._make(task, slot)
+        except NoRoomError as error:
+            socket.send(encode(Failure.of(error) if self._remote else NoRoom(str(error))))
+        except Exception as error:
+            socket.send(encode(Failure.of(error)))
+        else:
+            if outbox:
+                outbox.send(socket, report, slot)
+            else:
+                socket.send(encode(report))
+
+    def _make(self, task: Task, slot: int) -> Done:
+        recorder, cpu = self._recorder, time.process_time()
+        if task.stream not in self._pipelines:
+            self._pipelines[task.stream] = Pipeline(
+                self._config.streams[task.stream], self._index()[task.stream], recorder
+            )
+        if self._outbox:
+            writer = self._outbox.arena.writer(slot, self._outbox.sizes.get(slot, 0))
+        else:
+            assert self._arena
+            writer = self._arena.writer(slot, task.reserved, task.spare)
+        shard = self._pipelines[task.stream].make_shard(task.want, task.rank, task.world_size, writer)
+        shard.variables = list(self.variables)
+        if self._remote and shard.bad_samples:
+            raise SampleError(f"{next(iter(shard.bad_samples))} is bad on another machine, so it is read again here.")
+        try:
+            size = writer.finish(shard, self._remote)
+        except NoRoomError:
+            raise
+        except Exception as error:
+            raise SampleError(f"A shard of {task.stream} cannot be sent to the trainer: {error}") from error
+        recorder.at("", "")
+        recorder.counts["cpu"] = time.process_time() - cpu
+        credits = _CREDITS_TO_READ_AHEAD if self._is_slow(task) or self._remote else _CREDITS
+        return Done(size, credits, recorder.counts, recorder.slowest())

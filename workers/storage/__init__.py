@@ -1,0 +1,1 @@
+"""Reads files, and keeps results in the cache."""

@@ -1,0 +1,1 @@
+"""What lies on a picture: objects, their masks, and maps."""
