@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from PIL import Image
 
 from prefetch.commands.demo_data import write_demo
@@ -18,7 +18,13 @@ from tests.kit import ROOT, kill_tree
 from tests.network import Network
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    "seeded",
+    phases=[Phase.explicit, Phase.generate],
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -108,6 +114,23 @@ def photos(tmp_path_factory):
 def own_photos(photos, tmp_path):
     """The same, to be spoilt."""
     return {"type": "folder", "path": str(shutil.copytree(photos["path"], tmp_path / "photos"))}
+
+
+@pytest.fixture(scope="session")
+def mapped(photos, tmp_path_factory):
+    """The photos with three maps that are made of their pixels: quarters of red, red itself, and the photo again."""
+    folder = tmp_path_factory.mktemp("maps")
+    for file in Path(photos["path"]).glob("*/*.jpg"):
+        pixels = np.asarray(Image.open(file))
+        for name, values in {
+            "mask": pixels[..., 0] // 64,
+            "depth": pixels[..., 0] * np.uint16(200),
+            "twin": pixels,
+        }.items():
+            (folder / name / file.parent.name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(values).save(folder / name / file.parent.name / f"{file.stem}.png")
+    kinds = {"mask": {}, "depth": {"kind": "values", "scale": 1 / 200}, "twin": {"kind": "image"}}
+    return photos | {"maps": {name: {"path": str(folder / name), **keys} for name, keys in kinds.items()}}
 
 
 @pytest.fixture(scope="session")

@@ -208,3 +208,21 @@ def python_source(name, **arguments):
 
 def python_transform(name, **arguments):
     return {"type": "python", "function": f"tests.user_code:{name}", "args": arguments}
+
+
+def each_sample(batches):
+    """A fingerprint of all that each sample has, without the padding that its neighbours bring."""
+
+    def one(batch, i):
+        (height, width), is_planar = batch.sizes[i], batch.images.shape[1] <= 3
+        planes = {"": batch.images} | batch.maps
+        cut = {
+            k: v[i, :, :height, :width] if is_planar and v.ndim == 4 else v[i, :height, :width]
+            for k, v in planes.items()
+        }
+        labels = None if batch.labels is None else batch.labels[i]
+        return fingerprint(
+            [cut, batch.targets[i], batch.names[i], batch.scales[i], labels, batch.to_original(i, [1, 2, 3, 4])]
+        )
+
+    return [one(batch, i) for batch in batches for i in range(len(batch))]

@@ -94,8 +94,8 @@ def test_check_counts_the_classes_of_sound_data(shapes, tmp_path):
 
 
 def test_preview_draws_exactly_the_shard_that_a_rank_gets(shapes, tmp_path, monkeypatch):
-    settings, drawn, sheet = config(shapes | {"targets": ["masks"]}, **AUGMENTED), [], preview._sheet
-    monkeypatch.setattr(preview, "_sheet", lambda batch, info: drawn.append(batch) or sheet(batch, info))
+    settings, drawn, sheet = config(shapes | {"targets": ["masks"]}, **AUGMENTED), [], preview.sheet
+    monkeypatch.setattr(preview, "sheet", lambda batch, info: drawn.append(batch) or sheet(batch, info))
     place = "--step", 3, "--rank", 1, "--world-size", 2
     assert cli("preview", saved(settings, tmp_path), *place, "--out", tmp_path / "a.png").code == 0
     assert fingerprint(drawn[0]) == fingerprint(epoch(settings, rank=1, world_size=2)[3])

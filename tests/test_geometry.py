@@ -11,29 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from prefetch import Loader
+from tests.chains import geometric, with_choices
 from tests.kit import RAW, config, whole
 
 BOXES = [(10, 12, 60, 50), (80, 20, 130, 70), (30, 75, 100, 105)]  # red, green and blue
 
-sizes = st.lists(st.integers(48, 200), min_size=2, max_size=2)
-interpolations = st.sampled_from(["linear", "antialias", "nearest"])
-
-
-def transform(kind, **fields):
-    return st.fixed_dictionaries({"type": st.just(kind), **fields})
-
-
-branches = st.one_of(
-    transform("resize", size=sizes, interpolation=interpolations),
-    transform("resize", short_edge=sizes, max_size=st.just(220), interpolation=interpolations),
-    transform("flip", vertical=st.just(0.5)),
-    transform("random_crop", size=sizes, padding=st.integers(0, 20)),
-    transform("center_crop", size=sizes),
-    transform("random_resized_crop", size=sizes, scale=st.just([0.4, 1]), interpolation=interpolations),
-    transform("letterbox", size=sizes, fill=st.just(0)),
-    transform("scale_jitter", size=sizes, scale=st.just([0.6, 1.6]), fill=st.just(0)),
-)
-steps = branches | transform("one_of", choices=st.lists(st.lists(branches, max_size=2), min_size=1, max_size=2))
+steps = with_choices(geometric(st.integers(48, 200), st.just(0)))
 starts = st.sampled_from(
     [
         [],

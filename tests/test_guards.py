@@ -164,3 +164,8 @@ def test_a_workers_memory_does_not_grow_with_the_annotations(shapes, tmp_path):
 def test_import_prefetch_and_the_daemon_load_no_heavy_library():
     script = "import sys, prefetch, prefetch.daemon.server; print(*sys.modules)"
     assert not {"cv2", "h5py", "torch", "ray", "PIL"} & set(run(sys.executable, "-c", script).split())
+
+
+def test_each_floor_imports_only_those_below_it():
+    script = "from importlinter.cli import lint_imports_command; lint_imports_command(['--no-cache'])"
+    assert "3 kept, 0 broken" in run(sys.executable, "-c", script)

@@ -13,7 +13,8 @@ import pytest
 from msgspec.inspect import type_info
 from PIL import Image
 
-from prefetch.config.loading import Config
+from prefetch.config.parts import SourcePart, TransformPart, built_in
+from prefetch.config.streams import Config
 from tests.kit import RAW, ROOT, cli, config, epoch, fingerprint, noise, with_runtime
 
 
@@ -143,7 +144,11 @@ def test_the_readmes_trainer_runs(like_coco):
 
 
 def test_the_reference_names_every_key_and_type():
-    page, pending, words = (ROOT / "docs/config.md").read_text(), [type_info(Config)], set()
+    page, pending, words = (
+        (ROOT / "docs/config.md").read_text(),
+        list(map(type_info, [Config, *built_in(SourcePart).values(), *built_in(TransformPart).values()])),
+        set(),
+    )
     while pending:
         kind = pending.pop()
         fields = getattr(kind, "fields", ())

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from prefetch import ConfigError, Loader, SampleError
+from prefetch import ConfigError, DataWarning, Loader, SampleError
 from tests.kit import (
     RAW,
     config,
@@ -82,3 +82,29 @@ def test_torch_is_seeded_even_if_the_users_code_imports_it_late():
     settings = config(python_source("split_by_torch"), workers=2)
     with Loader(settings) as loader:
         assert take(loader, 6) == undisturbed(settings, 6)
+
+
+@pytest.mark.parametrize("more", [[], [{"type": "materialize"}]], ids=str)
+def test_a_new_label_is_delivered(photos, tmp_path, more):
+    for _ in range(2):
+        batch = whole(photos, transforms=[python_transform("relabels"), *more], cache={"path": str(tmp_path)})
+        assert batch.labels.tolist() == [10] * 7 + [11] * 7 + [12] * 7
+
+
+def test_an_array_follows_a_flip_as_a_map_and_is_warned_of_as_an_extra(photos):
+    def batch(as_map):
+        chain = [{"type": "center_crop", "size": 64}, python_transform("adds_red", as_map=as_map), {"type": "flip"}]
+        return whole(photos, transforms=chain, output=RAW)
+
+    assert np.array_equal((followed := batch(True)).maps["red"], followed.images[..., 0])
+    with pytest.warns(DataWarning, match="'red' has the image's size, and does not follow the flip"):
+        batch(False)
+
+
+def test_a_transform_that_drops_a_target_or_cannot_be_imported_is_blamed(shapes, mapped, tmp_path):
+    for source, key in ((shapes | {"targets": ["masks"]}, "masks"), (mapped, "maps")):
+        with pytest.raises(SampleError, match=rf"the transform tests\.user_code:drops is at fault.*lacks .*{key[:-1]}"):
+            whole(source, transforms=[python_transform("drops", key=key)])
+    (tmp_path / "broken.py").write_text("import absent_library")
+    with pytest.raises(ConfigError, match=r"transforms\.1: Cannot load broken:f.*absent_library"):
+        whole(shapes, transforms=[{"type": "flip"}, {"type": "python", "function": "broken:f", "path": str(tmp_path)}])

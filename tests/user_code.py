@@ -2,13 +2,18 @@
 
 import ctypes
 import errno
+import json
 import os
 import random
 import signal
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
+
+from prefetch import Sample, Source, Transform
 
 
 class Numbers:
@@ -172,3 +177,77 @@ def returns_floats(image, target):
 
 def forgets_labels(image, target):
     return image, target | {"boxes": target["boxes"][:0]}
+
+
+class Described:
+    """The samples of a COCO file, with a label and a map. `form` is how it gives their images."""
+
+    def __init__(self, images, annotations, form="path"):
+        content = json.loads(Path(annotations).read_text())
+        self.folder, self.images, self.annotations, self.form = (
+            Path(images),
+            content["images"],
+            content["annotations"],
+            form,
+        )
+        self.categories = sorted(category["id"] for category in content["categories"])
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        image = self.images[index]
+        own, path = (
+            [one for one in self.annotations if one["image_id"] == image["id"]],
+            self.folder / image["file_name"],
+        )
+        forms = {
+            "path": Path,
+            "bytes": Path.read_bytes,
+            "pillow": Image.open,
+            "array": lambda at: np.asarray(Image.open(at)),
+        }
+        return Sample(
+            forms[self.form](path),
+            label=index % 5,
+            boxes=[[x, y, x + width, y + height] for x, y, width, height in (one["bbox"] for one in own)],
+            labels=[self.categories.index(one["category_id"]) for one in own],
+            masks=[one["segmentation"] for one in own],
+            maps={"rows": np.indices(Image.open(path).size[::-1])[0] // 40},
+            extras={"objects": len(own)},
+            name=image["file_name"],
+            id=image["id"],
+        )
+
+
+@dataclass
+class Listed(Source):
+    path: Path
+    every: int = 1
+
+    def samples(self):
+        return (Sample(file, file.parent.name) for file in sorted(self.path.glob("*/*.jpg"))[:: self.every])
+
+
+@dataclass
+class Half(Transform):
+    """The left or the right half, by chance."""
+
+    right: float = 0.5
+
+    def place(self, geometry, draws):
+        size = geometry.size // (2, 1)
+        return geometry.window(size * (1, 0) * (draws.uniform(1) < self.right), size)
+
+
+def relabels(image, target):
+    return image, target | {"label": target["label"] + 10}
+
+
+def adds_red(image, target, as_map):
+    (target["maps"] if as_map else target)["red"] = image[..., 0]
+    return image, target
+
+
+def drops(image, target, key):
+    return image, {name: value for name, value in target.items() if name != key}

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from prefetch.commands import bench, cache, check, daemons, demo, init, preview, remote, status, tune
+from prefetch.commands import bench, cache, check, daemons, demo, init, preview, remote, schema, status, tune
 from prefetch.commands.screen import complain
 from prefetch.errors import PrefetchError
 from prefetch.version import VERSION
@@ -15,7 +15,7 @@ from prefetch.version import VERSION
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Get started": [demo.demo, init.init],
+    "Get started": [demo.demo, init.init, schema.schema],
     "Look at the data": [check.check, preview.preview],
     "Run a daemon": [daemons.start, daemons.stop, daemons.run, status.status],
     "Make it faster": [bench.bench, tune.tune, daemons.scale, cache.cache],

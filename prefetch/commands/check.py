@@ -10,7 +10,7 @@ import typer
 from prefetch.commands.options import AsJson, ConfigFile, EveryStream, Overrides, load_alone
 from prefetch.commands.screen import console, say, say_json, table
 from prefetch.commands.sweep import chosen_streams, sweep
-from prefetch.config.loading import Config
+from prefetch.config.streams import Config
 from prefetch.trainer.feed import open_feed
 
 _MOST_SHOWN = 20
@@ -29,12 +29,17 @@ def check(file: ConfigFile, stream: EveryStream = None, as_json: AsJson = False,
     raise typer.Exit(int(any(found["errors"] for found in findings.values())))
 
 
-def _doubts(classes: Counter[str], has_objects: bool) -> Iterator[str]:
+def _doubts(classes: Counter[str], has_objects: bool, maps: dict[str, dict[str, int]]) -> Iterator[str]:
     """About the set as a whole."""
     if has_objects and not classes:
         yield "There are no boxes at all, so every image is background."
     if len(classes) == 1:
         yield f"There is only one class in use, {next(iter(classes))!r}."
+    for name, pixels in maps.items():
+        if len(pixels) == 1:
+            yield f"Every pixel of the map {name} has the label {next(iter(pixels))}."
+        if pixels.keys() == {"0", "255"}:
+            yield f"The map {name} holds only 0 and 255. If 255 is a class, set remap: {{255: 1}}."
 
 
 def _overlaps(stream: str, contents: dict[str, dict[bytes, str]]) -> Iterator[str]:
@@ -49,12 +54,14 @@ def _findings(config: Config, stream: str, contents: dict[str, dict[bytes, str]]
     """`contents` has the hashes of the streams so far, and gains this one's."""
     contents[stream] = {}
     labels: Counter[int] = Counter()
+    pixels: Counter[tuple[str, int]] = Counter()
     errors: dict[str, str] = {}
     dropped: dict[str, int] = {}
     with closing(open_feed(config, stream)) as feed:
         notes = dict.fromkeys(feed.info.notes)
         for shard in sweep(feed, "check"):
             labels += shard.value.labels
+            pixels += shard.value.map_pixels
             errors |= shard.value.errors
             dropped |= shard.value.dropped_boxes
             contents[stream] |= shard.value.contents
@@ -63,14 +70,18 @@ def _findings(config: Config, stream: str, contents: dict[str, dict[bytes, str]]
     classes: Counter[str] = Counter()
     for label, count in sorted(labels.items()):
         classes[str(names.get(label, label))] += count
+    maps: dict[str, dict[str, int]] = {}
+    for (name, label), count in sorted(pixels.items()):
+        maps.setdefault(name, {})[str(label)] = count
     has_objects = bool(getattr(config.streams[stream].source, "targets", ()))
     return {
         "samples": feed.info.samples,
         "errors": errors,
         "dropped_boxes": dropped,
-        "warnings": [*notes, *_doubts(classes, has_objects), *_overlaps(stream, contents)],
+        "warnings": [*notes, *_doubts(classes, has_objects, maps), *_overlaps(stream, contents)],
         "counts": {what: {"count": tally.count, "first": tally.first} for what, tally in feed.info.tallies.items()},
         "classes": classes,
+        "maps": maps,
     }
 
 
@@ -79,6 +90,9 @@ def _show(stream: str, found: dict[str, Any]) -> None:
     say(f"{stream}: {found['samples']:,} samples, {len(errors):,} errors, {sum(dropped.values()):,} dropped boxes")
     if found["classes"]:
         console.print(table(["class", "count"], found["classes"].most_common()))
+    for name, pixels in found["maps"].items():
+        rows = [(label, f"{count:,}", f"{count / sum(pixels.values()):.1%}") for label, count in pixels.items()]
+        console.print(table([f"label in {name}", "pixels", "share"], rows))
     for lines in (
         [f"{what}: {tally['count']:,} (first: {tally['first']})" for what, tally in found["counts"].items()],
         [f"Warning: {note}" for note in found["warnings"]],

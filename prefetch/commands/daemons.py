@@ -14,8 +14,9 @@ import typer
 
 from prefetch.commands.options import ConfigFile, Name, Overrides
 from prefetch.commands.screen import say
-from prefetch.config.loading import OVERRIDES_VARIABLE, Config, load_config
+from prefetch.config.loading import OVERRIDES_VARIABLE, load_config
 from prefetch.config.sections import MAX_DEPTH, MAX_WORKERS, START_PATIENCE
+from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DaemonError
 from prefetch.ipc.connection import Connection, find_daemon
 from prefetch.ipc.discovery import already_running, become_daemon, dial_or_start

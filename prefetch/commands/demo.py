@@ -34,7 +34,7 @@ def _train(file: Path, transport: str, rank: int, steps: int) -> tuple[float, in
     with Loader(config, "train", rank=rank, world_size=_RANKS) as loader:
         checksum = 0
         for batch in loader:
-            checksum = zlib.crc32(batch.images, checksum)
+            checksum = zlib.crc32(batch.images.data, checksum)
         start, images = time.perf_counter(), 0
         for batch in loader.steps(steps):
             images += len(batch)

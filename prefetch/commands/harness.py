@@ -11,7 +11,7 @@ from typing import Self
 import msgspec
 import psutil
 
-from prefetch.config.loading import Config
+from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DaemonError
 from prefetch.ipc.connection import Connection, find_daemon
 from prefetch.ipc.protocol import Pong, Scale, Want

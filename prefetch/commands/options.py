@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from prefetch.config.loading import Config, load_config
+from prefetch.config.loading import load_config
+from prefetch.config.streams import Config
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.", show_default=False)]
 Overrides = Annotated[

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from prefetch.commands.screen import progress
-from prefetch.config.loading import Config
+from prefetch.config.streams import Config
 from prefetch.ipc.protocol import Job, Want
 from prefetch.shard.contents import Shard
 from prefetch.system.terminal import printable

@@ -16,11 +16,11 @@ from prefetch.commands.harness import Harness, Measurement
 from prefetch.commands.options import AsJson, ConfigFile, OneStream, Overrides, Ranks, StepMs, load_alone
 from prefetch.commands.screen import console, progress, say, say_json, table
 from prefetch.commands.yamledit import set_runtime
-from prefetch.config.loading import Config, Stream
-from prefetch.config.sections import CacheSettings
+from prefetch.config.sections import Cache
+from prefetch.config.streams import Config, Stream
 from prefetch.system.resources import usable_cores
 from prefetch.trainer.feed import open_feed
-from prefetch.workers.sources import PythonSource
+from prefetch.workers.transforms.chain import chain_of
 
 _GOOD_ENOUGH = 0.97  # of the best throughput
 _DEPTHS, _GENEROUS_DEPTH = (1, 2, 4, 8), 4
@@ -75,18 +75,18 @@ def _would_freeze_draws(config: Config, name: str, cached: Stream) -> bool:
 
 def _variants(config: Config, name: str, folder: Path) -> Iterator[tuple[str, Stream]]:
     stream = config.streams[name]
-    if not isinstance(stream.source, PythonSource) and stream.output.dtype != "uint8":
+    if (stream.transforms or not stream.source.user_code()) and stream.output.dtype != "uint8":
         output = replace(stream.output, dtype="uint8", normalize="none")
         yield "output.dtype: uint8, normalised on the GPU", replace(stream, output=output)
     transforms = tuple(
         replace(transform, interpolation="antialias")
         if getattr(transform, "interpolation", "") == "linear"
         else transform
-        for transform in stream.transforms
+        for transform in chain_of(stream.transforms)
     )
     if transforms != stream.transforms:
         yield "interpolation: antialias, which decodes less", replace(stream, transforms=transforms)
-    cached = replace(stream, cache=CacheSettings(folder))
+    cached = replace(stream, cache=Cache(folder))
     if not stream.cache and not _would_freeze_draws(config, name, cached):
         yield "a warm cache, which needs disk", cached
 

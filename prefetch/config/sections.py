@@ -1,11 +1,11 @@
 """The sections of a config that are no source, order or transform."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
 from msgspec import Meta
 
-from prefetch.system.settings import Count, Pixels, Positive, Settings
+from prefetch.system.settings import AnyPath, Count, Pixels, Positive, Settings
 
 Address = Annotated[str, Meta(pattern=r"^[\w.-]+:\d{1,5}$")]  # host:port
 
@@ -19,7 +19,7 @@ class Remote(Settings, frozen=True):
     """Lets workers on other machines join."""
 
     listen: Address
-    keys: Path  # the folder that `prefetchd keys` made
+    keys: AnyPath  # the folder that `prefetchd keys` made
     timeout: Positive = 10.0  # seconds that a remote worker may take for a shard
     max_shard_mb: Count = 1024
     ray_workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] = 0
@@ -51,12 +51,13 @@ class Normalize(Settings, frozen=True):
         given = (self.mean is not None, self.std is not None, self.divide is not None)
         if given not in ((True, True, False), (False, False, True)):
             raise ValueError("give both mean and std, or divide alone")
-        means = self.mean if isinstance(self.mean, tuple) else (self.mean or 0,)
-        if not all(abs(mean) <= 1 for mean in means):
+        if self.mean is not None and not (np.abs(self.mean) <= 1).all():
             raise ValueError(f"mean is {self.mean}, but its unit is 0 to 1. Divide mean and std by 255")
 
 
 class Output(Settings, frozen=True):
+    """The form of `batch.images`."""
+
     dtype: Literal["float32", "float16", "uint8"] = "float32"
     layout: Literal["CHW", "HWC"] = "CHW"
     channels: Literal["RGB", "BGR", "gray"] = "RGB"
@@ -83,7 +84,9 @@ class Output(Settings, frozen=True):
         return (self.channel_count, height, width) if self.layout == "CHW" else (height, width, self.channel_count)
 
 
-class CacheSettings(Settings, frozen=True):
-    path: Path
+class Cache(Settings, frozen=True):
+    """Keeps on disk what is the same in every epoch."""
+
+    path: AnyPath
     max_gb: Positive = 100.0  # for all caches in the folder together
     version: str | int = 0  # change it to discard what an undetected change has made stale

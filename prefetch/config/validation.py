@@ -3,15 +3,21 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cache
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
+from prefetch.config.parts import Part, built_in
 from prefetch.errors import ConfigError
+from prefetch.system.arrays import as_list
+from prefetch.system.pickling import Pickled
+from prefetch.system.settings import Settings, values_of
 
 T = TypeVar("T")
 
@@ -34,49 +40,114 @@ def _join(where: str, key: object) -> str:
     return f"{where}.{key}" if where else str(key)
 
 
-def _check_words(value: Any, expected: inspect.Type, where: str) -> None:
-    """Looks for unknown keys, types and choices, since msgspec would not name the nearest known one."""
+def _part(value: Any, kind: type[Part], where: str) -> tuple[dict[str, Any], type]:
+    """A source's or transform's settings and class. Whatever is not built in becomes the type `python`."""
+    classes = built_in(kind)
+    if isinstance(value, str | int | float | None):
+        raise ConfigError(f"{where} is {value!r}. Write it as {{type: {value if value in classes else '...'}}}.")
+    if isinstance(value, Settings) and type(value) not in classes.values():
+        raise ConfigError(f"{where} is a {type(value).__name__}. Subclass prefetch.Source or prefetch.Transform.")
+    value = _as_dict(value)
+    if not isinstance(value, dict):
+        value = {"type": "python", kind._code_key: value}
+    tag = value.get("type")
+    if isinstance(tag, str) and ":" in tag:
+        args = {key: item for key, item in value.items() if key not in ("type", *kind._common_keys)}
+        value = {k: v for k, v in value.items() if k not in args} | {
+            "type": "python",
+            kind._code_key: tag,
+            "args": args,
+        }
+    _check_type(value.get("type"), classes, where)
+    if value["type"] == "python" and not value.get("path"):
+        value = value | {"path": "."}  # the config's folder
+    return value, classes[value["type"]]
+
+
+def _check_type(tag: object, known: Mapping[Any, object], where: str) -> None:
+    if not isinstance(tag, str | None) or tag not in known:
+        raise ConfigError(f"{where}.type is {'missing' if tag is None else repr(tag)}. {suggestion(tag, known)}")
+
+
+def _as_dict(value: Any) -> Any:
+    if not isinstance(value, Settings) or isinstance(value, Pickled):
+        return value
+    tag = {"type": value.__struct_config__.tag} if value.__struct_config__.tag else {}
+    return tag | {name: item for name, item, usual in values_of(value) if item is not usual}
+
+
+def _checked(value: Any, expected: inspect.Type, where: str, base: Path) -> Any:
+    """Converts the settings within `value` from the inside out, since msgspec would not name the nearest known word."""
     options = expected.types if isinstance(expected, inspect.UnionType) else (expected,)
-    structs = {option.tag: option for option in options if isinstance(option, inspect.StructType)}
+    structs = {option.tag: option.cls for option in options if isinstance(option, inspect.StructType)}
+    if isinstance(expected, inspect.CustomType) and issubclass(expected.cls, Part):
+        return convert(*_part(value, expected.cls, where), where, base)
+    if Pickled in structs.values() and not isinstance(value, str | dict | Pickled | None):
+        return Pickled.of(value)
+    if isinstance(expected, inspect.AnyType):
+        return value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value  # msgspec would take a relative Path as it is
+    value = list(value) if isinstance(value, range) else _as_dict(as_list(value))
     if isinstance(value, dict) and structs:
         tag = None if None in structs else value.get("type")
-        if not isinstance(tag, str | None) or tag not in structs:
-            raise ConfigError(f"{where}.type is {'missing' if tag is None else repr(tag)}. {suggestion(tag, structs)}")
-        known = {field.encode_name: field.type for field in structs[tag].fields}
-        for key, item in value.items():
-            if key in known:
-                _check_words(item, known[key], _join(where, key))
-            elif key != structs[tag].tag_field:
-                raise ConfigError(f"{_join(where, key)} is not a known key. {suggestion(key, known or ['type'])}")
+        _check_type(tag, structs, where)
+        return convert(value, structs[tag], where, base)
     if isinstance(value, str) and value in structs:
         raise ConfigError(f"{where} is {value!r}. Write it as {{type: {value}}}.")
     for option in options:
-        if isinstance(value, list) and isinstance(option, inspect.VarTupleType):
-            for place, item in enumerate(value):
-                _check_words(item, option.item_type, _join(where, place))
+        if isinstance(value, list | tuple) and isinstance(option, inspect.VarTupleType):
+            return [_checked(item, option.item_type, _join(where, place), base) for place, item in enumerate(value)]
+        if isinstance(value, dict) and isinstance(option, inspect.DictType):
+            return {key: _checked(item, option.value_type, _join(where, key), base) for key, item in value.items()}
         if isinstance(value, str) and isinstance(option, inspect.LiteralType) and value not in option.values:
             number = " A number works too." if any(isinstance(other, inspect.IntType) for other in options) else ""
             raise ConfigError(f"{where} is {value!r}. {suggestion(value, option.values)}{number}")
+    return value
 
 
 def convert(data: Any, kind: type[T], where: str, base: Path) -> T:
-    """`where` is the dotted key of `data`. Relative paths start from `base`."""
+    """`data` is a dict or an unchecked object of the class `kind`, at the dotted key `where`. Paths start at `base`."""
 
-    def to_path(_: type, value: Any) -> Path:
+    def to_path(kind: type, value: Any) -> Any:
+        if kind is not Path:
+            return value
         if isinstance(value, bool) or not isinstance(value, str | int):
             raise ValueError("Expected a path")
         return Path(os.path.abspath(base / os.path.expanduser(str(value))))
 
-    _check_words(data, _type_info(kind), where)
+    info, data = _type_info(kind), dict(_as_dict(data))
+    assert isinstance(info, inspect.StructType)
+    known = {field.encode_name: field.type for field in info.fields}
+    for key, item in data.items():
+        if key in known:
+            data[key] = _checked(item, known[key], _join(where, key), base)
+        elif key != info.tag_field:
+            raise ConfigError(f"{_join(where, key)} is not a known key. {suggestion(key, known or ['type'])}")
     try:
         return msgspec.convert(data, kind, dec_hook=to_path, strict=False)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$")
         keys = re.findall(r"\w+", place)
-        value = data
+        value: Any = data
         for key in keys:
             if isinstance(value, list | dict):
                 value = value[int(key)] if isinstance(value, list) else value.get(key)
         shown = "" if isinstance(value, dict) else f" is {value!r:.80}"
         problem = problem.replace("Object missing required field", "it needs the key").replace("`", "")
         raise ConfigError(f"{'.'.join(filter(None, [where, *keys])) or 'The config'}{shown}: {problem}.") from None
+
+
+def construct(cls: type[T], args: dict[str, Any], base: Path) -> T:
+    """Makes an object of the user's class. Arguments are checked against its annotations, as built-in settings are."""
+    parameters = signature(cls).parameters
+    if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        for key in args.keys() - parameters.keys():
+            raise ConfigError(f"{key} is not a known key of {cls.__name__}. {suggestion(key, parameters)}")
+    args = dict(args)
+    for key in args.keys() & parameters.keys():
+        with suppress(TypeError, NameError):  # an annotation that msgspec does not know is not checked
+            hint = signature(cls, eval_str=True).parameters[key].annotation
+            if hint is not Parameter.empty:
+                holder = msgspec.defstruct(cls.__name__, [(key, hint)])
+                args[key] = getattr(convert({key: args[key]}, holder, cls.__name__, base), key)
+    return cls(**args)

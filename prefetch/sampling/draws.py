@@ -48,6 +48,9 @@ class Draws:
             keys = _absorb(keys, part)
         return cls(keys)
 
+    def __getitem__(self, rows: Array) -> "Draws":
+        return Draws(self.keys[rows])
+
     def child(self, part: int | Array) -> "Draws":
         return Draws(_absorb(self.keys, part))
 

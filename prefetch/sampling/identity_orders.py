@@ -24,6 +24,8 @@ class _Shuffled:
 
 
 class _ByIdentity(Order, frozen=True):
+    needs_labels: ClassVar[bool] = True
+
     def kind(self, population: Population) -> Array | None:
         return population.labels
 

@@ -44,6 +44,7 @@ class Batching:
 
 class Order(Settings, frozen=True, tag_field="type"):
     follows_world_size: ClassVar[bool] = False  # whether another world size gives other steps
+    needs_labels: ClassVar[bool] = False
 
     @property
     def needs_sizes(self) -> bool:
@@ -70,11 +71,15 @@ class Order(Settings, frozen=True, tag_field="type"):
 
 
 class Sequential(Order, frozen=True, tag="sequential"):
+    """The source's own order."""
+
     def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
         return np.arange(population.count)
 
 
 class Shuffle(Order, frozen=True, tag="shuffle"):
+    """A new shuffle each epoch. With `group_by_aspect`, a step is all upright or all wide."""
+
     group_by_aspect: bool = False
 
     @property
@@ -101,6 +106,8 @@ class Shuffle(Order, frozen=True, tag="shuffle"):
 
 class RepeatFactor(Shuffle, frozen=True, tag="repeat_factor"):
     """Shows an image sqrt(threshold / f) times, where f is the share of images that hold its rarest class (LVIS)."""
+
+    needs_labels: ClassVar[bool] = True
 
     threshold: Chance = 0.001
 

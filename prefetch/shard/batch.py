@@ -1,13 +1,19 @@
 """A shard as the trainer sees it."""
 
+import importlib
+import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from prefetch.shard.geometry import Affine
+from prefetch.shard.geometry import Homography
+from prefetch.shard.legend import Legend
 from prefetch.system.arrays import Array, as_list
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 @dataclass(eq=False, repr=False)
@@ -28,7 +34,9 @@ class Batch:
     extras: dict[str, Any]
     epoch: int
     step: int
-    _mapping: Affine = field(kw_only=True)  # from original pixels to output pixels
+    maps: dict[str, Array] = field(default_factory=dict, kw_only=True)  # each (N, H, W), or like `images`
+    _mapping: Homography = field(kw_only=True)  # from original pixels to output pixels
+    _legend: Legend | None = field(default=None, kw_only=True)  # the Loader adds it
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -40,3 +48,15 @@ class Batch:
         """Maps (n, 4) xyxy boxes from the output pixels of sample `i` to its original image's. Gives float32."""
         corners = np.asarray(as_list(boxes), np.float64).reshape(-1, 4)
         return self._mapping[i].inverse().boxes(corners).astype(np.float32)
+
+    def show(self) -> "Image":
+        """Draws the samples with all that lies on them. A notebook displays the picture, and it has a `save` method."""
+        from prefetch.shard.drawing import sheet
+
+        if not len(self) or self._legend is None:
+            raise ValueError("This batch is empty, so there is nothing to draw.")
+        image = sheet(self, self._legend)
+        if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
+            importlib.import_module("IPython.display").display(image)
+            vars(image)["_ipython_display_"] = lambda: None  # or a cell that ends with this call would display it again
+        return image

@@ -19,7 +19,7 @@ class Lease(NamedTuple):
 class Shard:
     value: Any  # a Batch, or what a `python` source's collate function returned
     samples: int
-    masks: list[PackedMasks] = field(default_factory=list)
+    masks: dict[int, PackedMasks] = field(default_factory=dict)  # by row
     notes: list[str] = field(default_factory=list)  # to be shown as warnings
     bad_samples: dict[str, str] = field(default_factory=dict)  # what was substituted, and why
     variables: list[str] = field(default_factory=list)  # of the environment, that the worker has read so far
@@ -27,8 +27,8 @@ class Shard:
 
     def unpack(self) -> Any:
         if isinstance(self.value, Batch):
-            for target, masks in zip(self.value.targets, self.masks, strict=False):
-                target["masks"] = masks.unpack()
+            for row, masks in self.masks.items():
+                self.value.targets[row]["masks"] = masks.unpack()
         return self.value
 
 
@@ -39,3 +39,4 @@ class Inspection(NamedTuple):
     errors: dict[str, str]  # by file
     dropped_boxes: dict[str, int]
     contents: dict[bytes, str]  # a name for each hash of a sample's pixels
+    map_pixels: Counter[tuple[str, int]]  # by map and label

@@ -10,10 +10,12 @@
 Pairs are (x, y) and rectangles are (x1, y1, x2, y2), one row a sample. A pixel spans [i, i + 1).
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Literal, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from prefetch.system.arrays import Array
 
@@ -36,16 +38,12 @@ def ordered(rectangles: Array) -> Array:
     return np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=-1)
 
 
-@dataclass  # not frozen, since Lightning refuses a batch that holds a frozen dataclass
+@dataclass(frozen=True)
 class Affine:
     """point * scale + shift, with a negative scale for a flip. Either one pair each, or one pair a sample."""
 
     scale: Array
     shift: Array
-
-    @classmethod
-    def identity(cls, count: int) -> "Affine":
-        return cls(np.ones((count, 2)), np.zeros((count, 2)))
 
     def __getitem__(self, row: int) -> "Affine":
         return Affine(self.scale[row], self.shift[row])
@@ -62,9 +60,44 @@ class Affine:
     def boxes(self, boxes: Array) -> Array:
         return ordered(boxes * twice(self.scale) + twice(self.shift))
 
+    def matrices(self) -> Array:
+        """(..., 3, 3), for points (x, y, 1)."""
+        matrices = np.zeros((*self.scale.shape[:-1], 9))
+        matrices[..., 0:5:4], matrices[..., 2:6:3], matrices[..., 8] = self.scale, self.shift, 1
+        return matrices.reshape(*matrices.shape[:-1], 3, 3)
+
+
+@dataclass  # not frozen, since Lightning refuses a batch that holds a frozen dataclass
+class Homography:
+    """Any mapping that keeps lines straight: one matrix (3, 3), or one a sample."""
+
+    matrices: Array
+
+    def __getitem__(self, row: int) -> "Homography":
+        return Homography(self.matrices[row])
+
+    @property
+    def scale(self) -> Array:
+        """By how much it stretches the x axis and the y axis."""
+        return np.asarray(np.hypot(self.matrices[..., 0, :2], self.matrices[..., 1, :2]))
+
+    def inverse(self) -> "Homography":
+        return Homography(np.linalg.inv(self.matrices))
+
+    def points(self, points: Array) -> Array:
+        moved = points @ self.matrices[:, :2].T + self.matrices[:, 2]
+        return np.asarray(moved[..., :2] / np.maximum(moved[..., 2:], 1e-6))
+
+    def boxes(self, boxes: Array) -> Array:
+        """The upright box around each one's four corners."""
+        corners = self.points(boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]])
+        return np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
+
 
 @dataclass(frozen=True)
 class Geometry:
+    """One crop, resize, flip and canvas for each of N samples. Any run of such steps adds up to one of these."""
+
     crop: Array  # (N, 4) int, in the picture
     extent: Array  # (N, 2) int
     flip: Array  # (N, 2) bool
@@ -73,12 +106,16 @@ class Geometry:
     size: Array  # (N, 2) int
     interpolation: Array  # (N,) LINEAR, ANTIALIAS or NEAREST
     fill: Array  # (N,) grey level
+    frames: (
+        Array  # (N, F, 5) int: earlier canvases that show with another fill. A rectangle and a level, innermost last.
+    )
 
     @classmethod
     def identity(cls, sizes: Array) -> "Geometry":
         zero = np.zeros_like(sizes)
         whole = np.concatenate([zero, sizes], axis=1)
-        return cls(whole, sizes, zero.astype(bool), zero, whole, sizes, zero[:, 0] + LINEAR, zero[:, 0])
+        frames = np.zeros((len(sizes), 0, 5), np.int64)
+        return cls(whole, sizes, zero.astype(bool), zero, whole, sizes, zero[:, 0] + LINEAR, zero[:, 0], frames)
 
     def __len__(self) -> int:
         return len(self.size)
@@ -92,13 +129,24 @@ class Geometry:
         scale = self.extent / self.crop_size * np.where(self.flip, -1, 1)
         return Affine(scale, self.offset + self.extent * self.flip - self.crop[:, :2] * scale)
 
-    def resized(self, size: Array, interpolation: Interpolation) -> "Geometry":
+    def _pairs(self, values: ArrayLike) -> Array:
+        values = np.asarray(values)
+        return np.broadcast_to(values if values.dtype == np.int64 else rounded(values), self.size.shape)
+
+    def _frames(self, move: Callable[[Array], Array]) -> Array:
+        frames = self.frames.copy()
+        for frame in frames.transpose(1, 0, 2):
+            frame[:, :4] = move(frame[:, :4])
+        return frames
+
+    def resized(self, size: ArrayLike, interpolation: Interpolation = "linear") -> "Geometry":
         """Stretches the canvas to `size`. What shows is snapped to whole pixels, so one resize still does it all."""
-        size = np.broadcast_to(size, self.size.shape)
+        size = self._pairs(size)
         shown = rounded(self.affine().inverse().boxes(self.visible))
         start = np.clip(shown[:, :2], self.crop[:, :2], self.crop[:, 2:] - 1)
         stop = np.clip(shown[:, 2:], start + 1, self.crop[:, 2:])
         visible = rounded(self.visible * twice(size / self.size))
+        is_filtered = self.interpolation == ANTIALIAS  # which a later resize must not undo
         return replace(
             self,
             crop=np.concatenate([start, stop], axis=1),
@@ -106,29 +154,59 @@ class Geometry:
             offset=visible[:, :2],
             visible=visible,
             size=size,
-            interpolation=np.full(len(self), get_args(Interpolation).index(interpolation)),
+            interpolation=np.where(is_filtered, self.interpolation, get_args(Interpolation).index(interpolation)),
+            frames=self._frames(lambda frame: rounded(frame * twice(size / self.size))),
         )
 
-    def window(self, start: Array, size: Array, fill: int | None = None) -> "Geometry":
+    def window(self, start: ArrayLike, size: ArrayLike, fill: int | None = None) -> "Geometry":
         """Makes a rectangle of the canvas the new canvas: a crop where it lies inside, padding where outside."""
-        size = np.broadcast_to(size, self.size.shape)
-        return replace(
-            self,
-            offset=self.offset - start,
-            visible=np.clip(self.visible - twice(start), 0, twice(size)),
-            size=size,
-            fill=self.fill if fill is None else np.full(len(self), fill),
-        )
+        start, size = self._pairs(start), self._pairs(size)
+        old = self if fill is None else self._refilled(fill)
 
-    def flipped(self, axes: Array) -> "Geometry":
+        def move(rectangles: Array) -> Array:
+            return np.asarray(np.minimum(np.maximum(rectangles - twice(start), 0), twice(size)))
+
+        return replace(old, offset=old.offset - start, visible=move(old.visible), size=size, frames=old._frames(move))
+
+    def _refilled(self, fill: int) -> "Geometry":
+        """The same canvas, with `fill` for what is added around it."""
+        canvas, frames = twice(self.size) * (0, 0, 1, 1), self.frames
+        if (shows := (self.fill != fill) & (self.visible != canvas).any(axis=1)).any():
+            frames = np.concatenate([np.column_stack([canvas * shows[:, None], self.fill])[:, None], frames], axis=1)
+        return replace(self, fill=np.full(len(self), fill), frames=frames)
+
+    def flipped(self, axes: ArrayLike) -> "Geometry":
         """Mirrors the canvas along the axes marked in `axes`, (N, 2) bool."""
+        marked = np.asarray(axes, bool)
+
+        def move(rectangles: Array) -> Array:
+            return ordered(np.where(twice(marked), twice(self.size) - rectangles, rectangles))
+
+        offset = np.where(marked, self.size - self.offset - self.extent, self.offset)
         return replace(
-            self,
-            flip=self.flip ^ axes,
-            offset=np.where(axes, self.size - self.offset - self.extent, self.offset),
-            visible=ordered(np.where(twice(axes), twice(self.size) - self.visible, self.visible)),
+            self, flip=self.flip ^ marked, offset=offset, visible=move(self.visible), frames=self._frames(move)
         )
 
-    def where(self, rows: Array, other: "Geometry") -> "Geometry":
-        """This geometry in the marked rows, and `other` in the rest."""
-        return Geometry(*(np.where(rows, getattr(self, f.name).T, getattr(other, f.name).T).T for f in fields(self)))
+    def split(self) -> tuple["Geometry", "Geometry"]:
+        """Two that add up to this: the first gives just the part that shows, and the second flips and frames it."""
+        shown = self.visible - twice(self.offset)
+        start = np.where(self.flip, self.extent - shown[:, 2:], shown[:, :2]).clip(0, self.extent - 1)
+        part = Geometry.identity(np.maximum(shown[:, 2:] - shown[:, :2], 1))
+        return (
+            replace(part, crop=self.crop, extent=self.extent, offset=-start, interpolation=self.interpolation),
+            replace(
+                self, crop=part.crop, extent=part.extent, offset=self.visible[:, :2], interpolation=part.interpolation
+            ),
+        )
+
+    def __getitem__(self, rows: Array) -> "Geometry":
+        return Geometry(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Geometry"]) -> "Geometry":
+        most = max(part.frames.shape[1] for part in parts)
+        if most:
+            parts = [
+                replace(p, frames=np.pad(p.frames, [(0, 0), (0, most - p.frames.shape[1]), (0, 0)])) for p in parts
+            ]
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))

@@ -6,6 +6,7 @@ from typing import Any
 from prefetch.config.sections import Output
 from prefetch.sampling.orders import Batching, Order
 from prefetch.sampling.plan import Schedule, Tail
+from prefetch.shard.legend import Legend
 from prefetch.system.inputs import Inputs
 
 
@@ -38,11 +39,16 @@ class StreamInfo:
     pinned: Inputs  # those that must not change while it is in use
     tallies: dict[str, Tally]
     notes: list[str]
+    summary: str  # the source, the order and the transforms, for people
+    gives_batches: bool  # False if the user's dataset may give something else
     freezes_draws: bool = False  # whether the cache holds results of random code
 
     def identity(self) -> dict[str, Any]:
         """Equal for two streams that give the same batches."""
         return self.settings | {"data.samples": self.samples, "data.hash": self.data_hash}
+
+    def legend(self) -> Legend:
+        return Legend(self.output, self.normalization, self.classes)
 
     def schedule(self, world_size: int) -> Schedule:
         return Schedule.checked(self.name, self.order, self.length, Batching(self.batch_size, world_size), self.tail)

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.system.pickling import Pickled
+from prefetch.system.settings import Given
 from prefetch.system.user_modules import Modules, drop_old_bytecode, module_file, own_modules
 
 T = TypeVar("T")
@@ -22,38 +24,38 @@ T = TypeVar("T")
 _last_key = 0
 
 
+# A setting that names the user's code as "module:callable" or, in Python, is that code.
+Code = Given[str | Pickled, object]
+
+
 @dataclass(frozen=True)
 class UserCode:
-    target: str  # "module:callable"
+    target: str | Pickled
     folder: Path | None  # searched before `sys.path`
 
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"[\w.]+:[\w.]+", self.target):
-            raise ValueError(f"{self.target!r} must have the form module:callable")
-
     @property
-    def _module(self) -> str:
-        return self.target.partition(":")[0]
+    def _names(self) -> tuple[str, ...]:
+        """Of the modules that it needs."""
+        return self.target.modules if isinstance(self.target, Pickled) else (self.target.partition(":")[0],)
 
     def _search_path(self) -> list[str]:
-        return [str(self.folder), *sys.path] if self.folder else sys.path
+        return [str(self.folder), *sys.path] if self.folder and isinstance(self.target, str) else sys.path
 
     def file(self) -> Path | None:
-        """The module's file, found without running it."""
-        return module_file(self._module, self._search_path())
+        """The named module's file, found without running it."""
+        return module_file(self._names[0], self._search_path()) if isinstance(self.target, str) else None
 
     def modules(self) -> Modules:
-        return own_modules(self._module, self._search_path())
+        return {name: file for top in self._names for name, file in own_modules(top, self._search_path()).items()}
 
     def files(self) -> list[Path]:
         """The module's file, and those of the user's own modules that it imports."""
         return sorted({file for file in (self.file(), *self.modules().values()) if file})
 
-    def root(self) -> Path | None:
-        """The top-level module or package, if it lies in `folder` and so is not installed."""
-        top = self._module.partition(".")[0]
-        places = [self.folder / top, self.folder / f"{top}.py"] if self.folder else []
-        return next((place for place in places if place.exists()), None)
+    def roots(self) -> list[Path]:
+        """The top-level modules and packages that lie in `folder`, and so are not installed."""
+        names = [name.partition(".")[0] + suffix for name in self._names for suffix in ("", ".py")]
+        return [self.folder / name for name in names if self.folder and (self.folder / name).exists()]
 
     def loaded_files(self) -> list[Path]:
         """Of every module that has been imported from `folder`, and so is the user's own."""
@@ -61,15 +63,23 @@ class UserCode:
         return [Path(file) for file in files if file.startswith(f"{self.folder}/") and "-packages/" not in file]
 
     def load(self) -> Any:
-        if self.folder and sys.path[:1] != [str(self.folder)]:
+        if isinstance(self.target, str) and self.folder and sys.path[:1] != [str(self.folder)]:
             sys.path[:] = [str(self.folder), *(place for place in sys.path if place != str(self.folder))]
-        if self._module not in sys.modules:
+        if not sys.modules.keys() >= set(self._names):
             drop_old_bytecode(self.modules())
         try:
-            module = importlib.import_module(self._module)
-            return reduce(getattr, self.target.partition(":")[2].split("."), module)
+            if isinstance(self.target, Pickled):
+                return self.target.load()
+            return reduce(getattr, self.target.partition(":")[2].split("."), importlib.import_module(self._names[0]))
         except Exception as error:
-            raise ConfigError(f"Cannot load {self.target} (looked in {self.folder} first): {error}") from error
+            cause = f"{type(error).__name__}: {error}"
+            raise ConfigError(f"Cannot load {self.target} (looked in {self.folder} first): {cause}") from error
+
+
+def check_names(*targets: object) -> None:
+    for target in targets:
+        if isinstance(target, str) and not re.fullmatch(r"[\w.]+:[\w.]+", target):
+            raise ValueError(f"{target!r} must have the form module:callable")
 
 
 def seed_globals(key: int) -> None:

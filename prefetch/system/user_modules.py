@@ -59,7 +59,7 @@ def own_modules(name: str, search: list[str]) -> Modules:
     while waiting:
         for module, spec in _specs(waiting.pop(), search):
             place = spec.origin or next(iter(getattr(spec.submodule_search_locations, "_path", [""])))
-            if module in ("prefetch", "__main__") or is_installed(place):
+            if module in ("prefetch", "__main__", "builtins") or is_installed(place):
                 break
             if module not in found:
                 file = found[module] = Path(spec.origin).absolute() if spec.origin else None

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 import prefetch
-from prefetch.config.sections import Output
 from prefetch.errors import ConfigError
+from prefetch.shard.legend import Legend
 
-ON_DEVICE = ("images", "labels", "targets", "extras")
+ON_DEVICE = ("images", "labels", "targets", "extras", "maps")
 
 
 def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -30,11 +30,10 @@ def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> 
 
 @dataclass(eq=False, repr=False)
 class Batch(prefetch.Batch):
-    """`images`, `labels`, `targets` and `extras` are on the device. The other arrays are tensors on the CPU."""
+    """`images`, `labels`, `targets`, `maps` and `extras` are on the device. The other arrays are tensors on the CPU."""
 
     images: Any
-    _output: Output = field(kw_only=True)
-    _normalization: tuple[list[float], list[float]] = field(kw_only=True)
+    _legend: Legend = field(kw_only=True)
 
     def to(self, device: str | int | torch.device, non_blocking: bool = False) -> "Batch":
         """The batch on another device. Lightning and Accelerate call this."""
@@ -42,10 +41,10 @@ class Batch(prefetch.Batch):
         return replace(self, **{name: with_tensors(getattr(self, name), move) for name in ON_DEVICE})
 
     def _planes(self, model: str) -> torch.Tensor:
-        if self._output.channels == "BGR":
+        if self._legend.output.channels == "BGR":
             raise ConfigError(f"output.channels is BGR, and {model} takes RGB.")
         images: torch.Tensor = self.images
-        return images if self._output.layout == "CHW" else images.permute(0, 3, 1, 2)
+        return images if self._legend.output.layout == "CHW" else images.permute(0, 3, 1, 2)
 
     def _objects(self) -> list[dict[str, Any]]:
         """Without crowds, which neither kind of model can learn from."""
@@ -55,7 +54,7 @@ class Batch(prefetch.Batch):
 
     def for_torchvision(self) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
         """For `model(images, targets)`: unpadded images from 0 to 1, and labels from 1, since 0 is the background."""
-        mean, deviation = self._normalization
+        mean, deviation = self._legend.normalization
         if any(mean) or set(deviation) not in ({1}, {1 / 255}):
             raise ConfigError("The images are normalised, and torchvision would do it again. Use normalize: none.")
         images = self._planes("torchvision").float() * deviation[0]
@@ -66,7 +65,7 @@ class Batch(prefetch.Batch):
 
     def for_detr(self) -> dict[str, Any]:
         """For Hugging Face's `model(**batch.for_detr())`. Boxes are centre and size, as shares of their own image."""
-        if not any(self._normalization[0]):
+        if not any(self._legend.normalization[0]):
             raise ConfigError("DETR takes normalised images. Use normalize: imagenet.")
         images = self._planes("DETR")
         real = torch.zeros((len(images), *images.shape[2:]), dtype=torch.int64, device=images.device)

@@ -10,8 +10,8 @@ import torch
 import torch.utils.data
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from prefetch.config.loading import Config, Stream
 from prefetch.config.sections import MAX_DEPTH, Runtime
+from prefetch.config.streams import Config, Stream
 from prefetch.errors import ConfigError
 from prefetch.ipc.protocol import Want
 from prefetch.trainer.daemon_feed import DaemonFeed
@@ -70,7 +70,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             )
             depth = min(max(((self.prefetch_factor or 2) - 1) * self.num_workers, 1), MAX_DEPTH)
             runtime = Runtime(self.num_workers, depth, timeout=self.timeout or _NO_LIMIT)
-            config = Config("DataLoader", runtime, None, {"data": Stream(source, batch_size=1)})
+            config = Config({"data": Stream(source, batch_size=1)}, runtime, "DataLoader", None)
             self._feed, self._payload = DaemonFeed.private(config, secrets.token_hex(8), "data"), payload
 
     def _batches(self, feed: DaemonFeed, seed: int, batches: Iterator[list[Any]]) -> Iterator[Any]:

@@ -87,7 +87,8 @@ class DeviceFeed:
                 fields = {
                     k: with_tensors(v, send if k in ON_DEVICE else lambda same: same) for k, v in vars(value).items()
                 }
-                value = Batch(**fields, _output=self.info.output, _normalization=self.info.normalization)
+                value = Batch(**fields)
+                value._legend = self.info.legend()
             else:
                 value = with_tensors(value, send)
             done.record(self._stream)
@@ -95,7 +96,7 @@ class DeviceFeed:
         while self._sources and (len(self._sources) > 2 or self._sources[0][0].query()):
             self._sources[0][0].synchronize()
             self._sources.popleft()
-        return _Copy(replace(shard, value=value, masks=[], lease=None), tensors, done)
+        return _Copy(replace(shard, value=value, masks={}, lease=None), tensors, done)
 
     def _finish(self, copy: _Copy) -> Shard:
         stream, batch = self._api.current_stream(self._device), copy.shard.value
@@ -103,12 +104,19 @@ class DeviceFeed:
         for tensor in copy.tensors if self._is_cuda else ():
             tensor.record_stream(stream)  # or the allocator could reuse it for the next copy too early
         if self._normalizes:
-            batch.images = torch.addcmul(self._bias, batch.images, self._gain)
-            planes = batch.images if self.info.output.layout == "CHW" else batch.images.permute(0, 3, 1, 2)
-            for row in (batch.sizes != torch.tensor(planes.shape[2:])).any(dim=1).nonzero().flatten().tolist():
-                height, width = batch.sizes[row].tolist()
-                planes[row, :, height:] = planes[row, :, :, width:] = 0
+            batch.images = self._normalized(batch.images, batch.sizes)
+            batch.maps |= {
+                name: self._normalized(one, batch.sizes) for name, one in batch.maps.items() if one.ndim == 4
+            }
         return copy.shard
+
+    def _normalized(self, levels: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+        images = torch.addcmul(self._bias, levels, self._gain)
+        planes = images if self.info.output.layout == "CHW" else images.permute(0, 3, 1, 2)
+        for row in (sizes != torch.tensor(planes.shape[2:])).any(dim=1).nonzero().flatten().tolist():
+            height, width = sizes[row].tolist()
+            planes[row, :, height:] = planes[row, :, :, width:] = 0
+        return images
 
     def stats(self) -> Status:
         return self._feed.stats()

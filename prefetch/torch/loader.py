@@ -9,13 +9,14 @@ import torch.distributed
 import prefetch
 from prefetch.config.loading import ConfigLike
 from prefetch.errors import ConfigError
+from prefetch.torch.batch import Batch
 from prefetch.torch.device_feed import DeviceFeed
 from prefetch.trainer.feed import Feed
 
 Device = str | int | torch.device
 
 
-class Loader(prefetch.Loader):
+class Loader(prefetch.Loader[Batch]):
     """Gives tensors on `device`, without a copy on the CPU.
 
     `normalize` takes what `output.normalize` does, and applies it to a uint8 stream on the device.
@@ -48,7 +49,7 @@ class Loader(prefetch.Loader):
             prefetch.check_agreement(states)
 
 
-class SplitLoader(prefetch.SplitLoader):
+class SplitLoader(prefetch.SplitLoader[Batch]):
     """Each step is a list with one batch on each of `devices`."""
 
     def __init__(

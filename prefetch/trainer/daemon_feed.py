@@ -1,6 +1,5 @@
 """Shards from a daemon, asked for ahead of time, and asked for again from the next daemon if this one dies."""
 
-import json
 import pickle
 import socket
 import threading
@@ -10,8 +9,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-from prefetch.config.loading import Config
+import msgspec
+
 from prefetch.config.sections import START_PATIENCE
+from prefetch.config.streams import Config
 from prefetch.errors import DaemonError
 from prefetch.ipc.connection import DaemonGoneError, find_daemon
 from prefetch.ipc.discovery import dial, dial_or_start, runtime_folder
@@ -21,7 +22,6 @@ from prefetch.shard.contents import Shard
 from prefetch.system.clock import WakingClock
 from prefetch.system.differences import differences
 from prefetch.system.inputs import Surroundings, digest
-from prefetch.system.settings import stated
 from prefetch.trainer.session import Session
 from prefetch.version import VERSION
 
@@ -33,8 +33,8 @@ def launch_of(config: Config, key: str, here: Surroundings, stays: bool, log: Pa
     address = runtime_folder() / f"{key if stays else digest(key, config.runtime)}.sock"
     brief, modules = b"", set()
     if config.runtime.remote:
-        brief = json.dumps({"streams": stated(config.streams), "reference": config.reference}).encode()
-        modules = {str(root) for s in config.streams.values() for code in s.user_code() if (root := code.root())}
+        brief = msgspec.json.encode({"streams": config.streams, "reference": config.reference}, enc_hook=str)
+        modules = {str(root) for s in config.streams.values() for code in s.user_code() for root in code.roots()}
     log = log or address.with_suffix(".log")
     return Launch(
         config.name, config.runtime, pickle.dumps(config), brief, sorted(modules), stays, str(address), str(log), here

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Generator, Iterable
 from typing import Protocol
 
-from prefetch.config.loading import Config
+from prefetch.config.streams import Config
 from prefetch.errors import DaemonError
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.status import Status

@@ -5,7 +5,7 @@ import time
 from collections.abc import Generator, Iterable
 from contextlib import nullcontext
 
-from prefetch.config.loading import Config
+from prefetch.config.streams import Config
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.serialize import Memory
 from prefetch.ipc.status import Status

@@ -4,28 +4,36 @@ import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from prefetch.config.loading import ConfigLike, load_config
 from prefetch.errors import ConfigError, DaemonError, DataWarning, SampleError
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.status import Status
 from prefetch.sampling.plan import Position, Schedule
+from prefetch.shard.batch import Batch
 from prefetch.shard.contents import Shard
 from prefetch.system.terminal import printable
 from prefetch.trainer import checkpoint
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.ranks import Place, Ranks
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    BatchType = typing_extensions.TypeVar("BatchType", default=Batch)
+else:
+    BatchType = TypeVar("BatchType")
+
 _MOST_NOTES = 100
 
 
-class Loader:
+class Loader(Generic[BatchType]):
     """Iterates over one rank's batches of a stream, an epoch for each `for`.
 
-    `config` is a YAML file or a dict, and `stream` defaults to its first. The Loader attaches to this machine's daemon
-    for that config, or starts it. `rank` and `world_size` default to those of the process group, even one that is made
-    later, or else to the launcher's, or else to 0 and 1.
+    `config` is a YAML file, a dict, a Config or a Stream, and `stream` defaults to its first. The Loader attaches to
+    this machine's daemon for that config, or starts it. `rank` and `world_size` default to those of the process group,
+    even one that is made later, or else to the launcher's, or else to 0 and 1.
     """
 
     def __init__(
@@ -115,11 +123,20 @@ class Loader:
         mean, deviation = self._info.normalization
         return list(mean), list(deviation)
 
+    def __repr__(self) -> str:
+        info, (rank, world_size) = self._info, self._place
+        output = f"{info.output.dtype} {list(info.image_shape or []) or info.output.layout}"
+        return printable(
+            f"<Loader {info.name}: {info.samples:,} samples, {self._schedule.steps(self.epoch):,} steps of "
+            f"{info.batch_size}, rank {rank} of {world_size}, at epoch {self.epoch} step {self._position.step}; "
+            f"{info.summary}{f' -> {output}' * info.gives_batches}>"
+        )
+
     def __len__(self) -> int:
         self._settled()
         return self._schedule.steps(self.epoch)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[BatchType]:
         self._settled()
         if self._position.step and not self._resuming:
             self._position = Position(self.epoch + 1, 0)
@@ -130,7 +147,7 @@ class Loader:
         for step in range(first, steps):
             yield self._take(Position(epoch, step))
 
-    def steps(self, count: int) -> Iterator[Any]:
+    def steps(self, count: int) -> Iterator[BatchType]:
         """`count` batches from the current position, across the ends of epochs."""
         self._settled()
         for _ in range(count):
@@ -194,7 +211,9 @@ class Loader:
         self._ahead = self._schedule.after(position), ahead[1]
         self._position = self._ahead[0] if self._ahead[0].epoch == position.epoch else Position(position.epoch + 1, 0)
         self._resuming = False
-        return shard.unpack()
+        if isinstance(value := shard.unpack(), Batch):
+            value._legend = self._info.legend()
+        return value
 
     def _warn(self, note: str) -> None:
         if note not in self._notes and len(self._notes) < _MOST_NOTES:

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from prefetch.config.loading import ConfigLike
 from prefetch.errors import ConfigError
 from prefetch.ipc.status import Status
-from prefetch.trainer.loader import Loader
+from prefetch.trainer.loader import BatchType, Loader
 
 
-class SplitLoader:
+class SplitLoader(Generic[BatchType]):
     """Like a `Loader`, but each step is a list with one batch for each GPU. Rank variables are ignored."""
 
     def __init__(self, config: ConfigLike, stream: str | None = None, *, gpus: int) -> None:
@@ -19,7 +19,7 @@ class SplitLoader:
             raise ConfigError(f"gpus is {gpus}, and must be at least 1.")
         self._begin(Loader(config, stream, rank=rank, world_size=gpus) for rank in range(gpus))
 
-    def _begin(self, loaders: Iterable[Loader]) -> None:
+    def _begin(self, loaders: Iterable[Loader[Any]]) -> None:
         with ExitStack() as stack:
             self._loaders = [stack.enter_context(loader) for loader in loaders]
             stack.pop_all()
@@ -36,7 +36,7 @@ class SplitLoader:
     def __len__(self) -> int:
         return len(self._loaders[0])
 
-    def _together(self, iterators: list[Iterator[Any]]) -> Iterator[list[Any]]:
+    def _together(self, iterators: list[Iterator[Any]]) -> Iterator[list[BatchType]]:
         while True:
             before = [(loader._position, loader._resuming) for loader in self._loaders]
             try:
@@ -49,10 +49,10 @@ class SplitLoader:
                 return
             yield step
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[list[BatchType]]:
         return self._together([iter(loader) for loader in self._loaders])
 
-    def steps(self, count: int) -> Iterator[list[Any]]:
+    def steps(self, count: int) -> Iterator[list[BatchType]]:
         return self._together([loader.steps(count) for loader in self._loaders])
 
     def set_epoch(self, epoch: int) -> None:

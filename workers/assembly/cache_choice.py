@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefetch.config.loading import Stream
+from prefetch.config.streams import Stream
 from prefetch.ipc import serialize
 from prefetch.system.inputs import Inputs, Surroundings, digest
+from prefetch.system.pickling import Pickled
 from prefetch.system.tracing import traced
 from prefetch.system.user_code import globals_were_drawn_from
-from prefetch.workers.assembly.indexing import StreamIndex
+from prefetch.workers.assembly.indexing import StreamIndex, cached_code
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.storage.cache import Cache
+from prefetch.workers.storage.cache import CacheFile
 
 _FEWEST_TRIALS, _MOST_TRIALS, _TRIAL_SECONDS = 2, 24, 3.0
 _OTHER_SEED = 1 << 40  # no sample's own
@@ -38,7 +39,7 @@ def with_chosen_cache(stream: Stream, index: StreamIndex, here: Surroundings, re
     assert stream.cache
     key, own = index.cache_key, None
     while True:
-        cache = Cache(stream.cache, key, index.table.count, Recorder())
+        cache = CacheFile(stream.cache, key, index.table.count, Recorder())
         stored = cache.claim()
         if stored is None:
             own = own or _Trial(stream, index, here, recorder)
@@ -66,25 +67,32 @@ class _Trial:
     """Makes a few samples, to see what the code reads and whether it is random."""
 
     def __init__(self, stream: Stream, index: StreamIndex, here: Surroundings, recorder: Recorder) -> None:
-        self._builder = Pipeline(stream, replace(index, cache_key=""), recorder).builder
+        self._pipeline = Pipeline(stream, replace(index, cache_key=""), recorder)
         self._samples = index.table.used()[:_MOST_TRIALS].tolist()
         self._records: dict[int, bytes | None] = {}
         self._stamps: dict[int, object] = {}
         with traced(recorder.progress) as trace:
-            is_random = self._is_random(_FEWEST_TRIALS if stream.source.user_code() else 0)
+            # Datasets and libraries' objects may have generators of their own, which only trying shows.
+            has_objects = any(isinstance(code.target, Pickled) for code in cached_code(stream))
+            is_random = self._is_random(
+                _MOST_TRIALS if has_objects else _FEWEST_TRIALS * bool(stream.source.user_code())
+            )
         if index.table.root is not None:  # the cache knows the source's own files by their stamps
             trace.read -= set(map(index.table.path, self._samples))
         self.claim = _Claim(here.folder, astuple(index.code_inputs | trace.inputs(here.variables)), is_random)
 
-    def _made(self, sample: int, key: int | None = None) -> bytes | None:
+    def _made(self, sample: int, key: int) -> bytes | None:
         try:
-            return serialize.dump(self._builder.record(sample, key)).tobytes()
+            return serialize.dump(self._pipeline.record(sample, key)).tobytes()
         except Exception:  # it is reported when its turn comes
             return None
 
     def _record(self, sample: int) -> bytes | None:
         if sample not in self._records:
-            self._stamps[sample], self._records[sample] = self._builder.stamp(sample), self._made(sample)
+            self._stamps[sample], self._records[sample] = (
+                self._pipeline.reader.stamp(sample),
+                self._made(sample, sample),
+            )
         return self._records[sample]
 
     def _is_random(self, trials: int) -> bool:
@@ -99,17 +107,17 @@ class _Trial:
                 break
         return False
 
-    def agrees_with(self, cache: Cache) -> bool:
+    def agrees_with(self, cache: CacheFile) -> bool:
         """Whether a few of the samples that the cache holds are what the code makes now."""
         held = cache.held()
         for sample in held[:: len(held) // _COMPARED + 1].tolist():
-            hit = cache.get(sample, 0, self._builder.stamp(sample))
+            hit = cache.get(sample, 0, self._pipeline.reader.stamp(sample))
             # Both have been through a pickle once, which changes how a value shares its parts.
             if hit and (made := self._record(sample)) and serialize.dump(hit[0]) != serialize.dump(_value(made)):
                 return False
         return True
 
-    def store_in(self, cache: Cache) -> None:
+    def store_in(self, cache: CacheFile) -> None:
         """So that the trial's samples are not made once more."""
         for sample, record in self._records.items():
             if record:

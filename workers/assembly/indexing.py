@@ -8,13 +8,13 @@ from operator import or_
 from typing import NamedTuple
 
 import cv2
-import numpy as np
 import psutil
 
-from prefetch.config.loading import Config, Stream
 from prefetch.config.normalization import normalization
+from prefetch.config.parts import Part
+from prefetch.config.streams import Config, Stream
 from prefetch.errors import ConfigError
-from prefetch.sampling.orders import Population, RepeatFactor
+from prefetch.sampling.orders import Population
 from prefetch.shard.stream_info import StreamInfo
 from prefetch.system.arrays import Array
 from prefetch.system.inputs import Inputs, Stamp, Surroundings, digest
@@ -22,13 +22,16 @@ from prefetch.system.settings import stated
 from prefetch.system.tracing import traced
 from prefetch.system.user_code import UserCode
 from prefetch.system.user_modules import import_afresh, may_differ_from_files
-from prefetch.workers.assembly.statistics import picture_sizes, pixel_moments
+from prefetch.workers.assembly.population import first_sample, population_of, with_samples_known
+from prefetch.workers.assembly.statistics import pixel_moments
 from prefetch.workers.index.census import Census, summary
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources import PythonSource
+from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.labels import numbered, with_subset
-from prefetch.workers.transforms import final_size, split_chain
+from prefetch.workers.sources.map_files import with_maps
+from prefetch.workers.transforms.base import BuiltInTransform
+from prefetch.workers.transforms.chain import all_within, chain_of, final_size, split_chain
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,14 @@ class _Scan(NamedTuple):
 
 
 @contextmanager
-def _about(stream: str) -> Iterator[None]:
+def _about(where: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         problem = f"cannot read {error.filename}: {error.strerror}" if error.filename else str(error)
-        raise ConfigError(f"streams.{stream}.source: {problem}.") from None
+        raise ConfigError(f"{where}: {problem}.") from None
     except ConfigError as error:
-        raise ConfigError(f"streams.{stream}.source: {error.message}") from error.__cause__
+        raise ConfigError(f"{where}: {error.message}") from error.__cause__
 
 
 def cached_code(stream: Stream) -> list[UserCode]:
@@ -65,35 +68,51 @@ def cached_code(stream: Stream) -> list[UserCode]:
     return [code for part in parts for code in part.user_code()]
 
 
-def _imported(code: UserCode, here: Surroundings, recorder: Recorder) -> Inputs:
-    inputs = import_afresh(code.modules(), code.load, here.variables, recorder.progress)
-    if file := code.file():
-        inputs.add_content(file)
-    inputs.add_variables(["PYTHONHASHSEED"], here.variables)
-    return inputs
+def _imported(part: Part, here: Surroundings, recorder: Recorder) -> dict[UserCode | None, Inputs]:
+    read: dict[UserCode | None, Inputs] = {}
+    for code in part.user_code():
+        inputs = read[code] = import_afresh(code.modules(), code.load, here.variables, recorder.progress)
+        if file := code.file():
+            inputs.add_content(file)
+        inputs.add_variables(["PYTHONHASHSEED"], here.variables)
+    return read
 
 
-def _scan(stream: Stream, here: Surroundings, recorder: Recorder) -> _Scan:
-    source, census = stream.source, Census(recorder)
-    recorder.begin()
-    recorder.at("index", source.origin())
-    files = source.files()
-    for file in files:
-        census.inputs.add_stamp(file)
+def _set_up(transform: BuiltInTransform, here: Surroundings, recorder: Recorder) -> dict[UserCode | None, Inputs]:
+    read = _imported(transform, here, recorder)
+    with traced(recorder.progress) as trace:
+        for inner in all_within([transform]):
+            inner.set_up()
+    return {code: inputs | trace.inputs(here.variables) for code, inputs in read.items()}
+
+
+def _scan(name: str, stream: Stream, here: Surroundings, recorder: Recorder) -> _Scan:
+    source, census = source_of(stream), Census(recorder)
+    read: dict[UserCode | None, Inputs] = {}
     with suppress(OSError):  # before any listing, which it might change. The cache reports a failure.
         if stream.cache:
             stream.cache.path.mkdir(parents=True, exist_ok=True)
-    read: dict[UserCode | None, Inputs] = {code: _imported(code, here, recorder) for code in stream.user_code()}
-    if source.user_code():
-        with traced(recorder.progress) as trace:
+    recorder.begin()
+    for place, transform in enumerate(chain_of(stream.transforms)):
+        with _about(f"streams.{name}.transforms.{place}"):
+            read |= _set_up(transform, here, recorder) if transform.user_code() else {}
+    with _about(f"streams.{name}.source"):
+        recorder.at("index", source.origin())
+        files = source.files()
+        for file in files:
+            census.inputs.add_stamp(file)
+        if source.user_code():
+            read |= _imported(source, here, recorder)
+            with traced(recorder.progress) as trace:
+                table = source.scan(census)
+            read[None] = trace.inputs(here.variables)
+            table = with_samples_known(stream, table, recorder)
+        else:
             table = source.scan(census)
-        read[None] = trace.inputs(here.variables)
-    else:
-        table = source.scan(census)
-    table = with_subset(table, source, census)
-    if not len(table.used()):
-        reasons = f" It found {summary(census.tallies)}." if census.tallies else ""
-        raise ConfigError(f"{source.origin()} gives no samples.{reasons}")
+        table = with_maps(with_subset(table, source, census), source, census)
+        if not len(table.used()):
+            reasons = f" It found {summary(census.tallies)}." if census.tallies else ""
+            raise ConfigError(f"{source.origin()} gives no samples.{reasons}")
     if table.root is None:
         census.pinned |= Inputs({str(file): census.inputs.stamps[str(file)] for file in files})
     for code in stream.user_code():  # modules that are imported by a computed name
@@ -109,23 +128,23 @@ def build_index(
 
     @cache
     def scanned(name: str) -> _Scan:
-        with _about(name):
-            return _scan(config.streams[name], here, recorder)
+        return _scan(name, config.streams[name], here, recorder)
 
     @cache
     def moments(name: str) -> tuple[Array, Array]:
-        if isinstance(config.streams[name].source, PythonSource):
+        stream, table = config.streams[name], scanned(name).table
+        if stream.source.user_code() and not (table.gives_samples or first_sample(stream, table, recorder)):
             raise ConfigError(f"normalize: dataset cannot measure the reference stream {name}, a python source.")
-        return pixel_moments(config.streams[name], scanned(name).table, recorder)
+        return pixel_moments(stream, table, recorder)
 
     def indexed(name: str) -> StreamIndex:
         stream, reference = config.streams[name], config.reference or name
         scan, reference_scan = scanned(name), scanned(reference)
         inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
         warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
-        with _about(name):
-            table = numbered(scan.table, reference_scan.table, stream.source)
-            population = _population(stream, table, recorder)
+        with _about(f"streams.{name}.source"):
+            table = numbered(scan.table, reference_scan.table, source_of(stream))
+            population = population_of(stream, table, recorder)
         try:
             length = stream.order.length(population, stream.batch_size)
         except ValueError as error:
@@ -147,6 +166,8 @@ def build_index(
             data_hash=table.hash(),
             inputs=reduce(or_, [inputs, reference_scan.census.inputs, *reference_scan.code_inputs.values()]),
             pinned=scan.census.pinned | Inputs(contents=inputs.contents),
+            summary=stream.summary(),
+            gives_batches=table.gives_samples or not stream.source.user_code(),
             tallies=scan.census.tallies,
             notes=[*scan.census.notes, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
         )
@@ -159,26 +180,10 @@ def build_index(
     return {name: indexed(name) for name in names or config.streams}
 
 
-def _population(stream: Stream, table: Table, recorder: Recorder) -> Population:
-    used = table.used()
-    portrait = object_classes = None
-    if stream.order.needs_sizes:
-        if isinstance(stream.source, PythonSource):
-            raise ConfigError("a python source does not tell its sizes. Remove group_by_aspect.")
-        width, height = picture_sizes(stream, table, recorder)[used].T
-        portrait = height > width
-    if isinstance(stream.order, RepeatFactor) and table.objects:
-        images = np.repeat(np.arange(table.count), np.diff(table.objects.bounds))
-        kept = np.isin(images, used)
-        object_classes = np.stack([np.searchsorted(used, images[kept]), table.objects.columns["labels"][kept]])
-    labels = table.labels if table.labels is None or table.members is None else table.labels[used]
-    return Population(len(used), labels, portrait, object_classes)
-
-
 def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:
     sizes = table.sizes
     common = sizes[0] if sizes is not None and sizes[0].all() and (sizes == sizes[0]).all() else None
-    size = final_size(stream.transforms, common)
+    size = final_size(chain_of(stream.transforms), common)
     return None if size is None else stream.output.shape(int(size[1]), int(size[0]))
 
 

@@ -13,7 +13,7 @@ from functools import cache
 import cv2
 import numpy as np
 
-from prefetch.config.loading import Stream
+from prefetch.config.streams import Stream
 from prefetch.errors import PrefetchError, SampleError
 from prefetch.ipc.arena import NoRoomError
 from prefetch.ipc.protocol import Want
@@ -21,17 +21,18 @@ from prefetch.ipc.serialize import Memory
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.sampling.plan import Plan, Rows
 from prefetch.shard.contents import Inspection, Shard
-from prefetch.system.inputs import Inputs
+from prefetch.system.inputs import Inputs, digest
 from prefetch.system.user_code import with_torch_seeded
-from prefetch.workers.assembly.batch_builder import BatchBuilder, Builder, CollatingBuilder
+from prefetch.workers.assembly.batch_builder import BatchBuilder
+from prefetch.workers.assembly.collating_builder import CollatingBuilder, GivesSamplesError
 from prefetch.workers.assembly.indexing import StreamIndex
+from prefetch.workers.assembly.reading import DatasetReader, no_cache, reader_for
 from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.faults import is_bad_sample, reason
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources import PythonSource
-from prefetch.workers.storage.cache import Cache
-from prefetch.workers.storage.pictures import PictureReader
-from prefetch.workers.transforms import schedule_edges
+from prefetch.workers.sources.base import source_of
+from prefetch.workers.storage.cache import CacheFile
+from prefetch.workers.transforms.chain import schedule_edges, split_chain
 
 _PAUSES = (0.05, 0.25, 1.0)  # seconds before each new try after a passing I/O error
 
@@ -58,22 +59,45 @@ class Pipeline:
     def __init__(self, stream: Stream, index: StreamIndex, recorder: Recorder) -> None:
         _require_unchanged(index.info.pinned)
         self._stream, self._index, self._recorder = stream, index, recorder
-        settings = stream.cache if index.cache_key else None
-        self._cache = Cache(settings, index.cache_key, index.table.count, recorder) if settings else None
-        self.samples = PictureReader(stream.source, index.table, recorder)
-        self.builder: Builder = (
-            CollatingBuilder(stream.source, self.samples, self._cache)
-            if isinstance(stream.source, PythonSource)
-            else BatchBuilder(stream, index, self.samples, self._cache)
+        self._caches: dict[str, CacheFile] = {}
+        # With `materialize`, the cache holds the results at that point, and nothing from before it.
+        self._is_fixed = split_chain(stream.transforms)[0] is not None
+        self.reader = reader_for(source_of(stream), index.table, recorder, no_cache if self._is_fixed else self._cache)
+        self.builder: BatchBuilder | CollatingBuilder = (
+            CollatingBuilder(self.reader)
+            if isinstance(self.reader, DatasetReader) and not index.table.gives_samples
+            else self._batch_builder()
         )
         order, schedule = stream.order, index.info.schedule
         self._plan = cache(lambda ranks: Plan(order, index.population, schedule(ranks), stream.seed, ranks))
 
-    def _rows(self, want: Want, rank: int, world_size: int) -> Rows:
+    def _cache(self, purpose: str) -> CacheFile | None:
+        key = self._index.cache_key
+        if key and self._stream.cache and purpose not in self._caches:
+            key = digest(key, purpose) if purpose else key
+            self._caches[purpose] = CacheFile(self._stream.cache, key, self._index.table.count, self._recorder)
+        return self._caches.get(purpose)
+
+    def _batch_builder(self) -> BatchBuilder:
+        return BatchBuilder(self._stream, self._index, self.reader, self._cache("") if self._is_fixed else None)
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether storage is slow enough to read ahead."""
+        return self.reader.pictures.files.is_slow
+
+    def record(self, index: int, key: int) -> object:
+        """What the cache would hold of the user's results, with `key` as their seed."""
+        if self._is_fixed and isinstance(self.builder, BatchBuilder):
+            return self.builder.drafter.fixed_afresh(index, key).record()
+        assert isinstance(self.reader, DatasetReader)
+        return self.reader.afresh(index, key)
+
+    def rows(self, want: Want, rank: int, world_size: int) -> Rows:
         if want.indices is None:
             rows = self._plan(world_size).shard(want.epoch, want.step, rank)
         else:
-            samples = self._stream.source.keys(want.indices)
+            samples = source_of(self._stream).keys(want.indices)
             count = len(samples)
             draws = Draws.keyed(self._stream.seed, want.epoch, Topic.TRANSFORMS, want.step, np.arange(count))
             rows = Rows(samples, np.ones(count, bool), draws)
@@ -82,15 +106,16 @@ class Pipeline:
 
     def expect(self, want: Want, rank: int, world_size: int) -> None:
         """Starts to read a later shard's files, if storage is slow."""
-        if self.samples.files.is_slow and not self._cache:
+        if self.is_slow and not self._index.cache_key:
             with suppress(Exception):  # the task reports it when its turn comes
-                self.samples.expect(self._rows(want, rank, world_size).samples)
+                self.reader.pictures.expect(self.rows(want, rank, world_size).samples)
 
     def make_shard(self, want: Want, rank: int, world_size: int, memory: Memory) -> Shard:
         recorder = self._recorder
         recorder.begin()
         recorder.at("transform", "")
-        rows = self._rows(want, rank, world_size)
+        self.reader.pictures.paths.clear()
+        rows = self.rows(want, rank, world_size)
         substitutes = Substitutes(self._stream, self._index, want.epoch)
 
         def attempt() -> Shard:
@@ -108,10 +133,10 @@ class Pipeline:
                 shard = self._persevere(attempt, substitutes)
         finally:
             _require_unchanged(self._index.read_in_place)  # a rewritten file may have given zeros, or an odd error
-        if self._cache:
-            self._cache.publish()
-            if self._cache.trouble and want.job == "cache":
-                raise SampleError(self._cache.trouble)
+        for file in self._caches.values():
+            file.publish()
+            if file.trouble and want.job == "cache":
+                raise SampleError(file.trouble)
         recorder.at("transport", "")
         recorder.counts.update(samples=shard.samples, bad_samples=len(substitutes.bad))
         shard.notes, shard.bad_samples = recorder.notes, dict(substitutes.bad.values())
@@ -124,10 +149,12 @@ class Pipeline:
                 return with_torch_seeded(attempt)
             except (PrefetchError, NoRoomError):
                 raise
+            except GivesSamplesError:
+                self.builder = self._batch_builder()
             except Exception as error:
-                self.samples.files.forget()
+                self.reader.pictures.files.forget()
                 name, index = self._recorder.sample or f"A shard of {self._index.info.name}", self._recorder.index
-                if index is not None and is_bad_sample(error, isinstance(self.builder, CollatingBuilder)):
+                if index is not None and is_bad_sample(error, isinstance(self.reader, DatasetReader)):
                     remedy = self._why_not_substituted(substitutes)
                     if remedy:
                         raise SampleError(f"{name}: {reason(error, name)}. {remedy}") from error
@@ -146,17 +173,17 @@ class Pipeline:
 
     def _inspect(self, rows: Rows) -> Inspection:
         """Reads each sample whole, and then takes it through every schedule of the transforms."""
-        found = Inspection(Counter(), {}, {}, {})
+        found = Inspection(Counter(), {}, {}, {}, Counter())
         for row, index in enumerate(rows.samples.tolist()):
-            name = self.samples.describe(index)
+            name = self.reader.pictures.describe(index)
             try:
-                labels, dropped, content = self.builder.inspect(index)
-                found.labels.update(labels)
-                found.dropped_boxes.update({name: dropped} if dropped else {})
-                found.contents[hashlib.sha1(content).digest()[:8]] = name
+                content = self.builder.inspect(index, found)
+                found.contents[hashlib.sha1(content).digest()[:8]] = self.reader.pictures.describe(index)
                 alone = Rows(rows.samples[row : row + 1], rows.valid[:1], Draws(rows.draws.keys[row : row + 1]))
                 for epoch in schedule_edges(self._stream.transforms) if self._stream.transforms else ():
                     self.builder.make(Want(epoch, 0), alone, Substitutes(self._stream, self._index, epoch), Memory())
+            except GivesSamplesError:
+                raise
             except Exception as error:
                 name = self._recorder.sample or name  # a mosaic fails on its partner
                 found.errors[name] = reason(error, name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from prefetch.config.loading import Config
+from prefetch.config.streams import Config
 from prefetch.system.inputs import Surroundings
 from prefetch.workers.assembly.cache_choice import with_chosen_cache
 from prefetch.workers.assembly.indexing import StreamIndex, build_index, cached_code

@@ -8,16 +8,17 @@ from typing import TypeVar
 import cv2
 import numpy as np
 
-from prefetch.config.loading import Stream
+from prefetch.config.streams import Stream
 from prefetch.errors import SampleError
 from prefetch.system.arrays import Array
+from prefetch.workers.assembly.reading import reader_for
 from prefetch.workers.faults import BadSampleError, is_bad_sample, reason
 from prefetch.workers.index.table import Table
-from prefetch.workers.pixels.colour import as_one_image
 from prefetch.workers.pixels.complaints import muted
 from prefetch.workers.pixels.decode import read_header
+from prefetch.workers.pixels.small import as_one_image
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.storage.pictures import PictureReader
+from prefetch.workers.sources.base import source_of
 
 T = TypeVar("T")
 
@@ -25,8 +26,8 @@ _THREADS = 8
 _CHUNK = 64
 
 
-def _in_chunks(work: Callable[[Array], T], indices: Array, recorder: Recorder) -> Iterator[T]:
-    with muted(), ThreadPoolExecutor(_THREADS) as threads:  # a damaged file is reported when its turn comes
+def _in_chunks(work: Callable[[Array], T], indices: Array, recorder: Recorder, count: int = _THREADS) -> Iterator[T]:
+    with muted(), ThreadPoolExecutor(count) as threads:  # a damaged file is reported when its turn comes
         for result in threads.map(work, np.split(indices, range(_CHUNK, len(indices), _CHUNK))):
             recorder.progress()
             yield result
@@ -36,14 +37,14 @@ def picture_sizes(stream: Stream, table: Table, recorder: Recorder) -> Array:
     """(count, 2). A picture that cannot be read has size 0, and is reported when its turn comes."""
     sizes = np.zeros((table.count, 2), np.int64) if table.sizes is None else np.array(table.sizes)
     unknown = np.flatnonzero(~sizes.all(axis=1))
-    samples = PictureReader(stream.source, table, Recorder())
+    samples = reader_for(source_of(stream), table, Recorder()).pictures
 
     def measure(indices: Array) -> None:
         for index in indices.tolist():
             with suppress(BadSampleError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 if samples.are_files:
                     with open(table.path(index), "rb") as file:
-                        sizes[index] = read_header(file, stream.source.exif == "apply").size
+                        sizes[index] = read_header(file, samples.upright).size
                 else:
                     sizes[index] = samples.encoded(index).size
 
@@ -53,7 +54,8 @@ def picture_sizes(stream: Stream, table: Table, recorder: Recorder) -> Array:
 
 def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Array, Array]:
     """The mean and the mean square of R, G, B and grey, in units of 0 to 1, before any transform."""
-    samples = PictureReader(stream.source, table, Recorder())
+    reader = reader_for(source_of(stream), table, Recorder())
+    samples, is_users = reader.pictures, bool(stream.source.user_code())
 
     def sums(pixels: Array) -> Array:
         planes = (
@@ -63,10 +65,12 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
 
     def one(index: int) -> Array:
         try:
-            pictures = samples.pictures(np.array([index]))
+            indices = np.array([index])
+            pictures = reader.read(indices, indices).pictures if is_users else samples.pictures(indices)
+            samples.paths.clear()
             return sums(pictures[0] if isinstance(pictures, np.ndarray) else pictures[0].pixels())
         except Exception as error:
-            if stream.on_error == "substitute" and is_bad_sample(error, from_user_code=False):
+            if stream.on_error == "substitute" and is_bad_sample(error, is_users):
                 return np.zeros((4, 3))
             name = samples.describe(index)
             raise SampleError(f"{name}: {reason(error, name)}.") from error
@@ -76,5 +80,6 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
             return sums(as_one_image(np.asarray(samples.pictures(indices))))
         return np.asarray(sum(map(one, indices.tolist())))
 
-    count, total, squares = np.sum(list(_in_chunks(chunk, table.used(), recorder)), axis=0).T
+    threads = 1 if is_users else _THREADS  # the user's code is seeded through global generators
+    count, total, squares = np.sum(list(_in_chunks(chunk, table.used(), recorder, threads)), axis=0).T
     return total / count / 255, squares / count / 255**2

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from prefetch.config.loading import Stream
+from prefetch.config.streams import Stream
 from prefetch.errors import SampleError
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.system.arrays import Array

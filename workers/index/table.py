@@ -60,7 +60,6 @@ class ObjectTable:
     columns: dict[str, Array]  # `boxes` (xyxy), `labels`, `iscrowd`, `area`, and perhaps `difficult` and `keypoints`
     outlines: Ragged | None = None  # see `prefetch.workers.targets.mask_shapes`
     relative: bool = False  # whether coordinates are shares of the image's size, and not pixels
-    mirrored_keypoints: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
 
 
 @dataclass(frozen=True)
@@ -76,9 +75,13 @@ class Table:
     sizes: Array | None = None  # (count, 2) width and height, 0 where unknown
     sizes_bind: bool = False  # whether a picture of another size is an error
     objects: ObjectTable | None = None
+    mirrored_keypoints: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
+    maps: dict[str, Array] = field(default_factory=dict)  # each sample's file in the map's folder; empty if missing
     extras: dict[str, Array] = field(default_factory=dict)  # a row for each sample
     lookups: dict[str, Array] = field(default_factory=dict)  # a row for each label
     pixels: Array | None = None  # (count, H, W, C), for formats that cannot be read in place
+    gives_samples: bool = False  # whether the user's dataset is known to give `Sample`s
+    records: Ragged | None = None  # those samples, pickled, if it has listed them
     members: Array | None = None  # the samples that the stream uses, if not all
 
     def used(self) -> Array:
@@ -98,6 +101,7 @@ class Table:
     def hash(self) -> str:
         """Of the relative names and the annotations: it does not change when the dataset moves."""
         arrays = [self.names, self.ids, self.labels, self.members, *self.extras.values(), *self.lookups.values()]
+        arrays += self.maps.values()
         if self.objects:
             arrays += [self.objects.bounds, *self.objects.columns.values()]
             arrays += [self.objects.outlines.values] if self.objects.outlines else []

@@ -30,7 +30,7 @@ _REDUCTIONS = {
     4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
     8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
 }
-_UPRIGHT: dict[int, Callable[[Array], Array]] = {
+UPRIGHT: dict[int, Callable[[Array], Array]] = {
     2: lambda pixels: cv2.flip(pixels, 1),
     3: lambda pixels: cv2.flip(pixels, -1),
     4: lambda pixels: cv2.flip(pixels, 0),
@@ -84,7 +84,7 @@ def read_header(file: BinaryIO, upright: bool) -> Header:
         raise BadSampleError("it is empty, cut short, or not an image in a known format") from None
     if width * height > MAX_PIXELS:
         raise BadSampleError(too_large)
-    orientation = next((known for known in _UPRIGHT if known == tag), 1)
+    orientation = next((known for known in UPRIGHT if known == tag), 1)
     turn = orientation if upright else 1
     return Header((height, width) if turn >= 5 else (width, height), kind, orientation, turn, has_more_frames)
 
@@ -143,7 +143,7 @@ class Encoded:
                 return decoded
         pixels = eight_bits(self._stored(reduction), self.recorder)
         if self.header.turn != 1:
-            pixels = _UPRIGHT[self.header.turn](pixels)
+            pixels = UPRIGHT[self.header.turn](pixels)
         if pixels.shape[1::-1] != tuple(-(-side // reduction) for side in self.size):
             raise BadSampleError(f"its header says {self.size}, and its pixels are {pixels.shape[1::-1]}")
         return pixels
@@ -173,4 +173,4 @@ class Encoded:
 
         pixels, is_turned = tiff.decode(self.data)
         orientation = self.header.orientation
-        return _UPRIGHT[_UNDOING.get(orientation, orientation)](pixels) if is_turned and orientation > 1 else pixels
+        return UPRIGHT[_UNDOING.get(orientation, orientation)](pixels) if is_turned and orientation > 1 else pixels

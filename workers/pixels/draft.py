@@ -1,43 +1,22 @@
-"""A shard in the making: pictures that have not moved yet, and all that transforms have decided about them."""
+"""A draft: some samples, with all that transforms have decided about them so far. No pixel has moved yet.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+    picture --steps--> the current picture --geometry--> canvas --erased--> output
+
+Crops, resizes and flips add up in `geometry`, so a run of them resamples once. Any other change first turns the
+geometry into a step. Every field has a row for each sample, and no row depends on another.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from prefetch.shard.geometry import Affine, Geometry
+from prefetch.shard.geometry import Geometry
 from prefetch.system.arrays import Array
+from prefetch.workers.pixels.program import Blank, Decoded, Paste, Picture, Plane, Program, Step, places
 from prefetch.workers.targets.objects import Objects
-
-
-class Picture(Protocol):
-    """An image whose size is known, and whose pixels are decoded only when asked for."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """Width and height."""
-
-    @property
-    def reducible(self) -> bool:
-        """Whether `pixels` takes a reduction of 2, 4 or 8."""
-
-    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
-        """(H, W, C) uint8, RGB or grey. Never write to it. What lies below `rows`, at full size, may be missing."""
-
-
-@dataclass(frozen=True)
-class Decoded:
-    array: Array
-    reducible = False
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.array.shape[1], self.array.shape[0]
-
-    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
-        return self.array
-
 
 Pictures = Sequence[Picture] | Array  # the latter is a stack, (N, H, W, C)
 
@@ -49,27 +28,124 @@ def sizes_of(pictures: Pictures) -> Array:
 
 
 @dataclass(frozen=True)
-class Colours:
-    """One `color_jitter`. Gains of 1 and a hue of 0 change nothing."""
-
-    values: Array  # (N, 4): gains of brightness, contrast and saturation, and the hue's shift in turns
-    hsv: bool
-
-
-@dataclass(frozen=True)
 class Draft:
     indices: Array  # (N,) places in the source
+    names: Sequence[str]
+    ids: Sequence[Any]
     pictures: Pictures
+    maps: Sequence[Mapping[str, Plane]]
+    steps: Sequence[tuple[Step, ...]]
     geometry: Geometry
+    erased: Sequence[tuple[Blank, ...]]
     original_sizes: Array  # (N, 2) width and height
-    history: Affine  # from original pixels to the pixels of `pictures`
-    objects: Sequence[Objects] | None  # in the pixels of `pictures`
-    extras: Sequence[dict[str, Any]] = field(default=())  # from user functions; none, or a dict a sample
-    colours: tuple[Colours, ...] = ()
-    erased: tuple[Array, ...] = ()  # (N, 4) rectangles of the canvas
+    history: Array  # (N, 3, 3) from original pixels to those of the current picture
+    objects: Sequence[Objects | None]  # on the current picture
+    labels: Sequence[int | None]
+    extras: Sequence[Mapping[str, Any]]  # from the user's code
+
+    @classmethod
+    def of(cls, indices: Array, pictures: Pictures, **columns: Any) -> "Draft":
+        """Untransformed samples. `columns` has at least their names and ids."""
+        sizes = sizes_of(pictures)
+        empty: dict[str, Any] = {"maps": {}, "steps": (), "erased": (), "objects": None, "labels": None, "extras": {}}
+        columns = {name: [value] * len(sizes) for name, value in empty.items()} | columns
+        columns = {"original_sizes": sizes, "history": np.broadcast_to(np.eye(3), (len(sizes), 3, 3))} | columns
+        return cls(indices=indices, pictures=pictures, geometry=Geometry.identity(sizes), **columns)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def picture(self, row: int) -> Picture:
         return Decoded(self.pictures[row]) if isinstance(self.pictures, np.ndarray) else self.pictures[row]
+
+    def program(self, row: int) -> Program:
+        """Up to the current picture."""
+        return Program(int(self.indices[row]), self.picture(row), self.maps[row], self.steps[row])
+
+    def mapping(self) -> Array:
+        """(N, 3, 3) from original pixels to the canvas's."""
+        return np.asarray(self.geometry.affine().matrices() @ self.history)
+
+    def placed_objects(self) -> list[Objects | None]:
+        """The objects on the canvases."""
+        if self.objects.count(None) == len(self):
+            return list(self.objects)
+        affine, visible = self.geometry.affine(), self.geometry.visible
+        return [None if one is None else one.moved(affine[row], visible[row]) for row, one in enumerate(self.objects)]
+
+    # Some of the rows
+
+    def __getitem__(self, rows: Array) -> "Draft":
+        def taken(column: Any) -> Any:
+            return column[rows] if isinstance(column, np.ndarray | Geometry) else [column[row] for row in rows.tolist()]
+
+        return Draft(*(taken(getattr(self, field.name)) for field in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Draft"]) -> "Draft":
+        def column(name: str) -> Any:
+            values = [getattr(part, name) for part in parts]
+            if isinstance(values[0], Geometry):
+                return Geometry.joined(values)
+            if all(isinstance(value, np.ndarray) for value in values):
+                return np.concatenate(values)
+            if name == "pictures":
+                return [part.picture(row) for part in parts for row in range(len(part))]
+            return list(chain(*values))
+
+        return cls(*(column(field.name) for field in fields(cls)))
+
+    def by_choice(self, choices: Array, change: Callable[[int, Array, "Draft"], "Draft"]) -> "Draft":
+        """Splits the rows by their choice, and passes each choice with its rows and their draft through `change`."""
+        groups = {choice: np.flatnonzero(choices == choice) for choice in sorted(set(choices.tolist()))}
+        if len(groups) < 2:
+            return change(*groups.popitem(), self) if groups else self
+        parts = [change(choice, rows, self[rows]) for choice, rows in groups.items()]
+        return Draft.joined(parts)[np.argsort(np.concatenate(list(groups.values())))]
+
+    def where(self, marked: Array, change: Callable[[Array, "Draft"], "Draft"]) -> "Draft":
+        """Passes the marked rows and their draft through `change`."""
+        return self.by_choice(marked, lambda is_marked, rows, part: change(rows, part) if is_marked else part)
+
+    # Adding to the programs
+
+    def then(self, steps: Iterable[Iterable[Step]]) -> "Draft":
+        """Appends steps that keep the current picture's size."""
+        return replace(self, steps=[(*old, *new) for old, new in zip(self.steps, steps, strict=True)])
+
+    def placed(self, change: Callable[[Geometry], Geometry]) -> "Draft":
+        draft = self
+        if any(self.erased):  # the rectangles have to move along
+            draft = self.where(np.array(list(map(bool, self.erased))), lambda _, part: part.flattened())
+        return replace(draft, geometry=change(draft.geometry))
+
+    def flattened(self) -> "Draft":
+        """Makes the whole canvas the current picture."""
+        return replace(
+            self.then((place, *erased) for place, erased in zip(places(self.geometry), self.erased, strict=True)),
+            geometry=Geometry.identity(self.geometry.size),
+            erased=[()] * len(self),
+            history=self.mapping(),
+            objects=self.placed_objects(),
+        )
+
+    def narrowed(self) -> "Draft":
+        """Makes the part that shows the current picture. Its flip and its fill stay in the geometry."""
+        first, rest = self.geometry.split()
+        affine = first.affine()
+        return replace(
+            self.then((place,) for place in places(first)),
+            geometry=rest,
+            history=affine.matrices() @ self.history,
+            objects=[None if one is None else one.reframed(affine[row]) for row, one in enumerate(self.objects)],
+        )
+
+    def covered(self, rows: Array, layer: "Draft") -> "Draft":
+        """Draws the pictures of `layer` where they show on its canvases, onto these rows of a flattened draft."""
+        steps, objects = list(self.steps), list(self.objects)
+        tiles, rectangles = layer.narrowed(), layer.geometry.visible.tolist()
+        for own, (row, placed) in enumerate(zip(rows.tolist(), layer.placed_objects(), strict=True)):
+            x1, y1, x2, y2 = rectangles[own]
+            steps[row] += (Paste(tiles.program(own), rectangles[own]),) if x1 < x2 and y1 < y2 else ()
+            objects[row] = Objects.joined([objects[row], placed])
+        return replace(self, steps=steps, objects=objects)

@@ -1,58 +1,16 @@
-"""Resizes the crop of one picture, in uint8."""
+"""Resizes the crop of one picture, in its own dtype."""
 
 import math
-from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from prefetch.shard.geometry import ANTIALIAS, NEAREST, Geometry
+from prefetch.shard.geometry import ANTIALIAS, NEAREST
 from prefetch.system.arrays import Array
-from prefetch.workers.pixels.draft import Picture
+from prefetch.workers.pixels.program import PICK, Place, within
 from prefetch.workers.pixels.scratch import Scratch
 
 _HALVE_FROM = 2.25  # the most shrinking that a three-tap blur can filter well
-
-
-class Placement(NamedTuple):
-    """One row of a `Geometry`, as Python numbers."""
-
-    crop: list[int]
-    extent: list[int]
-    flip: list[bool]
-    offset: list[int]
-    visible: list[int]
-    size: list[int]
-    interpolation: int
-    fill: int
-
-    @property
-    def crop_size(self) -> list[int]:
-        return [self.crop[2] - self.crop[0], self.crop[3] - self.crop[1]]
-
-    @property
-    def is_blank(self) -> bool:
-        return self.visible[0] >= self.visible[2] or self.visible[1] >= self.visible[3]
-
-    @property
-    def shown(self) -> list[int]:
-        """The visible rectangle, in the resized and flipped crop."""
-        return [corner - offset for corner, offset in zip(self.visible, self.offset * 2, strict=True)]
-
-    def reduction(self, picture: Picture) -> int:
-        """By how much the decoder may shrink the picture."""
-        if self.interpolation != ANTIALIAS or not picture.reducible:
-            return 1
-        ratio = min(side / extent for side, extent in zip(self.crop_size, self.extent, strict=True))
-        return next(reduction for reduction in (8, 4, 2, 1) if ratio >= 1.25 * reduction or reduction == 1)
-
-
-def placements(geometry: Geometry) -> list[Placement]:
-    return list(map(Placement, *(getattr(geometry, name).tolist() for name in Placement._fields)))
-
-
-def within(pixels: Array, rectangle: list[int]) -> Array:
-    return pixels[rectangle[1] : rectangle[3], rectangle[0] : rectangle[2]]
 
 
 def flipped(pixels: Array, flip: list[bool], out: Array | None = None) -> Array:
@@ -61,18 +19,25 @@ def flipped(pixels: Array, flip: list[bool], out: Array | None = None) -> Array:
     return cv2.flip(pixels, -1 if all(flip) else int(flip[0]), dst=out).reshape(pixels.shape)
 
 
-def resized(pixels: Array, reduction: int, place: Placement, scratch: Scratch) -> Array:
-    """The crop at its extent and not yet flipped, (h, w, C). `pixels` were decoded at `reduction`."""
+def resized(pixels: Array, reduction: int, place: Place, scratch: Scratch) -> Array:
+    """The part of the resized crop that shows, not yet flipped. `pixels` were decoded at `reduction`."""
     if reduction == 1 and place.crop_size == place.extent:
-        return within(pixels, place.crop)
+        return within(within(pixels, place.crop), place.shown)
+    if place.interpolation == PICK:
+        x1, y1, x2, y2 = place.shown
+        rows, columns = (
+            place.crop[axis] + (2 * np.arange(*part) + 1) * place.crop_size[axis] // (2 * place.extent[axis])
+            for axis, part in ((1, (y1, y2)), (0, (x1, x2)))
+        )
+        return pixels.take(rows, axis=0).take(columns, axis=1)
     width, height = place.extent
-    out = scratch.get("resized", (height, width, pixels.shape[2]))
+    out = np.empty((height, width, pixels.shape[2]), pixels.dtype)
     if place.interpolation == ANTIALIAS:
         _filtered(pixels, [corner / reduction for corner in place.crop], out, scratch)
     else:
         kernel = cv2.INTER_NEAREST_EXACT if place.interpolation == NEAREST else cv2.INTER_LINEAR
         cv2.resize(within(pixels, place.crop), (width, height), dst=out, interpolation=kernel)
-    return out
+    return within(out, place.shown)
 
 
 def _sigma(ratio: float, variance: float) -> float:

@@ -60,3 +60,13 @@ def decode(data: bytes) -> tuple[Array, bool]:
         pixels, white = pixels << (16 - page.bitspersample), 65535
     pixels = white - pixels if page.photometric == _WHITE_IS_ZERO else pixels
     return np.ascontiguousarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3))), False
+
+
+def values(data: bytes, as_colours: bool) -> Array:
+    """(H, W, C) as stored, in any dtype. A palette gives its indices, or with `as_colours` its RGB."""
+    with tifffile.TiffFile(io.BytesIO(data)) as tiff:
+        page: Any = tiff.pages.first
+        stored = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+        if as_colours and page.photometric == tifffile.PHOTOMETRIC.PALETTE:
+            return np.asarray((page.colormap.T[stored[0, ..., 0]] >> 8).astype(np.uint8))
+    return np.asarray(stored[0] if len(stored) == 1 else stored[..., 0].transpose(1, 2, 0))

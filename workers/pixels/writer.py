@@ -12,10 +12,16 @@ from prefetch.workers.pixels.scratch import Scratch
 class PixelWriter:
     """Writes `level * gain + bias`. Every destination is an (h, w, C) view, whatever the layout in memory."""
 
-    def __init__(self, output: Output, gain: Array, bias: Array, scratch: Scratch) -> None:
+    def __init__(self, output: Output, mean: list[float], deviation: list[float]) -> None:
+        gain, bias = 1 / (255 * np.array(deviation)), -np.array(mean) / deviation
         self.output = output
-        self._gain, self._bias, self._scratch = gain.tolist(), bias.tolist(), scratch
+        self._gain, self._bias, self._scratch = gain.tolist(), bias.tolist(), Scratch()
         self.levels = (np.arange(256)[:, None] * gain + bias).astype(output.dtype)  # (256, C): what each level becomes
+        for channel in range(len(gain)) if output.dtype == "float32" else ():  # to the last bit what a plane gets
+            self._to_float(np.arange(256, dtype=np.uint8)[None], channel, row := np.empty((1, 256), np.float32))
+            self.levels[:, channel] = row
+        blank = np.rint(-bias / gain).clip(0, 255).astype(np.uint8)
+        self.blank = blank[::-1] if output.channels == "BGR" else blank  # the RGB or grey that comes nearest to 0
         # OpenCV looks float16 up as the integers of the same bits.
         self._bits = np.uint16 if output.dtype == "float16" else np.dtype(output.dtype)
         self.is_float_planes = output.dtype == "float32" and output.layout == "CHW"

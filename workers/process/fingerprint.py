@@ -6,7 +6,7 @@ import sys
 import cv2
 import numpy as np
 
-from prefetch.config.loading import Config
+from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, SampleError
 from prefetch.ipc import serialize
 from prefetch.ipc.protocol import Want
@@ -27,7 +27,7 @@ def fingerprint_of(config: Config, index: dict[str, StreamIndex], recorder: Reco
             "content (a hash of a few finished samples)": _probe(Pipeline(stream, index[name], recorder), info.samples),
         }
         for code in stream.user_code():
-            file = code.file()
+            file = code.file()  # an object comes with the daemon's config
             own[f"code of {code.target}"] = file and hashlib.sha256(file.read_bytes()).hexdigest()[:16]
         facts |= {f"streams.{name}.{key}": str(value) for key, value in own.items()}
     # Only the user's code loads these.

@@ -14,6 +14,7 @@ from prefetch.system.tracing import variables_read
 from prefetch.workers.process import startup
 from prefetch.workers.process.task_loop import TaskLoop
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.sources.base import source_of
 
 
 def main() -> None:
@@ -22,7 +23,7 @@ def main() -> None:
     config = pickle.loads(launch.config)
     recorder = Recorder(ProgressSlot(arena, int(seat)).show)
     for stream in config.streams.values():
-        stream.source.preload(int(seat) - 1)
+        source_of(stream).preload(int(seat) - 1)
         for code in stream.user_code():
             with suppress(ConfigError):  # the indexer reports it
                 code.load()  # now, while the index is being built

@@ -11,7 +11,8 @@ import cv2
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from prefetch.config.loading import Config, load_config
+from prefetch.config.loading import load_config
+from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DaemonError
 from prefetch.ipc.keys import WorkerKeys
 from prefetch.ipc.protocol import Accepted, Apply, Brief, Failure, Instruction, encode, instruction_decoder
@@ -24,7 +25,7 @@ from prefetch.workers.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
-_LARGEST_INSTRUCTION = 8 << 20
+_LARGEST_INSTRUCTION = 1 << 30  # the brief holds any dataset that was given as an object
 _PATIENCE_MS = 3000  # for one try
 
 

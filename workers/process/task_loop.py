@@ -9,7 +9,7 @@ from functools import cache
 import cv2
 import zmq
 
-from prefetch.config.loading import Config
+from prefetch.config.streams import Config
 from prefetch.errors import SampleError
 from prefetch.ipc.arena import FIRST_SHARD_SLOT, Arena, NoRoomError
 from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Task, encode, instruction_decoder
@@ -78,7 +78,7 @@ class TaskLoop:
             self._answer(socket, tasks.popleft())
 
     def _is_slow(self, task: Task) -> bool:
-        return task.stream in self._pipelines and self._pipelines[task.stream].samples.files.is_slow
+        return task.stream in self._pipelines and self._pipelines[task.stream].is_slow
 
     def _answer(self, socket: zmq.Socket[bytes], task: Task) -> None:
         outbox = self._outbox

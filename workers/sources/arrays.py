@@ -9,6 +9,7 @@ import numpy as np
 from prefetch.config.validation import suggestion
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
+from prefetch.system.settings import AnyPath
 from prefetch.workers.index.table import id_column, text_column, texts
 from prefetch.workers.sources.base import Labelled
 
@@ -20,7 +21,7 @@ def as_text(column: Array) -> Array:
 class KeyedArrays(Labelled, frozen=True):
     """A file of named arrays, each with a row for every sample."""
 
-    path: Path
+    path: AnyPath
     images: str = "images"
     labels: str | None = None
     extras: tuple[str, ...] = ()

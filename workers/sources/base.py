@@ -2,27 +2,28 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
+from prefetch.config.parts import SourcePart
+from prefetch.config.streams import Stream
 from prefetch.errors import ConfigError
+from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
-from prefetch.system.settings import Count, Seed, Settings
-from prefetch.system.user_code import UserCode
+from prefetch.system.settings import Count, Given, Seed, Settings, default
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table, on_disk
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.storage.files import Reader
+from prefetch.workers.targets.maps import Map
 
 IMAGE_SUFFIXES = (
     "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2",
     "avif",
 )  # fmt: skip
-
-# Indices to encoded images, or to a stack of pixels, (N, H, W, C) uint8.
-Reader = Callable[[Array], Sequence[bytes] | Array]
 
 
 class Subset(Settings, frozen=True):
@@ -37,8 +38,21 @@ class Subset(Settings, frozen=True):
             raise ValueError("give either labels or identities")
 
 
-class Source(Settings, frozen=True, tag_field="type", kw_only=True):
+class Source(SourcePart):
+    """The base of every source. A subclass of your own defines `samples`, or else `__len__` and `__getitem__`."""
+
+    __slots__ = ()
+
+    def samples(self) -> Iterable[Sample]:
+        """Every sample, with a path for its image. It runs once a machine, and all workers share the result."""
+        raise NotImplementedError(f"{type(self).__name__} defines neither samples nor __len__ and __getitem__")
+
+
+class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=True):
+    """A source with typed settings, which a config names by its `type`. It lists its samples straight into arrays."""
+
     exif: Literal["apply", "ignore"] = "apply"
+    maps: dict[str, Map] = {}  # noqa: RUF012 (msgspec copies it)
 
     def scan(self, census: Census) -> Table:
         """Lists the samples. It runs once a machine. Raises ConfigError."""
@@ -57,24 +71,31 @@ class Source(Settings, frozen=True, tag_field="type", kw_only=True):
         """The samples that a task names itself, in place of the plan."""
         return np.array(indices, np.int64)
 
-    def files(self) -> list[Path]:
-        """The files that the table is made from. If they hold the pixels too, they must not change while in use."""
-        return []
+    @property
+    def leaves_out_images_without_maps(self) -> bool:
+        return False
 
-    def user_code(self) -> list[UserCode]:
-        return []
+    def map_folder(self, name: str) -> Path:
+        if not (folder := self.maps[name].path):
+            raise ConfigError(f"maps.{name} needs the key path.")
+        return folder
 
     def preload(self, worker: int) -> None:
         """Runs in each of the daemon's workers before it takes a task. They are numbered from 0."""
 
 
-class Labelled(Source, frozen=True, kw_only=True):
+def source_of(stream: Stream) -> BuiltInSource:
+    """A loaded config holds only built-in types, since the user's own have become `python` ones."""
+    return cast(BuiltInSource, stream.source)
+
+
+class Labelled(BuiltInSource, frozen=True, kw_only=True):
     """A source that may have one label an image."""
 
     relabel: Literal["none", "from_zero", "contiguous"] = "none"
     one_hot: bool = False
     subset: Subset | None = None
-    lookup: dict[str, Path] = {}  # noqa: RUF012 (msgspec copies it)
+    lookup: Given[dict[str, Path], Mapping[str, str | os.PathLike[str]]] = default({})
 
     def files(self) -> list[Path]:
         return list(self.lookup.values())

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.arrays import as_text
@@ -44,7 +45,9 @@ def _unpickled(data: bytes) -> dict[str, Any]:
 
 
 class Cifar(Labelled, frozen=True, tag="cifar"):
-    path: Path
+    """CIFAR-10 or CIFAR-100: the archive or its folder."""
+
+    path: AnyPath
     split: Literal["train", "test"] = "train"
     coarse: bool = False  # CIFAR-100's 20 superclasses as the labels
 

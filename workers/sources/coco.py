@@ -9,11 +9,13 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
+from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census, require_folder
 from prefetch.workers.index.table import Table, id_column, text_column
 from prefetch.workers.sources.base import clean_path, found_under, read_text
 from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated
 from prefetch.workers.targets.mask_shapes import polygon_row, runs_row
+from prefetch.workers.targets.objects import mirrored
 
 Id = int | str
 
@@ -83,18 +85,11 @@ class _File(msgspec.Struct):
     categories: list[_Category] | None = None
 
 
-def _mirrored(names: list[Id], count: int) -> list[int]:
-    """For each keypoint the one with left and right exchanged in its name, or else itself."""
-    swaps = {"left": "right", "right": "left", "l": "r", "r": "l"}
-    lowered = [str(name).lower() for name in names]
-    partners = [re.sub(r"left|right|(?<![a-z])[lr](?![a-z])", lambda word: swaps[word[0]], name) for name in lowered]
-    known = [lowered.index(partner) if partner in lowered else own for own, partner in enumerate(partners)]
-    return [*known, *range(len(known), count)]
-
-
 class Coco(Detection, frozen=True, tag="coco"):
-    images: Path
-    annotations: Path
+    """A COCO JSON file with boxes, masks and keypoints, and its folder of images."""
+
+    images: AnyPath
+    annotations: AnyPath
 
     def files(self) -> list[Path]:
         return [self.annotations]
@@ -123,11 +118,11 @@ class Coco(Detection, frozen=True, tag="coco"):
             "iscrowd": [annotation.iscrowd or 0 for annotation in annotations],
             "area": [annotation.area or 0 for annotation in annotations],
         }
-        details = {}
+        mirrors = None
         if "keypoints" in self.targets:
             columns["keypoints"] = self._keypoints(annotations, categories)
-            mirrors = [_mirrored(category.keypoints or [], columns["keypoints"].shape[1]) for category in categories]
-            details["mirrored_keypoints"] = np.array(mirrors, np.int64)
+            count = columns["keypoints"].shape[1]
+            mirrors = np.array([mirrored(category.keypoints or [], count) for category in categories], np.int64)
         owners = [file.images[place] for place in images]
         for annotation, image in zip(annotations, owners, strict=True):
             if annotation.attributes and annotation.rotation():
@@ -142,8 +137,9 @@ class Coco(Detection, frozen=True, tag="coco"):
             category_ids=[category.id for category in categories],
             sizes=np.array([(image.width or 0, image.height or 0) for image in file.images], np.int64).reshape(-1, 2),
             sizes_bind=True,
+            mirrored_keypoints=mirrors,
         )
-        return self.with_objects(table, census, images, columns, outlines, **details)
+        return self.with_objects(table, census, images, columns, outlines)
 
     def _outlines(self, annotations: list[_Annotation], owners: list[_Image], census: Census) -> list[Array]:
         images = iter(owners)

@@ -11,7 +11,7 @@ from prefetch.shard.geometry import ordered
 from prefetch.system.arrays import Array
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import ObjectTable, Ragged, Table
-from prefetch.workers.sources.base import Source
+from prefetch.workers.sources.base import BuiltInSource
 
 ROTATED = "rotated boxes, delivered as the upright box around each"
 
@@ -30,7 +30,7 @@ def around_rotated(box: Sequence[float], degrees: float) -> tuple[float, ...]:
     return x - across, y - down, x + across, y + down
 
 
-class Detection(Source, frozen=True, kw_only=True):
+class Detection(BuiltInSource, frozen=True, kw_only=True):
     targets: tuple[Literal["boxes", "masks", "keypoints"], ...] = ("boxes",)
     keep_empty: bool = True  # whether images without an object are used
 
@@ -41,7 +41,7 @@ class Detection(Source, frozen=True, kw_only=True):
         images: Sequence[int],
         columns: dict[str, Any],
         outlines: Sequence[Array] = (),
-        **details: Any,
+        relative: bool = False,
     ) -> Table:
         """`images`, `outlines` and the columns have a row for each object."""
         image_of = np.array(images, np.int64)
@@ -59,7 +59,7 @@ class Detection(Source, frozen=True, kw_only=True):
             np.searchsorted(image_of[order], np.arange(table.count + 1)),
             {name: np.asarray(column)[order] for name, column in columns.items()},
             Ragged.of([outlines[i] for i in order], np.float32) if "masks" in self.targets else None,
-            **details,
+            relative,
         )
         if self.targets:
             _count_odd_objects(table, census, image_of[order], objects)

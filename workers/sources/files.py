@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.system.settings import AnyPath, OptionalPath, default
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table, text_column
 from prefetch.workers.sources.base import (
@@ -38,8 +39,8 @@ def _named(names: list[str]) -> dict[str, Any]:
 class List(Labelled, frozen=True, tag="list"):
     """A text file with one image path a line, and perhaps a label after it."""
 
-    path: Path
-    root: Path | None = None  # where relative paths start; by default the list's folder
+    path: AnyPath
+    root: OptionalPath = default(None)  # where relative paths start; by default the list's folder
 
     def files(self) -> list[Path]:
         return [self.path, *super().files()]
@@ -101,7 +102,7 @@ class List(Labelled, frozen=True, tag="list"):
 class Folder(Labelled, frozen=True, tag="folder"):
     """A subfolder for each class, or no subfolders and no labels."""
 
-    path: Path
+    path: AnyPath
     reid_names: bool = False  # take the identity and camera from names like 0002_c1s1_000451_03.jpg
 
     def scan(self, census: Census) -> Table:

@@ -8,12 +8,13 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
+from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.arrays import KeyedArrays
-from prefetch.workers.sources.base import Reader
 from prefetch.workers.sources.hdf5_storage import check_storage, load_filters, open_hdf5
+from prefetch.workers.storage.files import Reader
 
 _WASTEFUL = 8  # images in a compressed chunk
 
@@ -23,6 +24,10 @@ def _is_compressed(dataset: Any) -> bool:
 
 
 class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
+    """An HDF5 file of images, or of encoded images."""
+
+    path: AnyPath
+
     def scan(self, census: Census) -> Table:
         with open_hdf5(self.path) as file:
             arrays: dict[str, Any] = {}

@@ -12,7 +12,7 @@ from prefetch.sampling.draws import Draws, Topic
 from prefetch.system.arrays import Array
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
-from prefetch.workers.sources.base import Labelled, Source
+from prefetch.workers.sources.base import BuiltInSource, Labelled
 from prefetch.workers.sources.npz import load_numpy
 
 _MOST_CLASSES = 1 << 22  # above this, stored labels are taken for ids and not for class numbers
@@ -21,12 +21,14 @@ _ON_ITS_OWN = "To number each stream by itself, set reference: null"
 
 def _used(table: Table) -> Array:
     """The distinct labels of the samples that the stream uses."""
+    if table.gives_samples:
+        return np.arange(len(table.classes))
     if table.labels is None:
         return np.unique(table.objects.columns["labels"]) if table.objects else np.empty(0, np.int64)
     return np.unique(table.labels if table.members is None else table.labels[table.members])
 
 
-def with_subset(table: Table, source: Source, census: Census) -> Table:
+def with_subset(table: Table, source: BuiltInSource, census: Census) -> Table:
     if not isinstance(source, Labelled):
         return table
     if table.labels is None and (source.subset or source.one_hot or source.lookup or source.relabel != "none"):
@@ -46,7 +48,7 @@ def with_subset(table: Table, source: Source, census: Census) -> Table:
     return replace(table, members=np.flatnonzero(inside))
 
 
-def numbered(table: Table, reference: Table, source: Source) -> Table:
+def numbered(table: Table, reference: Table, source: BuiltInSource) -> Table:
     """`reference` has its subset, and is not yet numbered itself."""
     if table.named_labels and reference.named_labels:
         table, reference = _renamed(table, reference), _renamed(reference, reference)
@@ -83,15 +85,21 @@ def _renamed(table: Table, reference: Table) -> Table:
     for own in shared if table.category_ids else ():
         category_ids[numbers[own]] = table.category_ids[own]
 
-    objects = table.objects
+    objects, mirrors = table.objects, table.mirrored_keypoints
     if objects:
-        mirrors = objects.mirrored_keypoints
         if mirrors is not None:
             mirrors = mirrors[np.argmax(numbers == np.arange(len(known))[:, None], axis=1)]
         columns = objects.columns | {"labels": numbers[objects.columns["labels"]]}
-        objects = replace(objects, columns=columns, mirrored_keypoints=mirrors)
+        objects = replace(objects, columns=columns)
     labels = None if table.labels is None else numbers[table.labels]
-    return replace(table, labels=labels, objects=objects, classes=reference.classes, category_ids=category_ids)
+    return replace(
+        table,
+        labels=labels,
+        objects=objects,
+        mirrored_keypoints=mirrors,
+        classes=reference.classes,
+        category_ids=category_ids,
+    )
 
 
 def _relabelled(table: Table, reference: Table, source: Labelled) -> Table:

@@ -10,6 +10,7 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
+from prefetch.system.settings import AnyPath, OptionalPath, default
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.base import Labelled
@@ -39,8 +40,10 @@ def _read_idx(path: Path, dimensions: int, content: str) -> Array:
 
 
 class Mnist(Labelled, frozen=True, tag="mnist"):
-    images: Path
-    labels: Path | None = None
+    """The idx files of MNIST and its kin, gzipped or not."""
+
+    images: AnyPath
+    labels: OptionalPath = default(None)
 
     def files(self) -> list[Path]:
         return [self.images, *([self.labels] if self.labels else []), *super().files()]

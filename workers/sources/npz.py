@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.arrays import KeyedArrays
-from prefetch.workers.sources.base import Reader
+from prefetch.workers.storage.files import Reader
 
 
 def load_numpy(path: Path) -> Any:
@@ -26,6 +27,8 @@ class Npz(KeyedArrays, frozen=True, tag="npz"):
 
     With an .npy file, the other keys are the names of .npy files beside it.
     """
+
+    path: AnyPath
 
     def _neighbours(self) -> dict[str, Path]:
         keys = [self.labels, self.names, self.ids, *self.extras] if self.path.suffix == ".npy" else []

@@ -68,5 +68,5 @@ class PickledSource(PythonSource, frozen=True, kw_only=True):
         except Exception as error:
             raise ConfigError(f"A worker cannot set up {self.factory}: {type(error).__name__}: {error}") from error
         if not self.batched:
-            return Dataset(0, dataset.__getitem__, lambda samples: collate_fn(samples[0]), dataset)
-        return Dataset(0, dataset.__getitem__, collate_fn, dataset, getattr(dataset, "__getitems__", None))
+            return Dataset(0, dataset.__getitem__, lambda samples: collate_fn(samples[0]))
+        return Dataset(0, dataset.__getitem__, collate_fn, getattr(dataset, "__getitems__", None))

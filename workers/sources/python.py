@@ -1,56 +1,83 @@
-"""The user's own dataset object."""
+"""The source that holds the user's own: any dataset object, or a subclass of `Source`."""
 
+import os
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from prefetch.config.validation import construct
 from prefetch.errors import ConfigError
-from prefetch.system.user_code import UserCode, seed_globals, with_torch_seeded
+from prefetch.shard.sample import Sample
+from prefetch.system.arrays import Array, as_list
+from prefetch.system.pickling import Pickled
+from prefetch.system.settings import Given, OptionalPath, default
+from prefetch.system.user_code import Code, UserCode, check_names, seed_globals, with_torch_seeded
 from prefetch.workers.index.census import Census
-from prefetch.workers.index.table import Table
-from prefetch.workers.sources.base import Source
+from prefetch.workers.index.table import Ragged, Table
+from prefetch.workers.sources.base import BuiltInSource, Source
+from prefetch.workers.targets.objects import mirrored
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A user's object, whichever of the two forms it has."""
+    """A user's object, whichever form it has."""
 
     count: int
     get: Callable[[Any], Any]
     collate: Callable[[list[Any]], Any] | None
-    original: Any
     get_many: Callable[[list[Any]], Any] | None = None
 
 
-class PythonSource(Source, frozen=True, tag="python"):
-    factory: str
+def class_names(sample: Sample) -> set[str]:
+    """Those that it uses in place of numbers."""
+    labels = [] if sample.labels is None else as_list(sample.labels)
+    return {label for label in (sample.label, *labels) if isinstance(label, str)}
+
+
+class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
+    """The dataset that `factory(**args)` gives. In Python, `factory` may also be the dataset itself."""
+
+    factory: Code
     args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
-    collate: str | None = None
-    path: Path | None = None
+    collate: Given[str | Pickled | None, str | Callable[[list[Any]], Any] | None] = default(None)
+    path: OptionalPath = default(None)
 
     def __post_init__(self) -> None:
-        self.user_code()
+        check_names(self.factory, self.collate)
 
     def user_code(self) -> list[UserCode]:
         return [UserCode(target, self.path) for target in (self.factory, self.collate) if target]
 
     def origin(self) -> str:
-        return self.factory
+        return str(self.factory)
 
-    def dataset(self) -> Dataset:
-        factory, *collate = (code.load() for code in self.user_code())
+    @cached_property
+    def _made(self) -> Any:
+        factory = self.user_code()[0].load()
 
         def make() -> Any:
             seed_globals(0)  # a factory that shuffles or splits at random must do the same in every worker
-            return factory(**self.args)
+            if isinstance(factory, type) and issubclass(factory, Source):
+                return construct(factory, self.args, self.path or Path())
+            is_dataset = not callable(factory) or hasattr(type(factory), "__len__")
+            return factory if is_dataset else factory(**self.args)
 
         try:
-            dataset = with_torch_seeded(make)
+            return with_torch_seeded(make)
         except Exception as error:
-            raise ConfigError(f"{self.factory} failed: {type(error).__name__}: {error}") from error
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> ConfigError:
+        cause = error.message if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+        return ConfigError(f"{self.factory} failed: {cause}")
+
+    def dataset(self) -> Dataset:
+        dataset = self._made
         if hasattr(dataset, "get_sample") and hasattr(dataset, "num_samples"):
             count, get = dataset.num_samples, dataset.get_sample
             count = count() if callable(count) else count
@@ -61,18 +88,48 @@ class PythonSource(Source, frozen=True, tag="python"):
                 f"{self.factory} gave a {type(dataset).__name__}, which has neither __len__ and __getitem__ nor "
                 "num_samples and get_sample."
             )
-        return Dataset(int(count), get, collate[0] if collate else getattr(dataset, "collect_batch", None), dataset)
+        collate = self.user_code()[1].load() if self.collate else getattr(dataset, "collect_batch", None)
+        return Dataset(int(count), get, collate)
 
     def scan(self, census: Census) -> Table:
-        dataset = self.dataset()
-        count = dataset.count
+        dataset = self._made
+        if isinstance(dataset, Source) and not hasattr(dataset, "__getitem__"):
+            return self._listed(dataset, census)
+        count = self.dataset().count
         # The names under which torchvision's datasets keep them. Orders by identity need the labels.
-        labels = getattr(dataset.original, "targets", getattr(dataset.original, "labels", None))
-        classes = getattr(dataset.original, "classes", None)
+        labels = getattr(dataset, "targets", getattr(dataset, "labels", None))
         whole = hasattr(labels, "__len__") and len(labels) == count and count and np.ndim(labels[0]) == 0  # type: ignore[arg-type,index]
         column = np.asarray(labels) if whole else None
+        numbers = column.astype(np.int64) if column is not None and column.dtype.kind in "iu" else None
+        return Table(count, labels=numbers, classes=self._classes(), mirrored_keypoints=self._mirrors())
+
+    def _classes(self) -> list[str]:
+        classes = getattr(self._made, "classes", None)
+        return list(map(str, classes)) if isinstance(classes, list | tuple) else []
+
+    def _mirrors(self) -> Array | None:
+        names = getattr(self._made, "keypoint_names", None)
+        return np.array([mirrored(names, len(names))]) if names else None
+
+    def _listed(self, source: Source, census: Census) -> Table:
+        records, names = [], set[str]()
+        try:
+            for sample in source.samples():
+                census.recorder.progress()
+                if not (isinstance(sample, Sample) and isinstance(sample.image, str | os.PathLike)):
+                    raise ConfigError("samples() must give Samples whose images are paths. Else define __getitem__.")
+                records.append(np.frombuffer(pickle.dumps(sample), np.uint8))
+                names |= class_names(sample)
+        except Exception as error:
+            raise self._failure(error) from error
+        classes = self._classes() or sorted(names)
+        for name in sorted(names - set(classes)):
+            raise ConfigError(f"{self.factory} gives the label {name!r}, which is not among its classes.")
         return Table(
-            count,
-            labels=column.astype(np.int64) if column is not None and column.dtype.kind in "iu" else None,
-            classes=list(map(str, classes)) if isinstance(classes, list | tuple) else [],
+            len(records),
+            records=Ragged.of(records, np.uint8),
+            gives_samples=True,
+            classes=classes,
+            named_labels=bool(names),
+            mirrored_keypoints=self._mirrors(),
         )

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Table, id_column, text_column
 from prefetch.workers.sources.base import clean_path, is_image, read_lines, stem_of
@@ -47,15 +48,23 @@ def _without_strays(stems: list[str], pictures: _ByStem, folder: Path, census: C
 class Voc(Detection, frozen=True, tag="voc"):
     """`path` holds Annotations and JPEGImages, or the XML files and images side by side."""
 
-    path: Path
-    split: str | None = None  # the name of a list in ImageSets/Main; by default every annotated image
+    path: AnyPath
+    split: str | None = None  # the name of a list in ImageSets; by default every annotated image
 
     def __post_init__(self) -> None:
         if set(self.targets) - {"boxes"}:
             raise ValueError("a voc source has only boxes")
 
     def files(self) -> list[Path]:
-        return [self.path / "ImageSets/Main" / f"{self.split}.txt"] if self.split else []
+        lists = [self.path / "ImageSets" / kind / f"{self.split}.txt" for kind in ("Segmentation", "Main")]
+        return [lists[0] if self.maps and lists[0].exists() else lists[1]] if self.split else []
+
+    @property
+    def leaves_out_images_without_maps(self) -> bool:
+        return not self.split  # only a sixth of VOC's images have masks
+
+    def map_folder(self, name: str) -> Path:
+        return self.maps[name].path or self.path / "SegmentationClass"
 
     def _listed(self, annotations: _ByStem, census: Census) -> list[str]:
         stems: dict[str, None] = {}
@@ -77,6 +86,10 @@ class Voc(Detection, frozen=True, tag="voc"):
         annotations = _ByStem(name for name in census.files_under(folder) if name.lower().endswith(".xml"))
         picture_names = [name for name in census.files_under(root) if is_image(name)]
         pictures = _ByStem(picture_names)
+        if self.maps and not self.targets:  # a set for segmentation alone has no XML files
+            stems = self._listed(pictures, census) if self.split else sorted(pictures.exact)
+            files = text_column(pictures.get(stem) or f"{stem}.jpg" for stem in stems)
+            return Table(len(stems), root=root, names=files, ids=id_column(stems))
         stems = self._listed(annotations, census) if self.split else sorted(annotations.exact)
         stems = stems if self.split else _without_strays(stems, pictures, folder, census)
         names = [pictures.get(stem) or f"{stem}.jpg" for stem in stems]

@@ -10,6 +10,7 @@ import msgspec
 from prefetch.config.validation import suggestion
 from prefetch.config.yamlfile import read_yaml
 from prefetch.errors import ConfigError
+from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Table, id_column, text_column
 from prefetch.workers.recorder import Recorder
@@ -29,7 +30,9 @@ def _class_list(folder: Path, split: str) -> Path | None:
 
 
 class Yolo(Detection, frozen=True, tag="yolo"):
-    path: Path  # data.yaml or classes.txt, or its folder
+    """A YOLO dataset with boxes or polygons."""
+
+    path: AnyPath  # data.yaml or classes.txt, or its folder
     split: str = "train"
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.config.sections import CacheSettings
+from prefetch.config.sections import Cache
 from prefetch.ipc import serialize
 from prefetch.system.arrays import Array
 from prefetch.workers.recorder import Recorder
@@ -37,10 +37,10 @@ def _seal(*facts: object) -> bytes:
     return hashlib.blake2b(repr(facts).encode(), digest_size=_SEAL_SIZE).digest()
 
 
-class Cache:
+class CacheFile:
     """A failure to write is a warning, kept in `trouble`: the samples are then made afresh."""
 
-    def __init__(self, settings: CacheSettings, key: str, count: int, recorder: Recorder) -> None:
+    def __init__(self, settings: Cache, key: str, count: int, recorder: Recorder) -> None:
         self.trouble = ""
         self._settings, self._recorder = settings, recorder
         self._path = settings.path / f"{key}.v{FORMAT}.cache"

@@ -1,12 +1,16 @@
 """Reads whole files: one by one from fast storage, and ahead of time, many at once, from slow storage."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
 
 MAX_FILE_BYTES = 1 << 30
+
+# Indices to encoded images, or to a stack of pixels, (N, H, W, C) uint8.
+Reader = Callable[[Array], Sequence[bytes] | Array]
 
 _SLOW = 0.001  # seconds; a read from the page cache takes a twentieth of this, and a hand-over to a thread a tenth
 _THREADS = 32

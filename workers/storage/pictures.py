@@ -1,8 +1,9 @@
-"""Reads the pictures of a source, through the cache if there is one, and knows which sample it is on."""
+"""Reads the pictures of a source, through the cache if there is one."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,26 +11,39 @@ from prefetch.system.arrays import Array
 from prefetch.system.inputs import stamp
 from prefetch.workers.index.table import Table
 from prefetch.workers.pixels.decode import Encoded, eight_bits
-from prefetch.workers.pixels.draft import Picture, Pictures
+from prefetch.workers.pixels.draft import Pictures
+from prefetch.workers.pixels.program import Picture
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.base import Source
-from prefetch.workers.storage.cache import Cache
-from prefetch.workers.storage.files import FileReader
+from prefetch.workers.storage.cache import CacheFile
+from prefetch.workers.storage.files import FileReader, Reader
 
 
 class PictureReader:
-    def __init__(self, source: Source, table: Table, recorder: Recorder) -> None:
-        self.table, self.recorder = table, recorder
-        self.cache: Cache | None = None  # set where decoded pixels are to be kept
+    def __init__(
+        self,
+        table: Table,
+        origin: str,
+        reader: Reader | None,
+        upright: bool,
+        recorder: Recorder,
+        cache: Callable[[], CacheFile | None],
+    ) -> None:
+        """`origin` is what messages call the source. `cache` opens the file that keeps decoded pixels."""
+        self.table, self.upright, self.recorder, self._open_cache = table, upright, recorder, cache
         self.files = FileReader()
-        self._upright = source.exif == "apply"
-        self._reader = source.reader(table, recorder)
-        self._origin = source.origin()
+        self.paths: dict[int, str] = {}  # that the user's dataset has given for this shard
+        self._origin, self._reader = origin, reader
         self.are_files = table.root is not None
         self.are_stacked = not self.are_files and table.sizes is not None
 
+    @property
+    def cache(self) -> CacheFile | None:
+        return self._open_cache()
+
     def describe(self, index: int) -> str:
-        return self.table.path(index) if self.are_files else f"{self._origin}[{index}]"
+        if self.are_files:
+            return self.table.path(index)
+        return (self.paths.get(index) if self.paths else None) or f"{self._origin}[{index}]"
 
     def at(self, stage: str, index: int) -> None:
         self.recorder.at(stage, self.describe(index), index)
@@ -50,19 +64,29 @@ class PictureReader:
         if self.are_stacked:
             return self._cached_stack(indices, self.cache) if self.cache and len(indices) else self._stack(indices)
         self.expect(indices)
-        return [self._picture(index) for index in indices.tolist()]
+        return [self.picture(index) for index in indices.tolist()]
 
-    def encoded(self, index: int) -> Encoded:
+    def encoded(self, index: int, source: str | bytes | None = None) -> Encoded:
+        """`source` is a path or a file's bytes, and by default the table's."""
         self.at("read", index)
-        data = self._reader(np.array([index]))[0] if self._reader else self.files.read(self.table.path(index))
+        if source is None:
+            source = self._reader(np.array([index]))[0] if self._reader else self.table.path(index)
+        data = self.files.read(source) if isinstance(source, str) else source
         self.recorder.at("decode")
-        return Encoded.of(data, self._upright, self.recorder)
+        return Encoded.of(data, self.upright, self.recorder)
 
-    def _picture(self, index: int) -> Picture:
+    def picture(self, index: int, source: str | bytes | None = None) -> Picture:
         if self.cache is None:
-            return self.encoded(index)
+            return self.encoded(index, source)
         self.at("read", index)
-        return _CachedPicture(self, self.cache, index, self.stamp(index))
+        seal = (
+            self.stamp(index)
+            if source is None
+            else (source, stamp(source))
+            if isinstance(source, str)
+            else zlib.crc32(source)
+        )
+        return _CachedPicture(partial(self.encoded, index, source), self.cache, index, seal)
 
     def _read_stack(self, indices: Array) -> Array:
         assert self._reader
@@ -78,7 +102,7 @@ class PictureReader:
                 self._read_stack(np.array([index]))
             raise
 
-    def _cached_stack(self, indices: Array, cache: Cache) -> Array:
+    def _cached_stack(self, indices: Array, cache: CacheFile) -> Array:
         self.recorder.at("read", self._origin)
         found = {index: hit[0] for index in indices.tolist() if (hit := cache.get(index, 1, None))}
         if missing := sorted(set(indices.tolist()) - set(found)):
@@ -92,8 +116,8 @@ class PictureReader:
 class _CachedPicture:
     """Opens its file only for what the cache lacks. Record 0 is the header, and 1 to 4 are the reductions."""
 
-    samples: PictureReader
-    cache: Cache
+    open: Callable[[], Encoded]
+    cache: CacheFile
     index: int
     stamp: object
 
@@ -108,7 +132,7 @@ class _CachedPicture:
 
     @cached_property
     def _encoded(self) -> Encoded:
-        return self.samples.encoded(self.index)
+        return self.open()
 
     def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
         kind = reduction.bit_length()

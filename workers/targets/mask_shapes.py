@@ -6,6 +6,7 @@ runs:      1, then int32 bits: height, width, and COCO's column-major run length
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +63,10 @@ def _pixel_range(corners: Array, window: Array) -> tuple[Array, Array]:
 class Polygons:
     rings: list[Array]  # (k, 2) each
 
+    def bounds(self) -> list[float]:
+        points = np.concatenate(self.rings or [np.zeros((1, 2))])
+        return [*points.min(axis=0), *points.max(axis=0)]
+
     def draw(self, affine: Affine, window: Array) -> Patch:
         """Marks the pixels whose centres lie inside any ring, by counting the edges to the left of each."""
         if not self.rings:
@@ -94,6 +99,11 @@ class Bitmap:
         pixels = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] != 0
         return cls(Patch(int(columns[0]), int(rows[0]), np.ascontiguousarray(pixels).view(np.uint8)))
 
+    def bounds(self) -> list[float]:
+        x, y, pixels = self.patch
+        columns, rows = np.flatnonzero(pixels.any(axis=0)), np.flatnonzero(pixels.any(axis=1))
+        return [x + columns[0], y + rows[0], x + columns[-1] + 1, y + rows[-1] + 1] if len(rows) else [0] * 4
+
     def draw(self, affine: Affine, window: Array) -> Patch:
         """Gives each pixel the value under its centre."""
         x, y, pixels = self.patch
@@ -113,6 +123,18 @@ class Bitmap:
 
 
 Outline = Polygons | Bitmap
+
+
+def outline_of(mask: Any, size: Array) -> Outline:
+    """From what users give for one object: a bitmap of this (width, height), a polygon, or a list of polygons."""
+    shape = (int(size[1]), int(size[0]))
+    if tuple(getattr(mask, "shape", ())) == shape:
+        return Bitmap.of(np.asarray(mask))
+    if len(mask) and np.shape(mask[0]) == (2,):
+        return Polygons([np.asarray(mask, float)])
+    if not isinstance(mask, list | tuple):
+        raise ValueError(f"a mask has the shape {np.shape(mask)}, and its image {shape}")
+    return Polygons([np.asarray(ring, float).reshape(-1, 2) for ring in mask if len(ring)])
 
 
 def _paint_runs(lengths: Array) -> Array:

@@ -1,5 +1,6 @@
 """The objects of one picture, and how they follow its geometry."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 
 from prefetch.shard.geometry import Affine, twice
 from prefetch.shard.masks import PackedMasks, Patch
+from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.workers.index.table import ObjectTable
-from prefetch.workers.targets.mask_shapes import Bitmap, Outline, read_row
+from prefetch.workers.targets.mask_shapes import Bitmap, Outline, outline_of, read_row
 
 _THINNEST = 1e-3  # pixels; rounding can leave a sliver of a box that only touches the edge
 
@@ -19,12 +21,23 @@ def _areas(boxes: Array) -> Array:
     return np.asarray((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]))
 
 
+def mirrored(names: Sequence[object], count: int) -> list[int]:
+    """For each keypoint the one with left and right exchanged in its name, or else itself."""
+    swaps = {"left": "right", "right": "left", "l": "r", "r": "l"}
+    lowered = [str(name).lower() for name in names]
+    partners = [re.sub(r"left|right|(?<![a-z])[lr](?![a-z])", lambda word: swaps[word[0]], name) for name in lowered]
+    known = [lowered.index(partner) if partner in lowered else own for own, partner in enumerate(partners)]
+    return [*known, *range(len(known), count)]
+
+
 @dataclass(frozen=True)
 class Objects:
     columns: dict[str, Array]  # a row for each object, as in `ObjectTable`
     outlines: list[Outline] | None = None
     shares: Array | None = None  # of each box's area that crops have left; None where nothing was cropped
-    frame: Affine | None = None  # the part of their picture's geometry that they have gone through already
+    mirrors: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
+    dropped: int = 0  # how many others were empty, or have left the picture
+    frame: Affine | None = None  # from the current picture's coordinates to theirs, where those differ
 
     @property
     def visibility(self) -> Array:
@@ -34,26 +47,70 @@ class Objects:
         return len(self.columns["boxes"])
 
     @classmethod
-    def of(cls, table: ObjectTable, index: int, size: Array) -> "Objects":
+    def of(cls, table: ObjectTable, index: int, size: Array, mirrors: Array | None) -> "Objects":
         first, last = table.bounds[index : index + 2].tolist()
         columns = {name: column[first:last] for name, column in table.columns.items()}
         scale = size if table.relative else np.ones(2)
         if table.relative:
             columns |= {"boxes": columns["boxes"] * twice(scale), "area": columns["area"] * scale.prod()}
         rows = table.outlines
-        return cls(columns, [read_row(rows[i], scale, size) for i in range(first, last)] if rows else None)
+        outlines = [read_row(rows[i], scale, size) for i in range(first, last)] if rows else None
+        return cls(columns, outlines, mirrors=mirrors)
 
     @classmethod
-    def joined(cls, parts: Sequence["Objects"]) -> "Objects":
+    def of_sample(cls, sample: Sample, labels: Array | None, size: Array, mirrors: Array | None) -> "Objects | None":
+        """`labels` are the sample's, as numbers, and `size` is its picture's (width, height)."""
+        if sample.boxes is None and sample.masks is None:
+            if sample.labels is not None or sample.keypoints is not None:
+                raise ValueError("its labels or keypoints need boxes or masks. The picture's own class is `label`")
+            return None
+        masks: Any = sample.masks
+        outlines = None if masks is None else [outline_of(mask, size) for mask in masks]
+        corners = [outline.bounds() for outline in outlines or ()] if sample.boxes is None else sample.boxes
+        boxes = np.asarray(corners, np.float32)
+        if boxes.size and (boxes.shape[1:] != (4,) or not (boxes[:, 2:] >= boxes[:, :2]).all()):
+            raise ValueError(f"its boxes must be rows of x1, y1, x2, y2, and they are {boxes.tolist()!s:.80}")
+        boxes = boxes.reshape(-1, 4)
+        zeros = np.zeros(len(boxes), np.int64)
+        columns = {
+            "boxes": boxes,
+            "labels": zeros if labels is None else labels,
+            "iscrowd": zeros,
+            "area": _areas(boxes),
+        }
+        if sample.keypoints is not None:
+            keypoints = np.asarray(sample.keypoints, np.float32)
+            if keypoints.size and keypoints.shape[2:] != (3,):
+                raise ValueError(f"its keypoints have the shape {keypoints.shape}, and need (objects, points, 3)")
+            columns["keypoints"] = keypoints if keypoints.ndim == 3 else keypoints.reshape(0, 0, 3)
+        lengths = {name: len(column) for name, column in columns.items()} | {
+            "masks": len(boxes if masks is None else masks)
+        }
+        if wrong := [f"{length} {name}" for name, length in lengths.items() if length != len(boxes)]:
+            raise ValueError(f"it has {len(boxes)} boxes but {', '.join(wrong)}")
+        return cls(columns, outlines, mirrors=mirrors)
+
+    @classmethod
+    def joined(cls, given: Sequence["Objects | None"]) -> "Objects | None":
+        present = [part for part in given if part is not None]
+        parts = [part for part in present if len(part)] or present[:1]
+        if not parts:
+            return None
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
         outlines = [outline for part in parts for outline in part.outlines or []]
         return cls(
             columns,
             None if parts[0].outlines is None else outlines,
             np.concatenate([part.visibility for part in parts]),
+            parts[0].mirrors,
+            sum(part.dropped for part in present),
         )
 
-    def moved(self, affine: Affine, window: Array, mirrored_keypoints: Array | None) -> "Objects":
+    def reframed(self, affine: Affine) -> "Objects":
+        """For a picture that `affine` has made of theirs. They themselves move later, and only once."""
+        return replace(self, frame=affine.inverse().then(self.frame) if self.frame else affine.inverse())
+
+    def moved(self, affine: Affine, window: Array) -> "Objects":
         """The objects after `affine`, clipped to `window`. One with nothing left is dropped from every column."""
         affine = self.frame.inverse().then(affine) if self.frame else affine
         whole = affine.boxes(self.columns["boxes"])
@@ -65,32 +122,31 @@ class Objects:
         columns["area"] = (columns["area"] * abs(growth) * share).astype(np.float32)
         if "keypoints" in columns:
             keypoints = columns["keypoints"]
-            if growth < 0 and mirrored_keypoints is not None:
-                keypoints = np.take_along_axis(keypoints, mirrored_keypoints[columns["labels"]][..., None], axis=1)
+            if growth < 0 and self.mirrors is not None and len(keypoints):
+                mirrors = self.mirrors.take(columns["labels"], axis=0, mode="clip")  # one row may serve all classes
+                keypoints = np.take_along_axis(keypoints, mirrors[..., None], axis=1)
             points = affine.points(keypoints[..., :2])
             seen = (keypoints[..., 2] > 0) & ((points >= window[:2]) & (points <= window[2:])).all(axis=-1)
             columns["keypoints"] = np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0).astype(
                 np.float32
             )
         shares = share if self.shares is None else share * self.shares[kept]
-        if self.outlines is None:
-            return Objects(columns, None, shares)
-        return Objects(columns, [Bitmap(self.outlines[i].draw(affine, window)) for i in kept], shares)
+        outlines: list[Outline] | None = None
+        if self.outlines is not None:
+            outlines = [Bitmap(self.outlines[i].draw(affine, window)) for i in kept]
+        return Objects(columns, outlines, shares, self.mirrors, self.dropped + len(self) - len(kept))
 
     def only(self, rows: Array) -> "Objects":
         outlines = None if self.outlines is None else [self.outlines[row] for row in rows]
-        return Objects({name: column[rows] for name, column in self.columns.items()}, outlines, self.visibility[rows])
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return replace(self, columns=columns, outlines=outlines, shares=self.visibility[rows])
 
     def fitted_to_masks(self) -> "Objects":
         """Each box becomes the bounds of its mask, and so empty if that is. Only for objects that were `moved`."""
         patches = self.patches()
         if patches is None:
             raise ValueError("from_masks needs masks. Add them to the source's targets")
-        boxes = np.zeros((len(self), 4), np.float32)
-        for box, (x, y, pixels) in zip(boxes, patches, strict=True):
-            columns, rows = np.flatnonzero(pixels.any(axis=0)), np.flatnonzero(pixels.any(axis=1))
-            if len(rows):
-                box[:] = x + columns[0], y + rows[0], x + columns[-1] + 1, y + rows[-1] + 1
+        boxes = np.array([Bitmap(patch).bounds() for patch in patches], np.float32).reshape(-1, 4)
         return replace(self, columns=self.columns | {"boxes": boxes})
 
     def patches(self) -> list[Patch] | None:
@@ -114,7 +170,7 @@ class Objects:
             for name, column in self.columns.items()
             if name in target
         }
-        if missing := {"boxes", "labels"} - set(columns):
+        if missing := {"boxes", "labels", *["masks"] * (self.outlines is not None)} - set(target):
             raise ValueError(f"the target that it returned lacks {' and '.join(sorted(missing))}")
         count = len(columns["boxes"])
         columns.setdefault("area", _areas(columns["boxes"]))
@@ -129,4 +185,4 @@ class Objects:
             outlines, lengths["masks"] = [Bitmap.of(mask) for mask in masks], len(masks)
         if wrong := [f"{length} {name}" for name, length in lengths.items() if length != count]:
             raise ValueError(f"it returned {count} boxes but {', '.join(wrong)}. Filter those too, or leave them out")
-        return Objects(columns, outlines)
+        return Objects(columns, outlines, None, self.mirrors, self.dropped)

@@ -1,18 +1,20 @@
-"""What every transform is: typed settings that turn one draft into the next."""
+"""What every transform is: it draws its parameters, and turns one draft into the next."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, ClassVar, Protocol
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Protocol
 
 import numpy as np
+from msgspec import Meta
 
+from prefetch.config.parts import TransformPart
 from prefetch.sampling.draws import Draws
 from prefetch.shard.geometry import Geometry
 from prefetch.system.arrays import Array
-from prefetch.system.settings import Natural, Settings, Size
-from prefetch.system.user_code import UserCode
+from prefetch.system.settings import Chance, Natural, Settings, Size
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.targets.objects import Objects
+
+Level = Annotated[int, Meta(ge=0, le=255)]
+Zoom = Annotated[float, Meta(gt=0, le=16)]
 
 
 class Context(Protocol):
@@ -25,56 +27,64 @@ class Context(Protocol):
     def members(self) -> Array:
         """The indices that the stream draws from."""
 
-    def fetch(self, indices: Array) -> Draft: ...
+    def fetch(self, indices: Array, draws: Draws) -> Draft:
+        """Other samples, as they are after any `materialize`. `draws` seed the user's dataset."""
 
-    def placed_objects(self, draft: Draft) -> list[Objects] | None:
-        """The objects on the canvases."""
+    def rendered(self, draft: Draft) -> Draft:
+        """Runs the programs, so that the canvases are the pictures."""
 
-    def compose(self, draft: Draft, layers: Sequence[tuple[Array, Draft]]) -> Draft:
-        """Moves the pixels of `draft`, then draws each layer's pictures on the canvases of the given rows."""
+    def working_on(self, index: int) -> None:
+        """Errors are now put down to this sample."""
 
-    def call(self, draft: Draft, code: UserCode, bind: Callable[[Any], Any], draws: Draws) -> Draft:
-        """Moves the pixels, and passes each picture through the function that `bind` makes of the loaded code."""
+    def check_extras(self, draft: Draft, after: "BuiltInTransform") -> None:
+        """Warns of extras that look like maps, if a later transform would leave them behind."""
 
 
-class Transform(Settings, frozen=True, tag_field="type", kw_only=True):
-    moves_pixels: ClassVar[bool] = False
+class Transform(TransformPart):
+    """The base of every transform. A subclass of your own defines `place` or `__call__`."""
+
+    __slots__ = ()
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        """Crops, resizes, pads or flips N samples, without touching a pixel. `draws` has a key for each."""
+        raise NotImplementedError(f"{type(self).__name__} defines neither place nor __call__")
+
+
+class BuiltInTransform(Settings, Transform, frozen=True, tag_field="type", kw_only=True):
+    """A transform with typed settings, which a config names by its `type`."""
+
+    moves: ClassVar[bool] = True  # whether it may move pixels
+    draws_its_chance: ClassVar[bool] = False
 
     epochs: tuple[Natural, Natural | None] = (0, None)  # the first epoch in which it applies, and the first without
+    chance: Chance = 1.0
 
     @property
     def is_random(self) -> bool:
         return True
 
-    def user_code(self) -> list[UserCode]:
-        return []
+    @property
+    def inner(self) -> Sequence["BuiltInTransform"]:
+        """The transforms that it holds."""
+        return ()
+
+    def check_place(self, earlier: Sequence[Any]) -> None:
+        if self.epochs[1] is not None and self.epochs[1] <= self.epochs[0]:
+            raise ValueError(f"epochs is {list(self.epochs)}, which holds no epoch. The second is the first without")
+
+    def set_up(self) -> None:
+        """Does now what may fail for every sample."""
 
     def applies_in(self, epoch: int) -> bool:
         first, stop = self.epochs
         return first <= epoch and (stop is None or epoch < stop)
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
-        """`draws` has a key for each sample."""
-        raise NotImplementedError
+        return draft.placed(lambda geometry: self.place(geometry, draws))
 
     def shape(self, size: Array | None) -> Array | None:
         """The (width, height) that it gives for `size`, where None stands for a size that varies."""
         return size
-
-
-class Geometric(Transform, frozen=True):
-    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
-        raise NotImplementedError
-
-    def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
-        return replace(draft, geometry=self.place(draft.geometry, draws))
-
-
-def apply_all(transforms: Sequence[Transform], draft: Draft, draws: Draws, context: Context) -> Draft:
-    for place, transform in enumerate(transforms):
-        if transform.applies_in(context.epoch):
-            draft = transform.apply(draft, draws.child(place), context)
-    return draft
 
 
 def width_height(size: Size) -> Array:

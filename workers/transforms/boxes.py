@@ -1,7 +1,7 @@
 """Transforms that change the objects and leave the pixels alone."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
@@ -9,13 +9,15 @@ from prefetch.sampling.draws import Draws
 from prefetch.system.settings import Chance
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.targets.objects import Objects
-from prefetch.workers.transforms.base import Context, Transform
+from prefetch.workers.transforms.base import BuiltInTransform, Context
 
 Limit = Annotated[float, Meta(ge=0, le=1e12)]
 
 
-class FilterBoxes(Transform, frozen=True, tag="filter_boxes"):
+class FilterBoxes(BuiltInTransform, frozen=True, tag="filter_boxes"):
     """Keeps the objects whose boxes, as they are at this point of the chain, exceed every limit."""
+
+    moves: ClassVar[bool] = False
 
     min_size: Limit = 0.0  # pixels, of the shorter side
     min_area: Limit = 0.0  # square pixels
@@ -41,10 +43,7 @@ class FilterBoxes(Transform, frozen=True, tag="filter_boxes"):
         return objects.only(kept.nonzero()[0])
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
-        placed = context.placed_objects(draft)
-        if placed is None:
-            return draft
         affine = draft.geometry.affine()
-        return replace(
-            draft, objects=[replace(self.filtered(one), frame=affine[row]) for row, one in enumerate(placed)]
-        )
+        placed = enumerate(draft.placed_objects())
+        kept = [None if one is None else replace(self.filtered(one), frame=affine[row]) for row, one in placed]
+        return replace(draft, objects=kept)

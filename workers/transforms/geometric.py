@@ -9,10 +9,15 @@ from prefetch.sampling.draws import Draws
 from prefetch.shard.geometry import Geometry, Interpolation, rounded
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance, Pixels, Positive, Size
-from prefetch.workers.transforms.base import Geometric, between, check_ranges, random_rectangles, width_height
-
-Level = Annotated[int, Meta(ge=0, le=255)]
-Zoom = Annotated[float, Meta(gt=0, le=16)]
+from prefetch.workers.transforms.base import (
+    BuiltInTransform,
+    Level,
+    Zoom,
+    between,
+    check_ranges,
+    random_rectangles,
+    width_height,
+)
 
 
 def scaled(sizes: Array, scale: Array) -> Array:
@@ -20,7 +25,9 @@ def scaled(sizes: Array, scale: Array) -> Array:
     return np.maximum(rounded(sizes * scale[:, None]), 1)
 
 
-class Resize(Geometric, frozen=True, tag="resize"):
+class Resize(BuiltInTransform, frozen=True, tag="resize"):
+    """Scales to a short edge, or to one drawn from a list, or stretches to `size`."""
+
     short_edge: Pixels | Annotated[tuple[Pixels, ...], Meta(min_length=1)] | None = None
     max_size: Pixels | None = None
     size: Size | None = None
@@ -51,7 +58,9 @@ class Resize(Geometric, frozen=True, tag="resize"):
         return None if size is None or self.is_random else self._fitted(size[None], np.array(self.short_edge))[0]
 
 
-class Flip(Geometric, frozen=True, tag="flip"):
+class Flip(BuiltInTransform, frozen=True, tag="flip"):
+    """Mirrors by these chances."""
+
     horizontal: Chance = 0.5
     vertical: Chance = 0.0
 
@@ -63,7 +72,7 @@ class Flip(Geometric, frozen=True, tag="flip"):
         return geometry.flipped(draws.uniform(2) < (self.horizontal, self.vertical))
 
 
-class _ToSize(Geometric, frozen=True):
+class _ToSize(BuiltInTransform, frozen=True):
     size: Size
 
     def shape(self, size: Array | None) -> Array | None:
@@ -95,6 +104,8 @@ class RandomCrop(_ToSize, frozen=True, tag="random_crop"):
 
 
 class CenterCrop(_ToSize, frozen=True, tag="center_crop"):
+    """Crops the middle, and pads a smaller picture."""
+
     fill: Level = 0
 
     @property
@@ -109,6 +120,8 @@ class CenterCrop(_ToSize, frozen=True, tag="center_crop"):
 
 
 class RandomResizedCrop(_ToSize, frozen=True, tag="random_resized_crop"):
+    """Crops a random share of the area at a random aspect, and resizes it to `size`."""
+
     scale: tuple[Positive, Positive] = (0.08, 1.0)
     ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
     interpolation: Interpolation = "linear"

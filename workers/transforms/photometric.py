@@ -1,42 +1,56 @@
 """Transforms that change pixel values. They only draw their parameters: the renderer applies them."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
 from prefetch.system.settings import Chance, Positive
-from prefetch.workers.pixels.draft import Colours, Draft
-from prefetch.workers.transforms.base import Context, Transform, between, check_ranges, random_rectangles
+from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.pixels.program import Blank, Tone
+from prefetch.workers.transforms.base import BuiltInTransform, Context, between, check_ranges, random_rectangles
 
-UNCHANGED_COLOURS = np.array([1.0, 1.0, 1.0, 0.0])
+_UNCHANGED = np.array([1.0, 1.0, 1.0, 0.0])
 
 Strength = Annotated[float, Meta(ge=0, le=100)]
 
 
-class ColorJitter(Transform, frozen=True, tag="color_jitter"):
+class ColorJitter(BuiltInTransform, frozen=True, tag="color_jitter"):
     """Each gain is drawn from 1 - strength to 1 + strength, and the hue turns by up to `hue` of a full circle."""
+
+    moves: ClassVar[bool] = False
+    draws_its_chance: ClassVar[bool] = True
 
     brightness: Strength = 0.0
     contrast: Strength = 0.0
     saturation: Strength = 0.0
     hue: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
     space: Literal["rgb", "hsv"] = "rgb"  # in `hsv`, brightness and saturation scale V and S, as in YOLO
-    chance: Chance = 1.0
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
         strengths = np.array([self.brightness, self.contrast, self.saturation, self.hue])
-        low = np.maximum(UNCHANGED_COLOURS - strengths, (0, 0, 0, -1))
+        low = np.maximum(_UNCHANGED - strengths, (0, 0, 0, -1))
         uniform = draws.uniform(5)
-        values = between(np.array([low, UNCHANGED_COLOURS + strengths]), uniform[:, :4])
-        values = np.where(uniform[:, 4:] < self.chance, values, UNCHANGED_COLOURS)
-        return replace(draft, colours=(*draft.colours, Colours(values, self.space == "hsv")))
+        values = between(np.array([low, _UNCHANGED + strengths]), uniform[:, :4])
+        chosen = (uniform[:, 4] < self.chance) & strengths.any()
+        return draft.where(chosen, lambda rows, part: part.narrowed().then(map(self._tones, values[rows].tolist())))
+
+    def _tones(self, values: list[float]) -> list[Tone]:
+        brightness, contrast, saturation, hue = values
+        if self.space == "hsv":
+            gains, turns = (1.0, contrast, 1.0), (hue, saturation, brightness)
+        else:
+            gains, turns = (brightness, contrast, saturation), (hue, 1, 1)
+        return [Tone("enhance", gains)] * (gains != (1, 1, 1)) + [Tone("hsv", turns)] * (turns != (0, 1, 1))
 
 
-class Erase(Transform, frozen=True, tag="erase"):
+class Erase(BuiltInTransform, frozen=True, tag="erase"):
     """Sets a random rectangle of the output to 0."""
+
+    moves: ClassVar[bool] = False
+    draws_its_chance: ClassVar[bool] = True
 
     chance: Chance = 0.5
     scale: tuple[Positive, Positive] = (0.02, 0.33)
@@ -47,5 +61,8 @@ class Erase(Transform, frozen=True, tag="erase"):
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
         start, size, fits = random_rectangles(draft.geometry.size, self.scale, self.ratio, draws)
-        chosen = fits[:, None] & (draws.uniform(1) < self.chance)
-        return replace(draft, erased=(*draft.erased, np.hstack([start, start + size]) * chosen))
+        erased = list(draft.erased)
+        rectangles = np.hstack([start, start + size]).tolist()
+        for row in np.flatnonzero(fits & (draws.uniform(1)[:, 0] < self.chance)).tolist():
+            erased[row] += (Blank(rectangles[row]),)
+        return replace(draft, erased=erased)

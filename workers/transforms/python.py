@@ -1,27 +1,34 @@
-"""Transforms that fix the pixels: for the user's function, or for the cache."""
+"""The transform that holds the user's own: a function, a library's object or a subclass of `Transform`."""
 
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
+from prefetch.config.validation import construct
+from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws
+from prefetch.shard.geometry import Geometry
 from prefetch.system.arrays import Array
-from prefetch.system.user_code import UserCode
+from prefetch.system.settings import OptionalPath, default
+from prefetch.system.user_code import Code, UserCode, check_names
+from prefetch.workers.faults import UserCodeError
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.transforms.base import Context, Transform
+from prefetch.workers.transforms.adapters import UserFunction, adapted
+from prefetch.workers.transforms.base import BuiltInTransform, Context, Transform
 
 
-class PythonTransform(Transform, frozen=True, tag="python"):
-    """Calls `function(image, target, **args)`, which returns a new image and target."""
+class PythonTransform(BuiltInTransform, frozen=True, dict=True, tag="python"):
+    """Calls `function(image, target, **args)`, which returns a new image and target.
 
-    moves_pixels: ClassVar[bool] = True
+    A class is called with `args`, and its object is the transform.
+    """
 
-    function: str
+    function: Code
     args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
-    path: Path | None = None
+    path: OptionalPath = default(None)
 
     def __post_init__(self) -> None:
-        self.user_code()
+        check_names(self.function)
 
     @property
     def is_random(self) -> bool:
@@ -30,15 +37,40 @@ class PythonTransform(Transform, frozen=True, tag="python"):
     def user_code(self) -> list[UserCode]:
         return [UserCode(self.function, self.path)]
 
+    @cached_property
+    def _loaded(self) -> Transform | UserFunction:
+        loaded = self.user_code()[0].load()
+        if isinstance(loaded, type) and issubclass(loaded, Transform):
+            loaded = construct(loaded, self.args, self.path or Path())
+        elif isinstance(loaded, type):
+            loaded = loaded(**self.args)
+        elif self.args:
+            loaded = partial(loaded, **self.args)
+        return loaded if isinstance(loaded, Transform) and not callable(loaded) else adapted(loaded)
+
+    def set_up(self) -> None:
+        try:
+            _ = self._loaded
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"{self.function} cannot be set up: {type(error).__name__}: {error}") from error
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        assert isinstance(self._loaded, Transform)
+        placed = self._loaded.place(geometry, draws)
+        if not isinstance(placed, Geometry) or len(placed) != len(geometry) or (placed.size < 1).any():
+            raise UserCodeError(f"{self.function}.place must return a Geometry of the same samples, with sizes from 1")
+        return placed
+
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
-        return context.call(draft, self.user_code()[0], lambda function: partial(function, **self.args), draws)
+        if not callable(self._loaded):
+            return super().apply(draft, draws, context)
+        from prefetch.workers.transforms.calling import call_on_each  # it needs OpenCV, as the settings do not
+
+        draft = call_on_each(self._loaded, str(self.function), context.rendered(draft), draws, context)
+        context.check_extras(draft, self)
+        return draft
 
     def shape(self, size: Array | None) -> Array | None:
         return None
-
-
-class Materialize(Transform, frozen=True, tag="materialize"):
-    """Marks the end of the part that is the same in every epoch. The pipeline splits the chain here."""
-
-    def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
-        return draft

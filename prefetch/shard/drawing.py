@@ -1,0 +1,89 @@
+"""Draws a batch as one sheet, with its boxes, masks, keypoints, maps and names."""
+
+import colorsys
+import math
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from prefetch.shard.legend import Legend
+from prefetch.system.arrays import Array
+from prefetch.system.terminal import printable
+
+_SHEET_WIDTH, _NARROWEST_TILE, _CAPTION, _GAP = 1600, 96, 20, 6
+_MOST_LABELS = 255  # higher and negative labels of a map are left clear, as the usual `ignore` is
+
+
+def sheet(batch: Any, legend: Legend) -> Image.Image:
+    """`batch` has arrays or tensors. Labels are laid over their picture, and other maps lie beside it."""
+    beside = [name for name, values in batch.maps.items() if not _has_labels(_array(values[:1]))]
+    panels = [(i, name) for i in range(len(batch)) for name in (None, *beside)]
+    columns = min(len(batch), math.ceil(math.sqrt(2 * len(batch) / (1 + len(beside))))) * (1 + len(beside))
+    width = min(max(_SHEET_WIDTH // columns, _NARROWEST_TILE), _SHEET_WIDTH // 2)
+    tiles = [_tile(batch, i, name, legend, width) for i, name in panels]
+    across, down = tiles[0].width + _GAP, tiles[0].height + _GAP
+    image = Image.new("RGB", (columns * across + _GAP, math.ceil(len(tiles) / columns) * down + _GAP), "white")
+    for i, tile in enumerate(tiles):
+        image.paste(tile, (_GAP + i % columns * across, _GAP + i // columns * down))
+    return image
+
+
+def _array(values: Any) -> Array:
+    return np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+
+
+def _has_labels(maps: Array) -> bool:
+    return maps.ndim == 3 and maps.dtype.kind in "iu"
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    return tuple(int(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.65, 1))
+
+
+def _levels(values: Array, legend: Legend) -> Array:
+    """(H, W, 3) from 0 to 255, of an image or of a map of values."""
+    if values.ndim == 2:
+        finite = np.nan_to_num(values, posinf=0, neginf=0)
+        return np.repeat((finite - finite.min())[..., None] * (255 / (np.ptp(finite) or 1)), 3, axis=2)
+    values = values.transpose(1, 2, 0) if legend.output.layout == "CHW" else values
+    mean, deviation = map(np.array, legend.normalization)
+    levels = np.broadcast_to((values * deviation + mean) * 255, (*values.shape[:2], 3))
+    return levels[..., :: -1 if legend.output.channels == "BGR" else 1].copy()
+
+
+def _overlay(levels: Array, batch: Any, i: int, target: dict[str, Array]) -> None:
+    for labels in (_array(maps[i : i + 1]) for maps in batch.maps.values()):
+        if _has_labels(labels):
+            known = (labels[0] >= 0) & (labels[0] < _MOST_LABELS)
+            levels[known] = (levels[known] + np.array([*map(_colour, range(_MOST_LABELS))])[labels[0][known]]) / 2
+    for mask, label in zip(target.get("masks", ()), target.get("labels", ()), strict=False):
+        rows, columns = mask.nonzero()
+        levels[rows, columns] = (levels[rows, columns] + _colour(label)) / 2
+
+
+def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, longest: int) -> Image.Image:
+    target = {} if map_name else {name: _array(column) for name, column in batch.targets[i].items()}
+    levels = _levels(_array(batch.maps[map_name][i] if map_name else batch.images[i]), legend)
+    if not map_name:
+        _overlay(levels, batch, i, target)
+    picture, names = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)), dict(enumerate(legend.classes))
+    scale = longest / max(picture.size)
+    width, height = (max(round(side * scale), 1) for side in picture.size)
+    tile = Image.new("RGB", (width, height + _CAPTION), "white")
+    tile.paste(picture.resize((width, height), Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR))
+    pen, font = ImageDraw.Draw(tile), ImageFont.load_default(13)
+    for box, label in zip(target.get("boxes", ()), target.get("labels", ()), strict=True):
+        corners, name = (box * scale).tolist(), printable(names.get(label, label))
+        pen.rectangle(corners, outline=_colour(label), width=2)
+        place = corners[0] + 1, max(corners[1] - 16, 0)
+        left, _, right, _ = pen.textbbox(place, name, font)
+        pen.rectangle((left - 1, place[1], right + 2, place[1] + 16), _colour(label))
+        pen.text(place, name, "black", font)
+    for x, y, seen in np.reshape(target.get("keypoints", ()), (-1, 3)):
+        if seen:
+            pen.circle((x * scale, y * scale), 2.5, "white", "black")
+    caption = [] if batch.labels is None else [f"{names.get(label := int(batch.labels[i]), label)}:"]
+    caption += ["(filler)"] * (not batch.valid[i]) + ["(stand-in)"] * bool(batch.substituted[i]) + [batch.names[i]]
+    pen.text((0, height + 2), printable(map_name or " ".join(caption)), "black", font)
+    return tile

@@ -1,0 +1,12 @@
+"""How to read a batch."""
+
+from typing import Any
+
+from prefetch.config.sections import Output
+
+
+class Legend:
+    """The form of its images, and the names of its labels. It is no dataclass, so that trainers do not look inside."""
+
+    def __init__(self, output: Output, normalization: tuple[list[float], list[float]], classes: list[Any]) -> None:
+        self.output, self.normalization, self.classes = output, normalization, classes

@@ -1,0 +1,13 @@
+"""The built-in sources. Each is a `type` of the config, with the same keys. A new one is a class and a name here."""
+
+from prefetch.workers.sources.cifar import Cifar
+from prefetch.workers.sources.coco import Coco
+from prefetch.workers.sources.files import Folder, List
+from prefetch.workers.sources.hdf5 import Hdf5
+from prefetch.workers.sources.mnist import Mnist
+from prefetch.workers.sources.npz import Npz
+from prefetch.workers.sources.python import PythonSource as Python
+from prefetch.workers.sources.voc import Voc
+from prefetch.workers.sources.yolo import Yolo
+
+__all__ = ["Cifar", "Coco", "Folder", "Hdf5", "List", "Mnist", "Npz", "Python", "Voc", "Yolo"]

@@ -1,0 +1,44 @@
+"""Hypothesis strategies for chains of transforms."""
+
+from hypothesis import strategies as st
+
+interpolations = st.sampled_from(["linear", "antialias", "nearest"])
+
+
+def transform(kind, **fields):
+    return st.fixed_dictionaries({"type": st.just(kind), **fields})
+
+
+def geometric(sides, fills):
+    sizes = st.lists(sides, min_size=2, max_size=2)
+    return st.one_of(
+        transform("resize", size=sizes, interpolation=interpolations),
+        transform("resize", short_edge=sizes, max_size=st.just(220), interpolation=interpolations),
+        transform("flip", vertical=st.just(0.5)),
+        transform("random_crop", size=sizes, padding=st.integers(0, 20), fill=fills),
+        transform("center_crop", size=sizes, fill=fills),
+        transform("random_resized_crop", size=sizes, scale=st.just([0.4, 1]), interpolation=interpolations),
+        transform("letterbox", size=sizes, fill=fills),
+        transform("scale_jitter", size=sizes, scale=st.just([0.6, 1.6]), fill=fills),
+    )
+
+
+strengths = st.sampled_from([0, 0.3])
+photometric = st.one_of(
+    transform(
+        "color_jitter",
+        brightness=strengths,
+        contrast=strengths,
+        saturation=strengths,
+        hue=st.sampled_from([0, 0.1]),
+        space=st.sampled_from(["rgb", "hsv"]),
+        chance=st.sampled_from([0.5, 1]),
+    ),
+    transform("erase"),
+)
+
+
+def with_choices(branches):
+    by_chance = branches.map(lambda one: one | {"chance": 0.5})
+    choices = st.lists(st.lists(branches, max_size=2), min_size=1, max_size=2)
+    return st.one_of(branches, branches, by_chance, transform("one_of", choices=choices))

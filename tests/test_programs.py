@@ -1,0 +1,137 @@
+"""Steps apply in the order written, and every fast path gives what the reference renderer does."""
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from prefetch.config.loading import load_config
+from prefetch.ipc.protocol import Want
+from prefetch.ipc.serialize import Memory
+from prefetch.system.inputs import Surroundings
+from prefetch.workers.assembly.indexing import build_index
+from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.assembly.substitution import Substitutes
+from prefetch.workers.pixels import reference
+from prefetch.workers.recorder import Recorder
+from tests.chains import geometric, photometric, transform, with_choices
+from tests.kit import RAW, config, each_sample, epoch, noise, npz, whole
+
+outputs = st.fixed_dictionaries(
+    {
+        "layout": st.sampled_from(["CHW", "HWC"]),
+        "channels": st.sampled_from(["RGB", "BGR", "gray"]),
+        "pad_to_multiple": st.sampled_from([1, 7]),
+    }
+).flatmap(
+    lambda form: st.sampled_from(
+        [form | {"dtype": "uint8"}, form | {"normalize": "imagenet"}, form | {"dtype": "float16"}]
+    )
+)
+# Small pictures and canvases go as a stack, and larger ones one by one.
+steps = with_choices(geometric(st.sampled_from([24, 32, 57, 90, 150]), st.sampled_from([0, 114, 200])) | photometric)
+starts = st.lists(transform("mosaic", size=st.sampled_from([48, 120])), max_size=1)
+chains = st.builds(list.__add__, starts, st.lists(steps, max_size=4))
+
+
+def smooth(count, height, width):
+    return np.array([cv2.resize(one, (width, height), interpolation=cv2.INTER_CUBIC) for one in noise(count, 3, 3, 3)])
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    sizes = {"nearly_alike": [(48, 48)] * 5 + [(40, 44)], "large": [(90 + 31 * n, 260 - 17 * n) for n in range(6)]}
+    found = {"stack": npz(folder, smooth(6, 32, 32)), "grey": npz(folder, smooth(6, 32, 32)[..., 0], "grey")}
+    for name, own in sizes.items():
+        for number, size in enumerate(own):
+            image, places = smooth(6, *size)[number], np.indices(size).sum(axis=0)
+            for kind, values in {
+                "image.jpg": image,
+                "twin.png": 255 - image,
+                "mask.png": (places // 9).astype("u1"),
+            }.items():
+                (folder / name / kind[:-4]).mkdir(parents=True, exist_ok=True)
+                Image.fromarray(values).save(
+                    folder / name / kind[:-4] / f"{number}{kind[-4:]}", quality=98, subsampling=0
+                )
+        maps = {"mask": {"path": f"{folder}/{name}/mask"}, "twin": {"path": f"{folder}/{name}/twin", "kind": "image"}}
+        found[name] = {"type": "folder", "path": f"{folder}/{name}/image", "maps": maps}
+    return found
+
+
+kinds = st.sampled_from(["stack", "grey", "nearly_alike", "large"])
+
+
+def batch_and_programs(settings):
+    loaded = load_config(settings)
+    stream, index = loaded.streams["train"], build_index(loaded, Surroundings.here(), Recorder())["train"]
+    pipeline, want = Pipeline(stream, index, Recorder()), Want(0, 0)
+    draft = pipeline.builder.draft(want, pipeline.rows(want, 0, 1), Substitutes(stream, index, 0)).flattened()
+    return pipeline.make_shard(want, 0, 1, Memory()).value, map(draft.program, range(len(draft))), index.info
+
+
+@settings(max_examples=60)
+@given(kinds, chains, outputs, st.integers(0, 100))
+def test_every_fast_path_gives_what_the_reference_does(sources, kind, chain, output, seed):
+    batch, programs, info = batch_and_programs(config(sources[kind], 6, transforms=chain, output=output, seed=seed))
+    mean, deviation = map(np.array, info.normalization)
+    order = slice(None, None, -1 if output["channels"] == "BGR" else 1)
+    for i, (program, (height, width)) in enumerate(zip(programs, batch.sizes, strict=True)):
+        for name, arrays in ({None: batch.images} | batch.maps).items():
+            expected, values = reference.render(program, name, np.rint(mean * 255)[order]), arrays[i]
+            if name == "mask":
+                assert np.array_equal(values[:height, :width], expected[..., 0])
+                assert (values[height:] == 255).all() and (values[:, width:] == 255).all()
+                continue
+            values = values.transpose(1, 2, 0) if output["layout"] == "CHW" else values
+            expected = expected @ [[0.299], [0.587], [0.114]] if output["channels"] == "gray" else expected[..., order]
+            errors = abs((values[:height, :width] * deviation + mean) * 255 - expected)
+            is_plain = not any(
+                word in str(chain) for word in ("antialias", "nearest", "color_jitter", "mosaic", "erase")
+            )
+            assert errors.max() < 1.6 if is_plain else (errors.mean() < 3 and np.percentile(errors, 98) < 14)
+            assert not values[height:].any() and not values[:, width:].any()
+
+
+@settings(max_examples=80)
+@given(kinds, chains, outputs, st.sampled_from([2, 3, 6]))
+def test_a_sample_is_the_same_whichever_others_share_its_shard(sources, kind, chain, output, ranks):
+    stream = config(sources[kind], 6, transforms=chain, output=output)
+    split = [batch for rank in range(ranks) for batch in epoch(stream, rank=rank, world_size=ranks)]
+    assert each_sample(split) == each_sample(epoch(stream))
+
+
+def test_contrast_is_about_the_mean_of_what_shows_at_its_place_in_the_chain(tmp_path):
+    images = np.zeros((4, 40, 40, 3), np.uint8)
+    images[:, 10:30, 10:30] = 160
+    crop, jitter = {"type": "center_crop", "size": 20}, {"type": "color_jitter", "contrast": 0.5}
+    after, before = (
+        whole(npz(tmp_path, images), transforms=chain, output=RAW) for chain in ([crop, jitter], [jitter, crop])
+    )
+    assert (after.images == 160).all() and (before.images != 160).all()
+
+
+def test_each_fill_stays_where_it_was_put(tmp_path):
+    chain = [{"type": "letterbox", "size": 40}, {"type": "center_crop", "size": [36, 50], "fill": 7}]
+    (image,) = whole(npz(tmp_path, np.full((1, 20, 40), 200, np.uint8)), transforms=chain, output=RAW).images[..., 0]
+    expected = np.pad(
+        np.pad(np.full((20, 40), 200), [(8, 8), (0, 0)], constant_values=114), [(0, 0), (5, 5)], constant_values=7
+    )
+    assert np.array_equal(image, expected)
+
+
+def test_antialiasing_outlasts_a_second_resize(tmp_path):
+    first = {"type": "resize", "size": 64, "interpolation": "antialias"}
+    batch = whole(npz(tmp_path, noise(1, 512, 512)), transforms=[first, {"type": "resize", "size": 60}], output=RAW)
+    assert batch.images.std() < 12  # unfiltered noise would have 50
+
+
+def test_an_erased_rectangle_follows_a_later_flip(tmp_path):
+    source, erase = npz(tmp_path, np.full((4, 32, 32), 7, np.uint8)), {"type": "erase", "chance": 1}
+    plain, flipped = (
+        whole(source, transforms=[erase, *more], output=RAW) for more in ([], [{"type": "flip", "horizontal": 1}])
+    )
+    assert not plain.images.all() and np.array_equal(plain.images[:, :, ::-1], flipped.images)

@@ -1,0 +1,184 @@
+"""Every source, transform and order keeps the same promises. A new one gets them by a row in `streams`."""
+
+import gzip
+import json
+import re
+import struct
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+from prefetch import Loader, orders, sources, transforms
+from tests.kit import (
+    PREFETCHD,
+    cli,
+    cli_json,
+    each_sample,
+    free_port,
+    noise,
+    npz,
+    python_source,
+    python_transform,
+    saved,
+    take,
+    undisturbed,
+    wait_for,
+    write,
+)
+from tests.test_exports import xml
+
+STEPS = 5
+SHUFFLE = {"type": "shuffle"}
+
+
+def chain(*kinds, **keyed):
+    return [*({"type": kind} for kind in kinds), *({"type": kind, **keys} for kind, keys in keyed.items())]
+
+
+@pytest.fixture(scope="module")
+def streams(photos, mapped, shapes, tmp_path_factory):
+    folder, stems = tmp_path_factory.mktemp("promises"), "abcdefghi"
+    write(folder, {f"images/{stem}.jpg": None for stem in stems} | {"data.yaml": "{train: images, names: [cat]}"})
+    write(folder, {f"labels/{stem}.txt": f"0 .5 .5 .{n + 1} .2" for n, stem in enumerate(stems)})
+    write(folder, {f"Annotations/{stem}.xml": xml([n, 9, 60, 70]) for n, stem in enumerate(stems)})
+    write(folder, {"list.txt": "".join(f"images/{stem}.jpg {n % 4}\n" for n, stem in enumerate(stems))})
+    with h5py.File(folder / "a.h5", "w") as file:
+        file["images"], file["labels"] = noise(14, 16, 16, 3), np.arange(14) % 4
+    (folder / "mnist.gz").write_bytes(
+        gzip.compress(struct.pack(">4I", 0x803, 10, 28, 28) + noise(10, 28, 28).tobytes())
+    )
+    (folder / "cifar").mkdir()
+    (folder / "cifar/test_batch.bin").write_bytes((noise(10, 3073) % 10).tobytes())
+    masks = shapes | {"targets": ["boxes", "masks"]}
+    described = python_source("Described", images=shapes["images"], annotations=shapes["annotations"])
+    small = npz(folder, noise(24, 16, 16, 3), labels=np.arange(24) % 4)
+    jitter = {"contrast": 0.4, "hue": 0.1}
+    rows = {
+        "maps": (mapped, SHUFFLE, chain("flip", scale_jitter={"size": 80}, color_jitter=jitter, erase={})),
+        "cached_maps": (mapped, SHUFFLE, chain(letterbox={"size": 64}, materialize={}, mosaic={"size": 72})),
+        "coco": (
+            masks,
+            {"type": "repeat_factor"},
+            chain(random_resized_crop={"size": 64}, filter_boxes={"min_size": 3}),
+        ),
+        "voc": ({"type": "voc", "path": str(folder)}, {"type": "sequential"}, chain(center_crop={"size": 90})),
+        "yolo": (
+            {"type": "yolo", "path": str(folder)},
+            SHUFFLE,
+            chain(one_of={"choices": [chain(mosaic={"size": 64}), []]}),
+        ),
+        "list": (
+            {"type": "list", "path": str(folder / "list.txt")},
+            SHUFFLE,
+            [python_transform("noisy") | {"chance": 0.5}],
+        ),
+        "hdf5": (
+            {"type": "hdf5", "path": str(folder / "a.h5"), "labels": "labels"},
+            {"type": "identity", "instances": 2},
+            [],
+        ),
+        "npz": (small, {"type": "pairs"}, chain(random_crop={"size": 16, "padding": 2})),
+        "triplets": (small, {"type": "triplets"}, []),
+        "mnist": (
+            {"type": "mnist", "images": str(folder / "mnist.gz")},
+            SHUFFLE,
+            chain(resize={"short_edge": [20, 70]}),
+        ),
+        "cifar": ({"type": "cifar", "path": str(folder / "cifar"), "split": "test"}, SHUFFLE, chain("flip")),
+        "samples": (
+            described,
+            SHUFFLE | {"group_by_aspect": True},
+            chain(mosaic={"size": 64, "interpolation": "antialias"}),
+        ),
+        "cached_samples": (described, SHUFFLE, chain(resize={"short_edge": 48}, materialize={}, flip={})),
+        "subclasses": (
+            {"type": "tests.user_code:Listed", "path": photos["path"]},
+            SHUFFLE,
+            chain("tests.user_code:Half"),
+        ),
+    }
+    return {
+        name: {"source": source, "batch_size": 8, "order": order, "transforms": steps, "tail": "wrap"}
+        for name, (source, order, steps) in rows.items()
+    }
+
+
+NAMES = [
+    "maps", "cached_maps", "coco", "voc", "yolo", "list", "hdf5", "npz", "triplets", "mnist", "cifar", "samples",
+    "cached_samples", "subclasses",
+]  # fmt: skip
+
+
+@pytest.fixture(params=NAMES)
+def settings(request, streams):
+    return {"runtime": {"workers": 0}, "streams": {"train": streams[request.param]}}
+
+
+def test_every_type_has_a_row(streams):
+    used = set(re.findall(r'"type": "(\w+)"', json.dumps(streams)))
+    assert {
+        getattr(kind, name).__struct_config__.tag for kind in (sources, transforms, orders) for name in kind.__all__
+    } <= used
+    assert list(streams) == NAMES
+
+
+def test_any_number_of_ranks_gives_the_same_samples(settings):
+    def samples(ranks):
+        steps = zip(*(Loader(settings, rank=rank, world_size=ranks).steps(3) for rank in range(ranks)), strict=True)
+        return each_sample(batch for step in steps for batch in step)
+
+    order = settings["streams"]["train"]["order"]["type"]
+    if order in ("pairs", "triplets"):
+        pytest.skip("this order is made for each rank's shard")
+    assert samples(1) == samples(2) == samples(4 if order == "identity" else 8)
+
+
+def test_a_checkpoint_resumes_at_every_step(settings):
+    loader = Loader(settings)
+    states, batches = zip(*((json.dumps(loader.state_dict()), *take(loader, 1)) for _ in range(STEPS)), strict=True)
+    for state, batch in zip(states, batches, strict=True):
+        (resumed := Loader(settings)).load_state_dict(json.loads(state))
+        assert take(resumed, 1) == [batch]
+
+
+def test_a_cache_changes_no_byte_and_then_serves_everything(settings, tmp_path):
+    cached = settings | {"streams": {"train": settings["streams"]["train"] | {"cache": {"path": str(tmp_path)}}}}
+    for _ in range(2):
+        loader = Loader(cached)
+        assert take(loader, STEPS) == undisturbed(settings, STEPS)
+    figures = loader.stats()["streams"]["train"]
+    assert figures["cache_hits"] and not figures["cache_misses"]
+
+
+def test_preview_draws_it_and_check_passes(settings, tmp_path):
+    file = saved(settings, tmp_path)
+    assert cli("preview", file, "--out", tmp_path / "p.png").code == 0 and np.std(Image.open(tmp_path / "p.png")) > 10
+    found = cli_json("check", file)["train"]
+    assert found["samples"] >= 9 and not found["errors"]
+
+
+def test_local_and_remote_workers_change_no_byte(streams, spawn, tmp_path):
+    assert cli("keys", tmp_path / "keys").code == 0
+    remote = {"listen": f"127.0.0.1:{free_port()}", "keys": str(tmp_path / "keys")}
+    objects = streams["maps"] | {"transforms": [lambda image: 255 - image, transforms.Flip()]}
+    settings = {
+        "runtime": {"workers": 1, "remote": remote},
+        "reference": None,
+        "streams": streams | {"objects": objects},
+    }
+    first = Loader(settings)
+    spawn(*PREFETCHD, "worker", remote["listen"], "--keys", remote["keys"], "--workers", 1)
+
+    def remote_shards():
+        return sum(worker["shards"] for worker in first.stats()["workers"] if worker["kind"] == "remote")
+
+    wait_for(lambda: len(first.stats()["workers"]) == 2, 60)
+    for name in settings["streams"]:
+        with Loader(settings, name) as loader:
+            before, seen = remote_shards(), take(loader, STEPS)
+            while remote_shards() < before + 2:
+                seen += take(loader, 1)
+        assert seen == undisturbed(settings, len(seen), name), name
+    assert not first.stats()["remote_trouble"]

@@ -1,0 +1,82 @@
+"""A sample at `materialize`, in the form that a cache stores."""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prefetch.shard.geometry import Affine
+from prefetch.shard.masks import Patch
+from prefetch.system.arrays import Array
+from prefetch.system.inputs import stamp
+from prefetch.workers.index.table import Table
+from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.pixels.program import Decoded, Plane
+from prefetch.workers.targets.mask_shapes import Bitmap
+from prefetch.workers.targets.objects import Objects
+
+
+class Fixed(NamedTuple):
+    """The order of the fields is that of cache format 1. `more` holds what release 0.1.0 did not know, if anything."""
+
+    pixels: Array
+    original_size: Array
+    scale: Array
+    shift: Array
+    columns: dict[str, Array] | None
+    patches: list[tuple[int, int, Array]] | None
+    extras: dict[str, Any]
+    more: dict[str, Any] = {}  # noqa: RUF012 (never changed)
+
+    @classmethod
+    def of(cls, draft: Draft, table: Table, files: list[str]) -> "Fixed":
+        """From a rendered draft of one sample, for which the user's dataset has named these files."""
+        objects, history, usual = draft.objects[0], draft.history[0], _from_the_table(draft.indices, table)
+        patches = None if objects is None else objects.patches()
+        own = {name: getattr(draft, name)[0] for name in usual}
+        more = {name: value for name, value in own.items() if value != usual[name]}
+        maps = {name: (plane.picture.pixels(), plane.kind, plane.fill) for name, plane in draft.maps[0].items()}
+        more |= {name: value for name, value in (("maps", maps), ("files", {f: stamp(f) for f in files})) if value}
+        more |= {"history": history} if history[0, 1] or history[1, 0] or history[2, :2].any() else {}
+        return cls(
+            draft.picture(0).pixels(),
+            draft.original_sizes[0],
+            history.diagonal()[:2].copy(),
+            history[:2, 2].copy(),
+            None if objects is None else objects.columns,
+            None if patches is None else [(x, y, pixels) for x, y, pixels in patches],
+            dict(draft.extras[0]),
+            more,
+        )
+
+    def record(self) -> tuple[Any, ...]:
+        return tuple(self) if self.more else tuple(self)[:-1]
+
+    def is_current(self) -> bool:
+        return all(stamp(file) == before for file, before in self.more.get("files", {}).items())
+
+    def columns_of_a_draft(self, index: int, table: Table) -> dict[str, Any]:
+        outlines = None if self.patches is None else [Bitmap(Patch(*patch)) for patch in self.patches]
+        usual = _from_the_table(np.array([index]), table)
+        return {name: self.more.get(name, value) for name, value in usual.items()} | {
+            "pictures": Decoded(self.pixels),
+            "original_sizes": self.original_size,
+            "history": self.more.get("history", Affine(self.scale, self.shift).matrices()),
+            "objects": self.columns and Objects(self.columns, outlines, mirrors=table.mirrored_keypoints),  # type: ignore[arg-type]
+            "maps": {
+                name: Plane(Decoded(pixels), *rest) for name, (pixels, *rest) in self.more.get("maps", {}).items()
+            },
+            "extras": copy.deepcopy(self.extras),
+        }
+
+
+def _from_the_table(indices: Array, table: Table) -> dict[str, Any]:
+    """What the index knows of one sample is stored only where it differs, since labels follow the reference stream."""
+    label = None if table.labels is None else int(table.labels[indices[0]])
+    return {"names": table.names_of(indices)[0], "ids": table.ids_of(indices)[0], "labels": label}
+
+
+def draft_of(samples: list[Fixed], indices: Array, table: Table) -> Draft:
+    rows = [sample.columns_of_a_draft(index, table) for sample, index in zip(samples, indices.tolist(), strict=True)]
+    columns: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+    return Draft.of(indices, **columns | {name: np.array(columns[name]) for name in ("original_sizes", "history")})

@@ -1,0 +1,226 @@
+"""Reads samples into drafts: from a built-in source's table, or from the `Sample`s of the user's dataset."""
+
+import copy
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from prefetch.shard.sample import Sample
+from prefetch.system.arrays import Array, as_list
+from prefetch.system.inputs import stamp
+from prefetch.system.tracing import traced
+from prefetch.system.user_code import seed_globals
+from prefetch.workers.faults import BadSampleError, UserCodeError, is_bad_sample
+from prefetch.workers.index.table import Table, texts
+from prefetch.workers.pixels.decode import eight_bits
+from prefetch.workers.pixels.draft import Draft, sizes_of
+from prefetch.workers.pixels.planes import plane_of, stored_values
+from prefetch.workers.pixels.program import Decoded, Picture, Plane
+from prefetch.workers.recorder import Recorder
+from prefetch.workers.sources.base import BuiltInSource
+from prefetch.workers.sources.python import Dataset, PythonSource
+from prefetch.workers.storage.cache import CacheFile
+from prefetch.workers.storage.pictures import PictureReader
+from prefetch.workers.targets.objects import Objects
+
+# The stream's cache file for one purpose, if it has a cache. The main one's purpose is "".
+OpenCache = Callable[[str], CacheFile | None]
+
+
+def no_cache(purpose: str) -> None:
+    return None
+
+
+def reader_for(source: BuiltInSource, table: Table, recorder: Recorder, caches: OpenCache = no_cache) -> "TableReader":
+    return (DatasetReader if isinstance(source, PythonSource) else TableReader)(source, table, recorder, caches)
+
+
+class TableReader:
+    _pictures_cache = ""
+
+    def __init__(self, source: BuiltInSource, table: Table, recorder: Recorder, caches: OpenCache) -> None:
+        self.table, self.recorder, self._source, self._caches = table, recorder, source, caches
+        self.pictures = PictureReader(
+            table,
+            source.origin(),
+            source.reader(table, recorder),
+            source.exif == "apply",
+            recorder,
+            lambda: caches(self._pictures_cache),
+        )
+        self.files_read: list[str] = []  # beside those that `stamp` knows, for the latest draft
+
+    def stamp(self, index: int) -> object:
+        """What changes when the sample's files do."""
+        own = self.pictures.stamp(index)
+        return (own, *map(stamp, self._map_paths(index).values())) if self.table.maps else own
+
+    def _map_paths(self, index: int) -> dict[str, str]:
+        files = {name: texts(column[index : index + 1])[0] for name, column in self.table.maps.items()}
+        return {name: file and f"{self._source.map_folder(name)}/{file}" for name, file in files.items()}
+
+    def read(self, indices: Array, keys: Array) -> Draft:
+        """`keys` seed the user's dataset."""
+        table, pictures = self.table, self.pictures.pictures(indices)
+        sizes = sizes_of(pictures)
+        if table.sizes_bind and table.sizes is not None:
+            stated = table.sizes[indices]
+            for row in np.flatnonzero(stated.all(axis=1) & (stated != sizes).any(axis=1)):
+                is_turned = self.pictures.encoded(int(indices[row])).header.orientation >= 5
+                raise BadSampleError(_mismatch(sizes[row].tolist(), stated[row].tolist(), is_turned))
+        columns: dict[str, list[Any]] = {"names": table.names_of(indices), "ids": table.ids_of(indices)}
+        if table.labels is not None:
+            columns["labels"] = table.labels[indices].tolist()
+        for index, size in zip(indices.tolist(), sizes, strict=True) if table.objects or table.maps else ():
+            self.pictures.at("transform", index)
+            objects = table.objects and Objects.of(table.objects, index, size, table.mirrored_keypoints)
+            columns.setdefault("objects", []).append(objects)
+            columns.setdefault("maps", []).append(
+                self._planes(index, self._map_paths(index), size) if table.maps else {}
+            )
+        return Draft.of(indices, pictures, **columns)
+
+    def _planes(self, index: int, maps: Mapping[str, Any], size: Array) -> dict[str, Plane]:
+        planes = {}
+        for name, given in maps.items():
+            given = os.fspath(given) if isinstance(given, os.PathLike) else given
+            what = f"its map {name}" + (f" ({given})" if isinstance(given, str) and given else "")
+            try:
+                planes[name] = self._plane(index, name, given)
+            except BadSampleError as error:
+                raise BadSampleError(f"{what} {error}") from None
+            except OSError as error:
+                if is_bad_sample(error, from_user_code=False):
+                    raise BadSampleError(f"{what} cannot be read ({error.strerror})") from None
+                raise
+            if (own := planes[name].picture.size) != tuple(size):
+                raise BadSampleError(
+                    f"{what} is {own[0]} wide and {own[1]} high, and the image {size[0]} and {size[1]}"
+                )
+        return planes
+
+    def _plane(self, index: int, name: str, given: Any) -> Plane:
+        settings, cache, seal = self._source.maps.get(name), None, None
+        if isinstance(given, str):
+            if not given:
+                raise BadSampleError("has no file")
+            self.recorder.at("read")
+            if cache := self._caches(f"map {name}"):
+                seal = given, stamp(given)
+                if hit := cache.get(index, 0, seal):
+                    return Plane(Decoded(hit[0][0]), *hit[0][1:])
+            given = self.pictures.files.read(given)
+        self.recorder.at("decode")
+        if isinstance(given, bytes):
+            given = stored_values(given, settings, self.pictures.upright, self.recorder)
+        plane = plane_of(np.asarray(given), settings)
+        if cache:
+            cache.put(index, 0, seal, (plane.picture.pixels(), plane.kind, plane.fill))
+        return plane
+
+
+class DatasetReader(TableReader):
+    _pictures_cache = "pictures"  # the main file holds what the dataset returns
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        assert isinstance(self._source, PythonSource)
+        if (records := self.table.records) is not None:
+            return Dataset(self.table.count, lambda index: pickle.loads(records[index].data), None)
+        self.recorder.at("read", self._source.origin())
+        with traced(self.recorder.progress):  # so that a long listing does not pass for a hang
+            return self._source.dataset()
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.table.classes)}
+
+    def afresh(self, index: Any, key: int) -> Any:
+        """What the dataset returns, of any type."""
+        get = self.dataset.get
+        self.pictures.at("transform", index)
+        if self.table.records is None:
+            seed_globals(key)
+        return get(index)
+
+    def value(self, index: Any, key: int) -> Any:
+        """The same, through the cache."""
+        if not (cache := self.table.records is None and self._caches("")):
+            return self.afresh(index, key)
+        self.pictures.at("transform", index)
+        if hit := cache.get(index, 0, None, writable=True):
+            return hit[0]
+        value = self.afresh(index, index)  # what is kept must not depend on the epoch that made it
+        cache.put(index, 0, None, value)
+        return value
+
+    def read(self, indices: Array, keys: Array) -> Draft:
+        samples = list(map(self._sample, indices.tolist(), keys.tolist()))
+        given = [one for sample in samples for one in (sample.image, *sample.maps.values())]
+        self.files_read = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
+        if not self.pictures.cache:
+            self.pictures.files.expect(self.files_read)
+        pictures = []
+        columns: dict[str, list[Any]] = {name: [] for name in ("names", "ids", "labels", "objects", "maps", "extras")}
+        for index, sample in zip(indices.tolist(), samples, strict=True):
+            path = os.fspath(sample.image) if isinstance(sample.image, str | os.PathLike) else None
+            self.pictures.paths |= {index: path} if path else {}
+            pictures.append(self._picture(index, path or sample.image))
+            for name, value in self._columns(index, sample, np.array(pictures[-1].size)).items():
+                columns[name].append(value)
+            columns["names"].append(str(sample.name or path or index))
+        return Draft.of(indices, pictures, **columns)
+
+    def _sample(self, index: int, key: int) -> Sample:
+        sample = self.value(index, key)
+        if not isinstance(sample, Sample):
+            raise UserCodeError(f"it is a {type(sample).__name__}, and the dataset's others are prefetch.Samples")
+        return sample
+
+    def _picture(self, index: int, image: Any) -> Picture:
+        if isinstance(image, str | bytes | bytearray | memoryview):
+            return self.pictures.picture(index, image if isinstance(image, str) else bytes(image))
+        self.pictures.at("decode", index)
+        if isinstance(image, Image.Image) and image.mode not in ("RGB", "L", "I;16"):
+            image = image.convert("RGB")
+        pixels = np.asarray(image)
+        pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+        if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or pixels.dtype.kind != "u" or not pixels.size:
+            raise UserCodeError(f"its image is {pixels.dtype} {pixels.shape}, and must be uint8 (H, W, 3) or (H, W)")
+        return Decoded(np.array(eight_bits(pixels[..., :3], self.recorder), order="C"))
+
+    def _columns(self, index: int, sample: Sample, size: Array) -> dict[str, Any]:
+        try:
+            labels = None if sample.labels is None else np.array([*map(self._number, as_list(sample.labels))], np.int64)
+            objects = Objects.of_sample(sample, labels, size, self.table.mirrored_keypoints)
+            label = None if sample.label is None else self._number(as_list(sample.label))
+        except (ValueError, TypeError) as error:
+            raise UserCodeError(str(error)) from None
+        return {
+            "ids": index if sample.id is None else sample.id,
+            "labels": label,
+            "objects": objects,
+            "maps": self._planes(index, sample.maps, size),
+            "extras": copy.deepcopy(dict(sample.extras)) if sample.extras else {},
+        }
+
+    def _number(self, label: Any) -> int:
+        if isinstance(label, str) and label not in self._numbers:
+            raise ValueError(f"its label {label!r} is not among the dataset's `classes`")
+        if not isinstance(label, str) and (np.ndim(label) or label != int(label)):
+            raise ValueError(f"its label {label!r:.60} is no whole number and no name. Put it among the extras")
+        return self._numbers[label] if isinstance(label, str) else int(label)
+
+
+def _mismatch(real: list[int], stated: list[int], is_turned: bool) -> str:
+    cause = "The picture was probably resized after it was labelled"
+    if real == stated[::-1] and not is_turned:
+        cause = "The annotation's width and height are swapped, or the picture was rotated after it was labelled"
+    elif real == stated[::-1]:
+        cause = "Its EXIF orientation is the likely cause: try the other value of the source's exif (apply or ignore)"
+    return f"it is {real[0]} wide and {real[1]} high, and its annotation says {stated[0]} and {stated[1]}. {cause}"

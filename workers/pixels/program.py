@@ -1,0 +1,135 @@
+"""A program: one sample's picture and maps, and the steps that turn them into its output.
+
+Steps are plain data, in the order in which they apply. `reference` defines what they mean, and `render` runs them fast.
+Pairs are (x, y), and rectangles are (x1, y1, x2, y2).
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from prefetch.shard.geometry import ANTIALIAS, Geometry
+from prefetch.system.arrays import Array
+
+Rectangle = Sequence[int]
+
+PICK = -1  # the interpolation of labels and values: NEAREST, but exact where a centre lies between two pixels
+
+
+class Picture(Protocol):
+    """An image whose size is known, and whose pixels are decoded only when asked for."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height."""
+
+    @property
+    def reducible(self) -> bool:
+        """Whether `pixels` takes a reduction of 2, 4 or 8."""
+
+    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
+        """(H, W, C), for an image uint8 RGB or grey. Never write to it. What lies below `rows` may be missing."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    array: Array
+    reducible = False
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.array.shape[1], self.array.shape[0]
+
+    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
+        return self.array
+
+
+class Plane(NamedTuple):
+    """The image, or a map that is aligned with it. Tones change only images."""
+
+    picture: Picture
+    kind: Literal["image", "labels", "values"] = "image"
+    fill: int = 0  # of labels and values. An image takes the fill of each step.
+
+
+class Place(NamedTuple):
+    """Crops, resizes, flips and frames. It is one row of a `Geometry`."""
+
+    crop: list[int]
+    extent: list[int]
+    flip: list[bool]
+    offset: list[int]
+    visible: list[int]
+    size: list[int]
+    interpolation: int
+    fill: int
+    frames: list[list[int]]
+
+    @property
+    def crop_size(self) -> list[int]:
+        return [self.crop[2] - self.crop[0], self.crop[3] - self.crop[1]]
+
+    @property
+    def is_blank(self) -> bool:
+        return self.visible[0] >= self.visible[2] or self.visible[1] >= self.visible[3]
+
+    @property
+    def shown(self) -> list[int]:
+        """The part of the resized crop that shows, before the flip."""
+        x1, y1, x2, y2 = (corner - offset for corner, offset in zip(self.visible, self.offset * 2, strict=True))
+        width, height = self.extent
+        x1, x2 = (width - x2, width - x1) if self.flip[0] else (x1, x2)
+        y1, y2 = (height - y2, height - y1) if self.flip[1] else (y1, y2)
+        return [x1, y1, x2, y2]
+
+    def reduction(self, picture: Picture) -> int:
+        """By how much the decoder may shrink the picture."""
+        if self.interpolation != ANTIALIAS or not picture.reducible:
+            return 1
+        ratio = min(side / extent for side, extent in zip(self.crop_size, self.extent, strict=True))
+        return next(reduction for reduction in (8, 4, 2, 1) if ratio >= 1.25 * reduction or reduction == 1)
+
+    def for_plane(self, plane: Plane) -> "Place":
+        return self if plane.kind == "image" else self._replace(interpolation=PICK, fill=plane.fill, frames=[])
+
+
+class Tone(NamedTuple):
+    """Changes colours, and moves nothing. `name` is a function of `tones`."""
+
+    name: str
+    values: Sequence[float] = ()
+
+
+class Blank(NamedTuple):
+    """Erases a rectangle of an image, to the colour that normalising turns into 0."""
+
+    rectangle: Rectangle
+
+
+class Paste(NamedTuple):
+    """Covers a rectangle with the result of another program, which has that size."""
+
+    other: "Program"
+    rectangle: Rectangle
+
+
+Step = Place | Tone | Blank | Paste
+
+
+class Program(NamedTuple):
+    sample: int  # its place in the source
+    picture: Picture
+    maps: Mapping[str, Plane]
+    steps: tuple[Step, ...]
+
+    def plane(self, name: str | None) -> Plane:
+        """A map, or the image for None."""
+        return Plane(self.picture) if name is None else self.maps[name]
+
+
+def places(geometry: Geometry) -> list[Place]:
+    return list(map(Place, *(getattr(geometry, name).tolist() for name in Place._fields)))
+
+
+def within(pixels: Array, rectangle: Rectangle) -> Array:
+    return pixels[rectangle[1] : rectangle[3], rectangle[0] : rectangle[2]]

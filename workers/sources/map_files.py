@@ -1,0 +1,77 @@
+"""Finds the file of each map for each image, by the relative name without its suffix."""
+
+import os
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from prefetch.errors import ConfigError
+from prefetch.workers.index.census import Census, folded
+from prefetch.workers.index.table import Table, text_column, texts
+from prefetch.workers.sources.base import BuiltInSource, is_image, stem_of
+from prefetch.workers.targets.maps import Map
+
+
+def _is_map(name: str) -> bool:
+    return is_image(name) or name.lower().endswith(".npy")
+
+
+def with_maps(table: Table, source: BuiltInSource, census: Census) -> Table:
+    if not source.maps or source.user_code():  # the user's samples name their own files
+        return table
+    if table.root is None or table.names is None:
+        raise ConfigError("maps need a source whose images are files.")
+    images, used = texts(table.names), table.used()
+    paths = [os.path.normpath(table.root / image) for image in images]
+    found, are_maps = {}, set[str]()
+    for name, settings in source.maps.items():
+        found[name] = _paired(images, paths, source.map_folder(name), settings, census)
+        are_maps |= {f"{source.map_folder(name)}/{file}" for file in found[name] if settings.suffix}
+    if are_maps & set(paths):  # they lie beside the images
+        table = replace(table, members=(used := np.array([i for i in used.tolist() if paths[i] not in are_maps], int)))
+    for name, files in found.items():
+        missing = [paths[index] for index in used.tolist() if not files[index]]
+        if missing and len(missing) == len(used):
+            wanted = _wanted(os.path.basename(missing[0]), source.maps[name])
+            raise ConfigError(
+                f"maps.{name}: {source.map_folder(name)} has no file for any image, such as {wanted} for {missing[0]}. "
+                "Check path, suffix and image_suffix."
+            )
+        if missing and source.leaves_out_images_without_maps:
+            census.count(f"images without a file for the map {name}, left out", missing[0], len(missing))
+            table = replace(table, members=(used := np.array([index for index in used.tolist() if files[index]])))
+        elif missing:
+            census.warn(f"images without a file for the map {name}, which cannot be loaded", missing[0], len(missing))
+    return replace(table, maps={name: text_column(files) for name, files in found.items()})
+
+
+def _wanted(image: str, settings: Map) -> str:
+    return stem_of(image).removesuffix(settings.image_suffix) + settings.suffix
+
+
+def _paired(images: list[str], paths: list[str], folder: Path, settings: Map, census: Census) -> list[str]:
+    """Each image's file within `folder`, or nothing."""
+    files: dict[str, list[str]] = defaultdict(list)
+    for file in filter(_is_map, census.files_under(folder)):
+        key = file if _is_map(settings.suffix) else stem_of(file)
+        for spelling in {key, f"/{folded(key)}"}:
+            files[spelling].append(file)
+    # A list may name images/train/a.jpg for the map masks/train/a.png, so folders that all images share may be cut.
+    shared = os.path.commonprefix(images).rpartition("/")[0]  # noqa: RUF071 (cut to a whole folder)
+    for start in [0, *(place + 1 for place, letter in enumerate(f"{shared}/") if letter == "/" and shared)]:
+        paired = []
+        for image, path in zip(images, paths, strict=True):
+            wanted = _wanted(image[start:], settings)
+            own = [
+                file for file in files.get(wanted) or files.get(f"/{folded(wanted)}", []) if f"{folder}/{file}" != path
+            ]
+            if len(own) > 1:
+                raise ConfigError(f"{folder} has {own[0]} and {own[1]}, and either could be the map of {path}.")
+            paired.append(own[0] if own else "")
+        if any(paired):
+            break
+    for file in sorted({file for own in files.values() for file in own} - set(paired)):
+        census.count("maps without an image of this stream, skipped", f"{folder}/{file}")
+    return paired

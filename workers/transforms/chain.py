@@ -1,0 +1,130 @@
+"""Chains of transforms: how they are applied, and the two transforms that shape a chain."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, cast
+
+import numpy as np
+from msgspec import Meta
+
+from prefetch.config.parts import TransformLike, TransformPart
+from prefetch.sampling.draws import Draws
+from prefetch.system.arrays import Array
+from prefetch.system.settings import Given, Positive
+from prefetch.system.user_code import UserCode
+from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.transforms.base import BuiltInTransform, Context
+
+Chain = Sequence[BuiltInTransform]
+
+_CHANCE = 1 << 32  # the child of a transform's draws that decides whether it applies
+
+
+class OneOf(BuiltInTransform, frozen=True, tag="one_of"):
+    """Sends each sample through one of several chains."""
+
+    moves: ClassVar[bool] = False
+
+    choices: Given[
+        Annotated[tuple[tuple[TransformPart, ...], ...], Meta(min_length=1)], Sequence[Sequence[TransformLike]]
+    ]
+    weights: tuple[Positive, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.weights and len(self.weights) != len(self.choices):
+            raise ValueError(f"there are {len(self.choices)} choices and {len(self.weights)} weights")
+
+    @property
+    def inner(self) -> Chain:
+        return [transform for choice in self.choices for transform in chain_of(choice)]
+
+    def user_code(self) -> list[UserCode]:
+        return [code for transform in self.inner for code in transform.user_code()]
+
+    def check_place(self, earlier: Sequence[Any]) -> None:
+        super().check_place(earlier)
+        if any(isinstance(transform, Materialize) for transform in self.inner):
+            raise ValueError("materialize cannot be one of several choices. Move it before one_of")
+        for choice in self.choices:
+            for place, transform in enumerate(choice):
+                transform.check_place([*earlier, *choice[:place]])
+
+    def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
+        ends = np.cumsum(self.weights or np.ones(len(self.choices)))
+        chosen = np.searchsorted(ends, draws.uniform(1)[:, 0] * ends[-1], side="right")
+
+        def branch(number: int, rows: Array, part: Draft) -> Draft:
+            return apply_all(chain_of(self.choices[number]), part, draws[rows].child(number + 1), context)
+
+        return draft.by_choice(chosen, branch)
+
+    def shape(self, size: Array | None) -> Array | None:
+        return _common([final_size(chain_of(choice), size) for choice in self.choices])
+
+
+class Materialize(BuiltInTransform, frozen=True, tag="materialize"):
+    """Marks the end of the part that is the same in every epoch, and that a cache keeps."""
+
+    moves: ClassVar[bool] = False
+
+    def check_place(self, earlier: Chain) -> None:
+        if any(isinstance(transform, Materialize) for transform in earlier):
+            raise ValueError("there can be only one materialize")
+        for transform in earlier:
+            if transform.is_random or transform.chance < 1 or transform.epochs != (0, None):
+                raise ValueError(f"{transform.__struct_config__.tag} differs between epochs. Move it after materialize")
+
+
+def chain_of(transforms: Sequence[TransformPart]) -> Chain:
+    """A loaded config holds only built-in types, since the user's own have become `python` ones."""
+    return cast(Chain, transforms)
+
+
+def split_chain(transforms: Sequence[TransformPart]) -> tuple[Chain | None, Chain]:
+    """The transforms before `materialize`, or None if there is none, and those after it."""
+    chain = chain_of(transforms)
+    for place, transform in enumerate(chain):
+        if isinstance(transform, Materialize):
+            return chain[:place], chain[place + 1 :]
+    return None, chain
+
+
+def all_within(transforms: Sequence[TransformPart]) -> Iterator[BuiltInTransform]:
+    for transform in chain_of(transforms):
+        yield transform
+        yield from all_within(transform.inner)
+
+
+def apply_all(chain: Chain, draft: Draft, draws: Draws, context: Context) -> Draft:
+    for place, transform in enumerate(chain):
+        if transform.applies_in(context.epoch):
+            draft = _apply_by_chance(transform, draft, draws.child(place), context)
+    return draft
+
+
+def _apply_by_chance(transform: BuiltInTransform, draft: Draft, draws: Draws, context: Context) -> Draft:
+    if transform.chance == 1 or transform.draws_its_chance:
+        return transform.apply(draft, draws, context)
+    chosen = draws.child(_CHANCE).uniform(1)[:, 0] < transform.chance
+    return draft.where(chosen, lambda rows, part: transform.apply(part, draws[rows], context))
+
+
+def _common(sizes: Sequence[Array | None]) -> Array | None:
+    first = sizes[0]
+    return first if all(first is not None and size is not None and (size == first).all() for size in sizes) else None
+
+
+def schedule_edges(transforms: Sequence[TransformPart]) -> list[int]:
+    """The epochs in which the set of active transforms may change."""
+    return sorted({0, *(edge or 0 for transform in all_within(transforms) for edge in transform.epochs)})
+
+
+def final_size(chain: Chain, size: Array | None) -> Array | None:
+    """The (width, height) after the chain, if it is the same for every sample and epoch."""
+    results = []
+    for epoch in schedule_edges(chain):
+        current = size
+        for transform in chain:
+            if transform.applies_in(epoch):
+                current = _common([transform.shape(current), *[current] * (transform.chance < 1)])
+        results.append(current)
+    return _common(results)
