@@ -4,7 +4,20 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, classify, cluster, detect, gpu, growth, mosaic, promptness, tuning, user_dataset
+from benchmarks import (
+    chart,
+    classify,
+    cluster,
+    detect,
+    gpu,
+    growth,
+    mosaic,
+    promptness,
+    regressions,
+    segment,
+    tuning,
+    user_dataset,
+)
 from benchmarks.race import Referee, stop_daemons
 from prefetch.ipc.discovery import FOLDER_VARIABLE, WORKER_ENVIRONMENT
 
@@ -18,6 +31,9 @@ BENCHMARKS = {
         classify.small,
         classify.frames,
         mosaic.mosaic,
+        segment.segment,
+        segment.own_samples,
+        regressions.regressions,
         user_dataset.user_dataset,
         promptness.latency,
         promptness.storage,

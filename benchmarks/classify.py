@@ -103,13 +103,17 @@ def _likeness(source: dict[str, Any]) -> list[float]:
     return decibels
 
 
-def small(referee: Referee, folder: Path) -> None:
-    """32x32 images from HDF5, with a padded crop, flipped and normalised, in batches of 256."""
+def small_stream(folder: Path) -> dict[str, Any]:
     with h5py.File(folder / "small.h5", "w") as file:
         file["images"] = np.random.default_rng(0).integers(0, 256, (50_000, 32, 32, 3), np.uint8)
         file["labels"] = np.arange(50_000) % 10
     source = {"type": "hdf5", "path": str(folder / "small.h5"), "labels": "labels"}
-    stream = _stream(source, 256, {"type": "random_crop", "size": 32, "padding": 4}, {"type": "flip"})
+    return _stream(source, 256, {"type": "random_crop", "size": 32, "padding": 4}, {"type": "flip"})
+
+
+def small(referee: Referee, folder: Path) -> None:
+    """32x32 images from HDF5, with a padded crop, flipped and normalised, in batches of 256."""
+    stream = small_stream(folder)
     contenders = {OURS: partial(prefetchd, stream), PEER: partial(_hdf5_with_torchvision, folder / "small.h5")}
     standings(referee.race(contenders), {PEER: 15})
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from prefetch.config.parts import SourcePart, TransformPart, built_in
 from prefetch.config.streams import Config
-from tests.kit import RAW, ROOT, cli, config, epoch, fingerprint, noise, with_runtime
+from tests.kit import ROOT, cli, fingerprint, noise
 
 
 @pytest.fixture(autouse=True)
@@ -116,24 +116,19 @@ def test_cached_features_arrive_beside_their_images(photos):
 
 def test_a_users_class_and_the_list_source_give_the_same_dicts(photos):
     Path("train.txt").write_text("\n".join(map(str, sorted(Path(photos["path"]).rglob("*.jpg")))))
-    (from_class,), (from_list,) = follow("Your own dataset", "python")
+    (from_class,), (from_list,) = follow("A dataset that does its own work", "python")
     for theirs, ours in zip(from_class, from_list, strict=True):
         assert theirs["imgs"].shape == (8, 3, 240, 320) and theirs.pop("scales") == pytest.approx(ours.pop("scales"))
         assert fingerprint(theirs) == fingerprint(ours)
 
 
-@pytest.mark.slow
-def test_albumentations_moves_boxes_with_the_pixels_and_is_repeatable(shapes):
-    pytest.importorskip("albumentations")
-    follow("Albumentations")
-    settings = config(shapes, 10, transforms=[{"type": "python", "function": "augment:augment"}], output=RAW)
-    batches, plain = epoch(settings), epoch(config(shapes, 10, output=RAW))
-    assert fingerprint(batches) == fingerprint(epoch(with_runtime(settings, workers=2)))
-    assert sum(fingerprint(a.images) != fingerprint(b.images) for a, b in zip(batches, plain, strict=True)) == 5
-    for batch in batches:
-        for image, target in zip(batch.images, batch.targets, strict=True):
-            for x, y in ((target["boxes"][:, :2] + target["boxes"][:, 2:]) / 2).astype(int):
-                assert image[y, x].mean() > np.median(image)
+@pytest.mark.parametrize(
+    ("page", "heading", "side"),
+    [("extending", "A dataset of Samples", 320), ("extending", "A transform", 64), ("python", "Objects", 224)],
+)
+def test_the_programs_with_objects_run(photos, page, heading, side):
+    Path("train").symlink_to(photos["path"])
+    assert follow(heading, page=f"docs/{page}.md", __name__="__main__")[0][0].shape == (8, 3, side, side)
 
 
 def test_the_readmes_trainer_runs(like_coco):

@@ -1,4 +1,4 @@
-"""A daemon of a command's own, with a simulated trainer, to take measurements on."""
+"""Starts a private daemon and a simulated trainer, for `bench` and `tune` to measure."""
 
 import itertools
 import secrets
@@ -40,7 +40,7 @@ class Harness:
                 stack.enter_context(closing(DaemonFeed.private(config, key, name, rank, ranks)))
                 for rank in range(ranks)
             ]
-            self._line = Connection.to(find_daemon(config.name))
+            self._connection = Connection.to(find_daemon(config.name))
             stack.callback(self._stop)
             schedule = self._feeds[0].info.schedule(ranks)
             self._cycle = repeat_samples and -(-repeat_samples // schedule.batch_size)
@@ -62,16 +62,16 @@ class Harness:
 
     def _stop(self) -> None:
         with suppress(DaemonError):
-            self._line.stop()
+            self._connection.stop()
 
     def _step(self) -> int:
         return sum(next(shards).samples for shards in self._shards)
 
     def status(self) -> Status:
-        return self._line.status()
+        return self._connection.status()
 
     def adjust(self, workers: int, depth: int) -> None:
-        self._line.ask(Scale(workers, depth=depth), Pong)
+        self._connection.ask(Scale(workers, depth=depth), Pong)
 
     def _cpu_seconds(self, report: Status) -> float:
         total = 0.0

@@ -1,4 +1,4 @@
-"""Has the workers go over every sample once."""
+"""Runs a job on every sample in the workers, for `check` and `cache`."""
 
 from collections.abc import Iterator
 

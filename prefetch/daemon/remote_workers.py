@@ -1,4 +1,4 @@
-"""The door for workers on other machines: it admits those with the key and the same data, and drops the silent."""
+"""Admits workers on other machines that have the key and the same data, and drops those that stop answering."""
 
 import logging
 import os

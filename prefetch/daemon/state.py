@@ -1,4 +1,4 @@
-"""The collector's records.
+"""The collector's state: its workers, sessions and tasks.
 
     Session --ticket--> Work --> Slot        Work --> Lane, which keeps idle slots
     Worker  --task----> Work
@@ -77,7 +77,7 @@ class WorkerState:
 
 
 class Crew:
-    """The workers, shelved by load, so that finding the least loaded takes the same time for any number."""
+    """The workers, grouped by load, so that finding the least loaded takes the same time for any number."""
 
     def __init__(self) -> None:
         self.workers: dict[WorkerId, WorkerState] = {}

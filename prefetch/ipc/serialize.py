@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 from prefetch.ipc import safe_codec
 from prefetch.system.arrays import Array
 
-_HEADER = struct.Struct("<QQQ")  # where the spans start, how many there are, and the parcel's size
+_HEADER = struct.Struct("<QQQ")  # where the spans start, how many there are, and the whole size
 _ALIGNMENT = 64
 
 LARGE = 1 << 16  # smaller arrays are copied out, so that keeping one holds no slot
@@ -61,7 +61,7 @@ class Memory:
 
 
 class Writer(Memory):
-    """Writes one parcel. `reserve(size)` gives the first `size` bytes of its memory, keeping what they hold."""
+    """Writes one value. `reserve(size)` gives the first `size` bytes of its memory, keeping what they hold."""
 
     def __init__(self, reserve: Callable[[int], memoryview]) -> None:
         self._reserve = reserve
@@ -89,7 +89,7 @@ class Writer(Memory):
         return None
 
     def finish(self, value: object, remote: bool = False) -> int:
-        """Writes `value` and returns the parcel's size."""
+        """Writes `value` and returns the whole size."""
         spans: list[int] = []
         smallest = min([LARGE, *(len(memory) for memory, _ in self._placed)])
 
@@ -115,7 +115,7 @@ class Writer(Memory):
 
 
 def dump(value: object, remote: bool = False) -> memoryview:
-    """A parcel on the heap."""
+    """The value, laid out on the heap."""
     memory = np.zeros(0, np.uint8)
 
     def reserve(size: int) -> memoryview:
@@ -138,5 +138,5 @@ def load(memory: Array, remote: bool = False) -> Any:
 
 
 def load_whole(view: Callable[[int], memoryview]) -> Any:
-    """The value of a parcel whose size is not known. `view(size)` gives its first bytes."""
+    """Like `load`, where the size is not known. `view(size)` gives its first bytes."""
     return load(np.frombuffer(view(_HEADER.unpack_from(view(_HEADER.size))[2]), np.uint8))

@@ -1,4 +1,4 @@
-"""Predictions, back in the dataset's own terms."""
+"""Turns predictions into COCO result records, in the original images' pixels."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""How to read a batch."""
+"""What is needed to interpret a batch's pixels and labels."""
 
 from typing import Any
 

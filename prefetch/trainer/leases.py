@@ -1,4 +1,4 @@
-"""Which slots a session still has views of.
+"""Tracks which slots of shared memory the trainer's arrays still use.
 
 A lease ends when the last view is gone, in this process and in every child that was forked while it lived.
 """

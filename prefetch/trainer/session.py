@@ -1,4 +1,4 @@
-"""One trainer's conversation with one daemon: tickets out, shards in."""
+"""One trainer's session with one daemon: it asks for shards, and receives them."""
 
 import itertools
 import socket
@@ -49,34 +49,34 @@ def _shard_in(memory: Array, remote: bool) -> Shard:
 
 class Session:
     def __init__(self, connection: socket.socket, hello: Hello, timeout: float) -> None:
-        self._line = line = Connection(connection, timeout)
+        self._connection = own = Connection(connection, timeout)
         self._replies: dict[int, Ready | Refused | None] = {}  # for each awaited ticket
         self._tickets = itertools.count()
         self._released: list[int] = []
-        # The leases keep the line open: to the daemon, a closed line means that nothing is held. A child closes its
+        # The leases keep the connection open: to the daemon, a closed one means that nothing is held. A child closes its
         # copy, which would hide its parent's death.
-        self._leases = Leases(on_fork=lambda: line.close())
-        line.send(hello)
+        self._leases = Leases(on_fork=lambda: own.close())
+        own.send(hello)
         with ListingBar() as bar:
             while not isinstance(welcome := self._hear(with_fds=True), Welcome):
                 bar.show(welcome.listing if isinstance(welcome, Pong) else "")
-        self.window, self._shared, line.timeout = welcome.window, welcome.shared, welcome.timeout
-        self.arena = Arena(line.fds[0])
+        self.window, self._shared, own.timeout = welcome.window, welcome.shared, welcome.timeout
+        self.arena = Arena(own.fds[0])
         self.info: StreamInfo = self.arena.read(STREAMS_SLOT).streams[welcome.stream]
         self.info.notes.extend([welcome.warning] if welcome.warning else [])
         self.variables = read_launch(self.arena).surroundings.variables  # the daemon's environment
 
     def _hear(self, needed: int | None = None, with_fds: bool = False) -> Reply:
-        reply = self._line.receive(with_fds)
+        reply = self._connection.receive(with_fds)
         clock, pinged_at = WakingClock(), -_PING_EVERY
         while reply is None:
             now = clock()
-            if now > self._line.timeout:
-                raise self._line.silent()
+            if now > self._connection.timeout:
+                raise self._connection.silent()
             if now - pinged_at >= _PING_EVERY:
-                self._line.send(Ping(needed))
+                self._connection.send(Ping(needed))
                 pinged_at = now
-            reply = self._line.receive(with_fds)
+            reply = self._connection.receive(with_fds)
         if isinstance(reply, Ready | Refused) and reply.ticket in self._replies:
             self._replies[reply.ticket] = reply
         return reply
@@ -87,7 +87,7 @@ class Session:
         ticket = next(self._tickets)  # never used twice, whenever an interrupt comes
         if want:
             self._replies[ticket] = None
-        self._line.send(Ask(want, ticket, released, taken, waited))
+        self._connection.send(Ask(want, ticket, released, taken, waited))
         return ticket
 
     def cancel(self, tickets: list[int]) -> None:
@@ -98,7 +98,7 @@ class Session:
 
     def take(self, ticket: int) -> tuple[Shard, float]:
         """The shard, and the seconds spent waiting for it."""
-        if not self._line.close.alive:  # in a forked child, where the parent's shards are not ours to hold
+        if not self._connection.close.alive:  # in a forked child, where the parent's shards are not ours to hold
             raise DaemonGoneError
         start = time.perf_counter()
         while (reply := self._replies[ticket]) is None:
@@ -120,15 +120,15 @@ class Session:
         return shard, waited
 
     def stats(self) -> Status:
-        self._line.send(GetStatus())
+        self._connection.send(GetStatus())
         while not isinstance(reply := self._hear(), StatusReply):
             pass
         return reply.report
 
     def close(self) -> None:
         self.arena.close()
-        if self._line.close.alive:
-            self._line.timeout = 0  # a stopped daemon must not hold up the trainer's exit
+        if self._connection.close.alive:
+            self._connection.timeout = 0  # a stopped daemon must not hold up the trainer's exit
             self.cancel(list(self._replies))
             self.ask(None)
-            self._line.send(Leave())
+            self._connection.send(Leave())

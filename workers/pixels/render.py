@@ -69,7 +69,8 @@ class Renderer:
     def write_images(self, draft: Draft, name: str | None, images: Array) -> None:
         """Fills every byte of `images`, an (N, H, W, C) view."""
         if name is None and small.can_gather(draft):
-            small.write_gathered(self._stack(draft), draft.geometry, self._writer, images, self._scratch)
+            stack = small.gathered(self._stack(draft), draft.geometry, self._scratch)
+            small.write_stack(stack, self._writer, images, self._scratch)
         elif small.are_small_and_alike(draft.geometry):
             canvases = [self._canvas(draft.program(row), name, one) for row, one in enumerate(places(draft.geometry))]
             small.write_stack(small.stacked(canvases), self._writer, images, self._scratch)

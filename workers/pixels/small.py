@@ -3,8 +3,6 @@
 The bytes are exactly those of writing them one by one, so they do not depend on which samples share a shard.
 """
 
-from collections.abc import Callable
-
 import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -43,30 +41,23 @@ def can_gather(draft: Draft) -> bool:
     return bool((sizes == sizes[0]).all() and sizes[0].prod() <= LARGEST and (uncut == geometry.visible).all())
 
 
-def write_gathered(stack: Array, geometry: Geometry, writer: PixelWriter, images: Array, scratch: Scratch) -> None:
-    write_stack(stack, writer, images, scratch, lambda planes: _windows(planes, geometry, scratch))
-
-
-def write_stack(
-    stack: Array, writer: PixelWriter, images: Array, scratch: Scratch, canvases: Callable[[Array], Array] = np.asarray
-) -> None:
-    """`canvases` takes one channel of the pictures, (N, H, W), to that channel of their canvases."""
-    for channel, plane in enumerate(writer.planes(as_one_image(stack))):
-        planes = canvases(plane.reshape(stack.shape[:3]))
-        count, height, width = planes.shape
+def write_stack(stack: Array, writer: PixelWriter, images: Array, scratch: Scratch) -> None:
+    """`stack` holds the canvases, (N, h, w, C), and `images` is an (N, H, W, C) view."""
+    count, height, width = stack.shape[:3]
+    for channel, planes in enumerate(writer.planes(as_one_image(stack))):
         if writer.output.layout == "CHW" and images.shape[1:3] == (height, width):
             writer.write_plane(planes.reshape(count, -1), channel, images[..., channel].reshape(count, -1))
         else:
             values = scratch.get("values", (count, height * width), images.dtype)
             writer.write_plane(planes.reshape(count, -1), channel, values)
-            images[:, :height, :width, channel] = values.reshape(planes.shape)
+            images[:, :height, :width, channel] = values.reshape(count, height, width)
     images[:, height:] = 0
     images[:, :, width:] = 0
 
 
-def _windows(planes: Array, geometry: Geometry, scratch: Scratch) -> Array:
-    """Each canvas of one channel, (N, h, w), gathered from the pictures, (N, H, W), framed with their fill."""
-    count, height, width = planes.shape
+def gathered(stack: Array, geometry: Geometry, scratch: Scratch) -> Array:
+    """The canvases, (N, h, w, C), cut from the pictures, (N, H, W, C), and framed with their fill."""
+    count, height, width, channels = stack.shape
     size = geometry.size[0]
     # Where each canvas starts in the picture before its flip.
     starts = np.where(geometry.flip, geometry.offset + geometry.extent - size, -geometry.offset)
@@ -75,13 +66,15 @@ def _windows(planes: Array, geometry: Geometry, scratch: Scratch) -> Array:
         np.maximum(-starts.min(axis=0), 0),
         np.maximum(starts.max(axis=0) + size, (width, height)),
     )
-    framed = scratch.get("framed", (count, top + bottom, left + right))
-    framed[...] = geometry.fill[:, None, None]
-    framed[:, top : top + height, left : left + width] = planes
-    views = sliding_window_view(framed, (size[1], size[0]), axis=(1, 2))
-    windows: Array = views[np.arange(count), starts[:, 1] + top, starts[:, 0] + left]
+    framed = scratch.get("framed", (count, top + bottom, left + right, channels))
+    framed.reshape(count, -1)[...] = geometry.fill.astype(np.uint8)[:, None]
+    framed[:, top : top + height, left : left + width] = stack
+    views = sliding_window_view(framed.reshape(count, top + bottom, -1), (size[1], size[0] * channels), axis=(1, 2))
+    windows: Array = views[np.arange(count), starts[:, 1] + top, (starts[:, 0] + left) * channels]
+    windows = windows.reshape(count, size[1], size[0], channels)
     across, down = geometry.flip.T
     if across.any():
         windows[across] = cv2.flip(as_one_image(windows[across]), 1).reshape(-1, *windows.shape[1:])
-    windows[down] = windows[down, ::-1]
+    if down.any():
+        windows[down] = windows[down, ::-1]
     return windows

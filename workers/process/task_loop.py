@@ -1,4 +1,4 @@
-"""A worker's life: take a task, make its shard, report."""
+"""A worker's main loop: it takes a task, makes its shard, and reports."""
 
 import time
 from collections import deque

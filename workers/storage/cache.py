@@ -1,6 +1,6 @@
 """One stream's cache: a single file that all workers append to and map.
 
-    | magic | entries: (offset, length) for each sample and kind | parcel, seal | parcel, seal | ...
+    | magic | entries: (offset, length) for each sample and kind | record, seal | record, seal | ...
 
 A record reaches the disk before its entry does, so no crash leaves half a record in use. Its seal binds it to its
 entry and to the state of its sample's file. Records hold only built-in types, arrays and users' own values.
