@@ -6,7 +6,7 @@ Every other module is internal.
 
 from prefetch import orders, sources, transforms
 from prefetch.config.sections import Cache, Normalize, Output, Remote, Runtime
-from prefetch.config.streams import Config, Stream
+from prefetch.config.streams import Config, Stream, View
 from prefetch.errors import ConfigError, DaemonError, DataWarning, PrefetchError, SampleError
 from prefetch.shard.batch import Batch
 from prefetch.shard.coco_results import coco_results
@@ -41,6 +41,7 @@ __all__ = [
     "Stream",
     "Subset",
     "Transform",
+    "View",
     "check_agreement",
     "coco_results",
     "connect",

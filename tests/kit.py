@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import json
 import os
 import re
@@ -220,9 +221,13 @@ def each_sample(batches):
             k: v[i, :, :height, :width] if is_planar and v.ndim == 4 else v[i, :height, :width]
             for k, v in planes.items()
         }
-        labels = None if batch.labels is None else batch.labels[i]
+        labels = [None if column is None else column[i] for column in (batch.labels, batch.soft_labels)]
         return fingerprint(
             [cut, batch.targets[i], batch.names[i], batch.scales[i], labels, batch.to_original(i, [1, 2, 3, 4])]
         )
 
-    return [one(batch, i) for batch in batches for i in range(len(batch))]
+    return [
+        [one(view, i) for view in itertools.chain([batch], *batch.views.values())]
+        for batch in batches
+        for i in range(len(batch))
+    ]

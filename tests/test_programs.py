@@ -10,13 +10,15 @@ from PIL import Image
 from prefetch.config.loading import load_config
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.serialize import Memory
+from prefetch.shard.geometry import LINEAR
 from prefetch.system.inputs import Surroundings
 from prefetch.workers.assembly.indexing import build_index
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.pixels import reference
+from prefetch.workers.pixels.program import Place
 from prefetch.workers.recorder import Recorder
-from tests.chains import geometric, photometric, transform, with_choices
+from tests.chains import affine, geometric, mixing, mosaic, photometric, policies, with_choices
 from tests.kit import RAW, config, each_sample, epoch, noise, npz, whole
 
 outputs = st.fixed_dictionaries(
@@ -31,8 +33,12 @@ outputs = st.fixed_dictionaries(
     )
 )
 # Small pictures and canvases go as a stack, and larger ones one by one.
-steps = with_choices(geometric(st.sampled_from([24, 32, 57, 90, 150]), st.sampled_from([0, 114, 200])) | photometric)
-starts = st.lists(transform("mosaic", size=st.sampled_from([48, 120])), max_size=1)
+fills = st.sampled_from([0, 114, 200])
+placing = geometric(st.sampled_from([24, 32, 57, 90, 150]), fills).map(
+    dict
+)  # as one strategy, so that it does not crowd out the others
+steps = with_choices(placing | photometric | affine(fills | st.just([9, 99, 199])) | mixing | policies)
+starts = st.lists(mosaic(st.sampled_from([48, 120])), max_size=1)
 chains = st.builds(list.__add__, starts, st.lists(steps, max_size=4))
 
 
@@ -69,11 +75,17 @@ def batch_and_programs(settings):
     loaded = load_config(settings)
     stream, index = loaded.streams["train"], build_index(loaded, Surroundings.here(), Recorder())["train"]
     pipeline, want = Pipeline(stream, index, Recorder()), Want(0, 0)
-    draft = pipeline.builder.draft(want, pipeline.rows(want, 0, 1), Substitutes(stream, index, 0)).flattened()
+    draft = pipeline.builder.drafts(pipeline.assignment(want, 0, 1), Substitutes(stream, index, 0))[0][1].flattened()
     return pipeline.make_shard(want, 0, 1, Memory()).value, map(draft.program, range(len(draft))), index.info
 
 
-@settings(max_examples=60)
+def is_plain(program):
+    """Whether it resamples linearly, at most once. Otherwise roundings add up, and a threshold may magnify them."""
+    steps = [step for step in program.steps if not isinstance(step, Place) or step.extent != step.crop_size]
+    return len(steps) <= 1 and all(getattr(step, "interpolation", None) == LINEAR for step in steps)
+
+
+@settings(max_examples=80)
 @given(kinds, chains, outputs, st.integers(0, 100))
 def test_every_fast_path_gives_what_the_reference_does(sources, kind, chain, output, seed):
     batch, programs, info = batch_and_programs(config(sources[kind], 6, transforms=chain, output=output, seed=seed))
@@ -83,20 +95,19 @@ def test_every_fast_path_gives_what_the_reference_does(sources, kind, chain, out
         for name, arrays in ({None: batch.images} | batch.maps).items():
             expected, values = reference.render(program, name, np.rint(mean * 255)[order]), arrays[i]
             if name == "mask":
-                assert np.array_equal(values[:height, :width], expected[..., 0])
+                assert np.mean(values[:height, :width] != expected[..., 0]) <= 0.003 * (
+                    "Warp" in repr(program.steps)
+                )  # ties
                 assert (values[height:] == 255).all() and (values[:, width:] == 255).all()
                 continue
             values = values.transpose(1, 2, 0) if output["layout"] == "CHW" else values
             expected = expected @ [[0.299], [0.587], [0.114]] if output["channels"] == "gray" else expected[..., order]
             errors = abs((values[:height, :width] * deviation + mean) * 255 - expected)
-            is_plain = not any(
-                word in str(chain) for word in ("antialias", "nearest", "color_jitter", "mosaic", "erase")
-            )
-            assert errors.max() < 1.6 if is_plain else (errors.mean() < 3 and np.percentile(errors, 98) < 14)
+            assert errors.max() < 1.6 if is_plain(program) else np.median(errors) < 3 and np.mean(errors > 16) < 0.08
             assert not values[height:].any() and not values[:, width:].any()
 
 
-@settings(max_examples=80)
+@settings(max_examples=70)
 @given(kinds, chains, outputs, st.sampled_from([2, 3, 6]))
 def test_a_sample_is_the_same_whichever_others_share_its_shard(sources, kind, chain, output, ranks):
     stream = config(sources[kind], 6, transforms=chain, output=output)

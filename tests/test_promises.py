@@ -37,6 +37,10 @@ def chain(*kinds, **keyed):
     return [*({"type": kind} for kind in kinds), *({"type": kind, **keys} for kind, keys in keyed.items())]
 
 
+def view(count, size, *kinds):
+    return {"count": count, "transforms": chain(random_resized_crop={"size": size}) + chain(*kinds)}
+
+
 @pytest.fixture(scope="module")
 def streams(photos, mapped, shapes, tmp_path_factory):
     folder, stems = tmp_path_factory.mktemp("promises"), "abcdefghi"
@@ -93,6 +97,30 @@ def streams(photos, mapped, shapes, tmp_path_factory):
             chain(mosaic={"size": 64, "interpolation": "antialias"}),
         ),
         "cached_samples": (described, SHUFFLE, chain(resize={"short_edge": 48}, materialize={}, flip={})),
+        "classification": (
+            mapped,
+            SHUFFLE | {"repeats": 3},
+            chain("rand_augment", "trivial_augment", "erase", one_of={"choices": [chain("mixup"), chain("cutmix")]}),
+        ),
+        "ssd": (
+            masks,
+            SHUFFLE,
+            chain("shuffle_channels", "zoom_out", "iou_crop", resize={"short_edge": [48, 64], "per": "step"}),
+        ),
+        "recent": (masks, SHUFFLE, chain(mosaic={"size": 64, "recent": 12, "degrees": 9}, copy_paste={"chance": 0.7})),
+        "turned": (
+            shapes,
+            SHUFFLE,
+            chain(
+                "rotate90", resize={"size": 48, "interpolation": "cubic"}, pad={"padding": 3}, affine={"degrees": 30}
+            ),
+        ),
+        "views": (
+            mapped,
+            SHUFFLE,
+            chain("flip"),
+            {"big": view(2, 72, "blur", "solarize"), "small": view(3, 24, "grayscale")},
+        ),
         "subclasses": (
             {"type": "tests.user_code:Listed", "path": photos["path"]},
             SHUFFLE,
@@ -100,14 +128,21 @@ def streams(photos, mapped, shapes, tmp_path_factory):
         ),
     }
     return {
-        name: {"source": source, "batch_size": 8, "order": order, "transforms": steps, "tail": "wrap"}
-        for name, (source, order, steps) in rows.items()
+        name: {
+            "source": source,
+            "batch_size": 8,
+            "order": order,
+            "transforms": steps,
+            "tail": "wrap",
+            "views": dict(*views),
+        }
+        for name, (source, order, steps, *views) in rows.items()
     }
 
 
 NAMES = [
     "maps", "cached_maps", "coco", "voc", "yolo", "list", "hdf5", "npz", "triplets", "mnist", "cifar", "samples",
-    "cached_samples", "subclasses",
+    "cached_samples", "classification", "ssd", "recent", "turned", "views", "subclasses",
 ]  # fmt: skip
 
 

@@ -14,6 +14,7 @@ import prefetch
 from prefetch import Config, ConfigError, Loader, Output, Runtime, SampleError, Stream, orders, sources
 from prefetch import transforms as T
 from prefetch.config.loading import load_config
+from prefetch.system.pickling import Pickled
 from tests.kit import AUGMENTED, RAW, ROOT, cli, config, fingerprint, run, undisturbed, whole
 from tests.test_geometry import painted  # noqa: F401 (a fixture)
 from tests.user_code import Half
@@ -189,3 +190,42 @@ def test_every_type_has_a_class_of_its_name():
             getattr(module, name).__struct_config__.tag.title().replace("_", "") == name for name in module.__all__
         )
     assert issubclass(sources.Folder, prefetch.Source) and issubclass(T.Flip, prefetch.Transform)
+
+
+def test_objects_among_the_arguments_reach_the_workers_and_are_told_apart():
+    def fold(start):
+        rows = np.delete(np.arange(5000), np.s_[start : start + 1000])
+        args = {"rows": rows, "step": lambda values: values[::1000]}
+        return Loader(config(sources.Python(lambda rows, step: step(rows), args), workers=1))
+
+    first, second = fold(1000), fold(2000)
+    assert [next(iter(one)).tolist() for one in (first, second)] == [[0, 2000, 3000, 4000], [0, 1000, 3000, 4000]]
+
+
+def test_an_object_is_as_it_was_when_the_loader_was_made(photos):
+    half = Half(0)
+    loader = Loader(config(photos, transforms=[half]))
+    half.right = 1
+    assert fingerprint(next(iter(loader))) == undisturbed(config(photos, transforms=[Half(0)]), 1)[0]
+
+
+def test_a_further_parameter_with_a_default_does_not_get_the_target(photos):
+    assert whole(photos, transforms=[lambda image, level=7: image * 0 + level]).images.max() == 7
+
+
+@pytest.mark.slow
+def test_a_subclass_of_a_librarys_class_with_a_target_is_the_users_function(shapes):
+    class WithTarget(pytest.importorskip("torchvision.transforms").RandomHorizontalFlip):
+        def forward(self, image, target):
+            return image, target | {"seen": len(target["boxes"])}
+
+    batch = whole(shapes, transforms=[WithTarget()])
+    assert batch.extras["seen"] == [len(target["boxes"]) for target in batch.targets]
+
+
+@pytest.mark.slow
+def test_albumentations_objects_differ_by_their_limits_and_not_by_their_generators():
+    library = pytest.importorskip("albumentations")
+    chains = [library.Compose([library.NoOp()], library.BboxParams("coco", min_area=area)) for area in (0, 0, 9)]
+    first, same, other = (Pickled.of(chain).fingerprint for chain in chains)
+    assert first == same != other

@@ -15,6 +15,7 @@ from PIL import Image
 
 from prefetch.config.parts import SourcePart, TransformPart, built_in
 from prefetch.config.streams import Config
+from prefetch.system.pickling import Pickled
 from tests.kit import ROOT, cli, fingerprint, noise
 
 
@@ -146,6 +147,8 @@ def test_the_reference_names_every_key_and_type():
     )
     while pending:
         kind = pending.pop()
+        if getattr(kind, "cls", None) is Pickled:  # no config names its keys
+            continue
         fields = getattr(kind, "fields", ())
         words |= {field.name for field in fields} | {getattr(kind, "tag", None) or "type"}
         pending += [*(field.type for field in fields), *getattr(kind, "types", ())]

@@ -124,3 +124,38 @@ def test_the_labelme_example_reads_its_shapes(tmp_path):
     run(sys.executable, ROOT / "examples/labelme.py", tmp_path, cwd=tmp_path)
     assert Image.open(tmp_path / "labelme.png").width > 1000
     assert len((ROOT / "examples/labelme.py").read_text().splitlines()) < 50
+
+
+def test_classes_are_numbered_by_the_reference_stream():
+    class Pets(list):
+        classes = ("cat", "dog")
+
+    class Dogs(list):
+        classes = ("dog",)
+
+    settings = config(Pets([Sample(noise(9, 9), "cat")]))
+    settings["streams"]["val"] = {"source": Dogs([Sample(noise(9, 9), "dog"), Sample(noise(9, 9), 0)]), "batch_size": 2}
+    for stream in settings["streams"].values():
+        stream["source"] = own(stream["source"])
+    assert epoch(settings, "val")[0].labels.tolist() == [1, 1]
+
+
+def test_a_sample_without_objects_passes_a_function():
+    empty = Sample(noise(9, 9, 3), boxes=[], labels=[], masks=[], keypoints=[])
+    assert whole(own([empty]), transforms=[lambda image: image]).targets[0]["masks"].shape == (0, 9, 9)
+
+
+def test_settings_for_a_map_that_the_samples_lack_are_refused():
+    source = own([Sample(noise(9, 9), maps={"mask": noise(9, 9)})])
+    with pytest.raises(SampleError, match=r"settings for the map mark, and the sample has \['mask'\]"):
+        whole(source | {"maps": {"mark": {"ignore": 0}}})
+    with pytest.raises(ConfigError, match="no path or suffix here"):
+        whole(source | {"maps": {"mask": {"path": "masks"}}})
+
+
+def test_a_checkpoint_notices_another_listing(own_photos, tmp_path):
+    settings = config({"type": "tests.user_code:Listed", "path": own_photos["path"]})
+    state = Loader(settings).state_dict()
+    (tmp_path / "photos/a/00.jpg").rename(tmp_path / "photos/a/99.jpg")
+    with pytest.raises(ConfigError, match=r"data\.hash"):
+        Loader(settings).load_state_dict(state)

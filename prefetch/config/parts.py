@@ -35,7 +35,7 @@ class TransformPart(Part):
 
     _catalogue, _code_key, _common_keys = "prefetch.transforms", "function", ("epochs", "chance")
 
-    def check_place(self, earlier: Sequence[Any]) -> None:
+    def check_place(self, earlier: Sequence[Any], in_view: bool) -> None:
         """Raises ValueError if it cannot follow the `earlier` transforms."""
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta
 
-from prefetch.system.settings import AnyPath, Count, Pixels, Positive, Settings
+from prefetch.system.settings import AnyPath, Chance, Count, Pixels, Positive, Settings
 
 Address = Annotated[str, Meta(pattern=r"^[\w.-]+:\d{1,5}$")]  # host:port
 
@@ -63,6 +63,7 @@ class Output(Settings, frozen=True):
     channels: Literal["RGB", "BGR", "gray"] = "RGB"
     normalize: Literal["none", "imagenet", "dataset", "dataset_overall"] | Normalize = "none"
     pad_to_multiple: Pixels = 1
+    label_smoothing: Chance = 0.0  # of `batch.soft_labels`
 
     def __post_init__(self) -> None:
         if self.dtype == "uint8" and self.normalize != "none":

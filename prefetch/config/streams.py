@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from functools import cache
 from itertools import islice
 from typing import Annotated, Any, Literal
@@ -25,6 +24,13 @@ from prefetch.version import VERSION
 FORMAT = 1
 
 
+class View(Settings, frozen=True):
+    """`count` further forms of each sample. Each takes these transforms, with draws of its own."""
+
+    count: Annotated[int, Meta(ge=1, le=256)] = 1
+    transforms: Transforms = default(())
+
+
 class Stream(Settings, frozen=True):
     """A source with its order, transforms and output. `batch_size` counts all ranks together."""
 
@@ -38,6 +44,7 @@ class Stream(Settings, frozen=True):
     transforms: Transforms = default(())
     output: Output = Output()
     cache: Cache | None = None
+    views: dict[str, View] = {}  # noqa: RUF012 (msgspec copies it)
 
     def check(self) -> None:
         """Raises ValueError for settings that do not go together."""
@@ -46,17 +53,27 @@ class Stream(Settings, frozen=True):
                 f"on_error: substitute would score a stand-in under tail: {self.resolved_tail}, which is for "
                 "evaluation. Use on_error: fail, or tail: drop or wrap"
             )
-        _check_chain(self.transforms)
+        for place, transform in enumerate(self.transforms):
+            transform.check_place(self.transforms[:place], in_view=False)
+        for view in self.views.values():
+            for place, transform in enumerate(view.transforms):
+                transform.check_place([*self.transforms, *view.transforms[:place]], in_view=True)
+
+    def every_transform(self) -> dict[str, TransformPart]:
+        """Its own and its views', by their dotted keys."""
+        chains = {"": self.transforms} | {f"views.{name}.": view.transforms for name, view in self.views.items()}
+        return {f"{at}transforms.{place}": one for at, chain in chains.items() for place, one in enumerate(chain)}
 
     @property
     def resolved_tail(self) -> Tail:
         return self.tail or ("short" if isinstance(self.order, Sequential) else "drop")
 
     def user_code(self) -> list[UserCode]:
-        return [code for part in (self.source, *self.transforms) for code in part.user_code()]
+        return [code for part in (self.source, *self.every_transform().values()) for code in part.user_code()]
 
     def summary(self) -> str:
-        return " -> ".join(_call(stated(part)) for part in (self.source, self.order, *self.transforms))
+        views = [{"type": "views", **self.views}] if self.views else []
+        return " -> ".join(_call(stated(part)) for part in (self.source, self.order, *self.transforms, *views))
 
     def whereabouts(self) -> list[object]:
         """What tells two streams with equal settings apart, as far as that is known without an index."""
@@ -64,7 +81,11 @@ class Stream(Settings, frozen=True):
             paths = [*self.source.files(), *(file for code in self.user_code() for file in code.files())]
         except (OSError, ConfigError):  # building the index reports it
             return []
-        return [[(path, stamp(path)) for path in paths], bool(self.user_code()) and (os.getcwd(), sys.prefix)]
+        return [
+            [(path, stamp(path)) for path in paths],
+            list(self.views),
+            bool(self.user_code()) and (os.getcwd(), sys.prefix),
+        ]
 
     def portable(self) -> dict[str, Any]:
         """The settings that decide the bytes, by dotted key. Paths and code are left out, so that they may change."""
@@ -73,7 +94,6 @@ class Stream(Settings, frozen=True):
             key: value
             for key, value in _flatten(settings, "").items()
             if key.split(".")[0] not in ("cache", "on_error", "error_budget")
-            and not key.endswith(("function.fingerprint", "factory.fingerprint", "collate.fingerprint"))
             and not (isinstance(value, str) and os.path.isabs(value))
         }
 
@@ -108,11 +128,6 @@ def _call(value: Any) -> str:
     return f"{value.get('type', '')}({keys})"
 
 
-def _check_chain(transforms: Sequence[TransformPart]) -> None:
-    for place, transform in enumerate(transforms):
-        transform.check_place(transforms[:place])
-
-
 @cache
 def _libraries() -> list[str]:
     """The versions that decide how pixels are rounded."""
@@ -129,5 +144,7 @@ def _libraries() -> list[str]:
 def _flatten(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict | list | tuple):
         return {where: value}
+    if isinstance(value, dict) and value.keys() == {"name", "fingerprint"}:  # an object
+        return {where: value["name"]}
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return {key: leaf for name, item in items for key, leaf in _flatten(item, f"{where}.{name}".lstrip(".")).items()}

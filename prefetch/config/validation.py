@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from datetime import date
 from functools import cache
 from inspect import Parameter, signature
 from pathlib import Path
@@ -16,8 +17,8 @@ from msgspec import inspect
 from prefetch.config.parts import Part, built_in
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import as_list
-from prefetch.system.pickling import Pickled
-from prefetch.system.settings import Settings, values_of
+from prefetch.system.pickling import Pickled, unpickled
+from prefetch.system.settings import Settings, stated, values_of
 
 T = TypeVar("T")
 
@@ -76,6 +77,20 @@ def _as_dict(value: Any) -> Any:
     return tag | {name: item for name, item, usual in values_of(value) if item is not usual}
 
 
+def _argument(value: Any) -> Any:
+    """One for the user's code. What YAML cannot hold is pickled, so that it reaches the workers and is told apart."""
+    if type(value) is dict and value.keys() == set(Pickled.__struct_fields__):  # from the daemon's brief
+        return msgspec.convert(value, Pickled)
+    if type(value) is dict:
+        return {key: _argument(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_argument, value))
+    if isinstance(value, str | bytes | int | float | date | Path | Pickled | None):
+        return value
+    text = str(stated(value))  # which is how checkpoints know it
+    return Pickled.of(value, "" if " at 0x" in text else text)
+
+
 def _checked(value: Any, expected: inspect.Type, where: str, base: Path) -> Any:
     """Converts the settings within `value` from the inside out, since msgspec would not name the nearest known word."""
     options = expected.types if isinstance(expected, inspect.UnionType) else (expected,)
@@ -85,7 +100,7 @@ def _checked(value: Any, expected: inspect.Type, where: str, base: Path) -> Any:
     if Pickled in structs.values() and not isinstance(value, str | dict | Pickled | None):
         return Pickled.of(value)
     if isinstance(expected, inspect.AnyType):
-        return value
+        return _argument(value)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value  # msgspec would take a relative Path as it is
     value = list(value) if isinstance(value, range) else _as_dict(as_list(value))
     if isinstance(value, dict) and structs:
@@ -147,7 +162,7 @@ def construct(cls: type[T], args: dict[str, Any], base: Path) -> T:
     for key in args.keys() & parameters.keys():
         with suppress(TypeError, NameError):  # an annotation that msgspec does not know is not checked
             hint = signature(cls, eval_str=True).parameters[key].annotation
-            if hint is not Parameter.empty:
+            if hint is not Parameter.empty and isinstance(args[key], str | int | float | list | dict):
                 holder = msgspec.defstruct(cls.__name__, [(key, hint)])
-                args[key] = getattr(convert({key: args[key]}, holder, cls.__name__, base), key)
+                args[key] = unpickled(getattr(convert({key: args[key]}, holder, cls.__name__, base), key))
     return cls(**args)

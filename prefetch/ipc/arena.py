@@ -1,8 +1,8 @@
 """A daemon's shared memory: one sparse memfd, with slots so far apart that each can grow in place.
 
-    0          1 TiB      2 TiB      3 TiB      4 TiB      5 TiB
-    | config   | index    | streams  | progress | a shard  | a shard  ...
-    |##        |######    |#         |#         |####      |#####
+    0          1 TiB      2 TiB      3 TiB      4 TiB      5 TiB      6 TiB
+    | config   | index    | streams  | progress | pictures | a shard  | a shard  ...
+    |##        |######    |#         |#         |# # # #   |####      |#####
 
 Only the marked parts take memory. A memfd has no name, so it goes with its last holder even after `kill -9`, and
 the size of /dev/shm does not limit it. Pages are reserved before they are written, so a lack of memory is an
@@ -23,7 +23,7 @@ from prefetch.errors import DaemonError
 from prefetch.ipc import serialize
 from prefetch.system.resources import available_memory
 
-CONFIG_SLOT, INDEX_SLOT, STREAMS_SLOT, PROGRESS_SLOT, FIRST_SHARD_SLOT = range(5)
+CONFIG_SLOT, INDEX_SLOT, STREAMS_SLOT, PROGRESS_SLOT, RECENT_SLOT, FIRST_SHARD_SLOT = range(6)
 
 _STRIDE = 1 << 40
 _SLOTS = 1 << 20
@@ -73,6 +73,10 @@ class Arena:
             ) from None
         _libc.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)
         return cls(fd)
+
+    @staticmethod
+    def offset(slot: int) -> int:
+        return slot * _STRIDE
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -130,7 +134,7 @@ class Arena:
 
     def _grow(self, slot: int, size: int, reserved: int, spare: int) -> None:
         # A cgroup kills where it could refuse, so look first. The lock keeps two writers from counting the same bytes.
-        os.lockf(self.fileno(), os.F_LOCK, 0)
+        os.lockf(self.fileno(), os.F_LOCK, 1)
         try:
             available = max(available_memory() - _MARGIN, 0) + reserved
             if size * (1 + spare) > available:
@@ -141,7 +145,7 @@ class Arena:
                 raise NoRoomError(size, reserved) from error
             raise
         finally:
-            os.lockf(self.fileno(), os.F_ULOCK, 0)
+            os.lockf(self.fileno(), os.F_ULOCK, 1)
 
     def free(self, slot: int) -> None:
         """Gives the slot's pages back to the system, in every process."""

@@ -24,6 +24,7 @@ class Topic(IntEnum):
     STAND_IN = 2
     TABLES = 3
     SUBSET = 4
+    STEP = 5
 
 
 def _absorb(state: Array, value: int | Array) -> Array:
@@ -61,6 +62,22 @@ class Draws:
     def integers(self, stop: int | Array, columns: int = 1) -> Array:
         """(N, columns) int64 in [0, stop)."""
         return (self.uniform(columns) * stop).astype(np.int64)
+
+    def normal(self, columns: int) -> Array:
+        """(N, columns) with mean 0 and deviation 1 (Box and Muller)."""
+        radius, angle = np.split(self.uniform(2 * columns), 2, axis=1)
+        return np.asarray(np.sqrt(-2 * np.log1p(-radius)) * np.cos(2 * np.pi * angle))
+
+    def beta(self, alpha: float) -> Array:
+        """(N,) from Beta(alpha, alpha): the share of one in the sum of two gamma numbers."""
+        return np.asarray(0.5 + 0.5 * np.tanh((self.child(0)._log_gamma(alpha) - self.child(1)._log_gamma(alpha)) / 2))
+
+    def _log_gamma(self, alpha: float) -> Array:
+        """Marsaglia and Tsang's method for alpha + 1, with eight tries of which 95% succeed, scaled down to alpha."""
+        shape, normal, logs = alpha + 2 / 3, self.child(0).normal(8), np.log1p(-self.child(1).uniform(9))
+        cubes = np.maximum(1 + normal / np.sqrt(9 * shape), 1e-30) ** 3
+        fits = logs[:, :8] < normal**2 / 2 + shape * (1 - cubes + np.log(cubes))
+        return np.asarray(np.log(shape * cubes[np.arange(len(cubes)), fits.argmax(axis=1)]) + logs[:, 8] / alpha)
 
     def permutation(self, count: int) -> Array:
         """A shuffle of range(count), from a single key."""

@@ -5,9 +5,10 @@ An order sees only a `Population`, and numbers samples by their place in it. Its
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
 from prefetch.system.arrays import Array
@@ -81,6 +82,7 @@ class Shuffle(Order, frozen=True, tag="shuffle"):
     """A new shuffle each epoch. With `group_by_aspect`, a step is all upright or all wide."""
 
     group_by_aspect: bool = False
+    repeats: Annotated[int, Meta(ge=1, le=1024)] = 1  # copies of each sample, side by side. The epoch gets no longer.
 
     @property
     def needs_sizes(self) -> bool:
@@ -93,11 +95,19 @@ class Shuffle(Order, frozen=True, tag="shuffle"):
         return draws.permutation(population.count)
 
     def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
-        samples = self.shuffled(population, draws.child(0))
+        samples, size = self.shuffled(population, draws.child(0)), batching.batch_size
+        if self.repeats == 1:
+            return self._grouped(samples, population, size, draws, lead)
+        is_new = (np.arange(len(samples)) - lead) % size % self.repeats == 0  # copies never reach into the next step
+        is_new[0] = True
+        distinct = self._grouped(samples, population, -(-size // self.repeats), draws, int(is_new[:lead].sum()))
+        return np.asarray(distinct[np.cumsum(is_new) - 1])
+
+    def _grouped(self, samples: Array, population: Population, size: int, draws: Draws, lead: int) -> Array:
         portrait = self.kind(population)
         if portrait is None:
             return samples
-        rest, size = samples[lead:], batching.batch_size
+        rest = samples[lead:]
         groups = [rest[portrait[rest]], rest[~portrait[rest]]]
         whole, remainders = zip(*(np.split(group, [len(group) // size * size]) for group in groups), strict=True)
         steps = np.concatenate(whole).reshape(-1, size)

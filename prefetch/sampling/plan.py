@@ -79,28 +79,38 @@ class Rows(NamedTuple):
     samples: Array  # (N,) places in the population
     valid: Array  # (N,) bool
     draws: Draws  # N keys
+    positions: Array  # (N,) in the epoch
+
+    def part(self, rows: Array) -> "Rows":
+        return Rows(self.samples[rows], self.valid[rows], self.draws[rows], self.positions[rows])
 
 
 class Plan:
     def __init__(self, order: Order, population: Population, schedule: Schedule, seed: int, world_size: int) -> None:
-        self._order, self._population, self._schedule, self._seed = order, population, schedule, seed
+        self._order, self._population, self.schedule, self._seed = order, population, schedule, seed
         self._batching = Batching(schedule.batch_size, world_size)
         self._epoch = lru_cache(maxsize=2)(self._arrange)  # ranks straddle the boundary between two epochs
 
     def _arrange(self, epoch: int) -> Array:
         draws = Draws.keyed(self._seed, epoch, Topic.ORDER)
-        samples = self._order.arrange(self._population, self._batching, draws, self._schedule.lead(epoch))
+        samples = self._order.arrange(self._population, self._batching, draws, self.schedule.lead(epoch))
         return samples.astype(np.min_scalar_type(self._population.count))
 
-    def shard(self, epoch: int, step: int, rank: int) -> Rows:
-        schedule, size = self._schedule, self._batching.shard_size
-        positions = schedule.lead(epoch) + step * schedule.batch_size + rank * size + np.arange(size)
-        if schedule.tail == "short":
-            positions = positions[positions < schedule.length]
+    def shard(self, epoch: int, step: int, rank: int, in_pairs: bool = False) -> Rows:
+        """With `in_pairs` it grows at either end to whole pairs of the step's positions, 2k and 2k + 1."""
+        schedule, size = self.schedule, self._batching.shard_size
+        first, stop = rank * size, (rank + 1) * size
+        if in_pairs:
+            first, stop = first - first % 2, min(stop + stop % 2, schedule.batch_size)
+        positions = schedule.lead(epoch) + step * schedule.batch_size + np.arange(first, stop)
+        return self.at(epoch, positions[positions < schedule.length] if schedule.tail == "short" else positions)
+
+    def at(self, epoch: int, positions: Array) -> Rows:
+        schedule = self.schedule
         laps, places = np.divmod(positions, schedule.length)
         samples = np.empty(len(positions), np.int64)
         for lap in set(laps.tolist()):
             source_epoch = epoch + lap if schedule.tail == "wrap" else epoch
             samples[laps == lap] = self._epoch(source_epoch)[places[laps == lap]]
         valid = (laps == 0) | (schedule.tail == "wrap")
-        return Rows(samples, valid, Draws.keyed(self._seed, epoch, Topic.TRANSFORMS, positions))
+        return Rows(samples, valid, Draws.keyed(self._seed, epoch, Topic.TRANSFORMS, positions), positions)

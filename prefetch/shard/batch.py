@@ -3,7 +3,7 @@
 import importlib
 import sys
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,6 +35,10 @@ class Batch:
     epoch: int
     step: int
     maps: dict[str, Array] = field(default_factory=dict, kw_only=True)  # each (N, H, W), or like `images`
+    soft_labels: Array | None = field(
+        default=None, kw_only=True
+    )  # (N, classes) float32, if labels are mixed or smoothed
+    views: dict[str, list[Self]] = field(default_factory=dict, kw_only=True)  # its own fields are those of the first
     _mapping: Homography = field(kw_only=True)  # from original pixels to output pixels
     _legend: Legend | None = field(default=None, kw_only=True)  # the Loader adds it
 

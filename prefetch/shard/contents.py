@@ -1,7 +1,7 @@
 """A shard on its way from a worker to a trainer."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from prefetch.shard.batch import Batch
@@ -23,12 +23,17 @@ class Shard:
     notes: list[str] = field(default_factory=list)  # to be shown as warnings
     bad_samples: dict[str, str] = field(default_factory=dict)  # what was substituted, and why
     variables: list[str] = field(default_factory=list)  # of the environment, that the worker has read so far
+    views: dict[str, list["Shard"]] = field(default_factory=dict)  # but for the very first, which is this one
     lease: Lease | None = None  # set in the trainer, if the arrays lie in a lasting mapping of a slot
 
     def unpack(self) -> Any:
         if isinstance(self.value, Batch):
             for row, masks in self.masks.items():
                 self.value.targets[row]["masks"] = masks.unpack()
+            if self.views:
+                views = {name: [shard.unpack() for shard in shards] for name, shards in self.views.items()}
+                next(iter(views.values())).insert(0, self.value)
+                return replace(self.value, views=views)
         return self.value
 
 

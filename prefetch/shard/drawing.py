@@ -16,13 +16,16 @@ _MOST_LABELS = 255  # higher and negative labels of a map are left clear, as the
 
 
 def sheet(batch: Any, legend: Legend) -> Image.Image:
-    """`batch` has arrays or tensors. Labels are laid over their picture, and other maps lie beside it."""
+    """`batch` has arrays or tensors. Labels are laid over their picture, and other maps and views lie beside it."""
     beside = [name for name, values in batch.maps.items() if not _has_labels(_array(values[:1]))]
-    panels = [(i, name) for i in range(len(batch)) for name in (None, *beside)]
-    columns = min(len(batch), math.ceil(math.sqrt(2 * len(batch) / (1 + len(beside))))) * (1 + len(beside))
-    width = min(max(_SHEET_WIDTH // columns, _NARROWEST_TILE), _SHEET_WIDTH // 2)
-    tiles = [_tile(batch, i, name, legend, width) for i, name in panels]
-    across, down = tiles[0].width + _GAP, tiles[0].height + _GAP
+    views = [view for own in batch.views.values() for view in own] or [batch]
+    panels = [(view, i, name) for i in range(len(batch)) for view in views for name in (None, *beside)]
+    each = len(panels) // len(batch)
+    columns = min(len(batch), math.ceil(math.sqrt(2 * len(batch) / each))) * each
+    longest = min(max(_SHEET_WIDTH // columns, _NARROWEST_TILE), _SHEET_WIDTH // 2)
+    scale = longest / max(max(view.images.shape[1:]) for view in views)
+    tiles = [_tile(view, i, name, legend, scale) for view, i, name in panels]
+    across, down = (max(tile.size[axis] for tile in tiles) + _GAP for axis in (0, 1))
     image = Image.new("RGB", (columns * across + _GAP, math.ceil(len(tiles) / columns) * down + _GAP), "white")
     for i, tile in enumerate(tiles):
         image.paste(tile, (_GAP + i % columns * across, _GAP + i // columns * down))
@@ -62,13 +65,12 @@ def _overlay(levels: Array, batch: Any, i: int, target: dict[str, Array]) -> Non
         levels[rows, columns] = (levels[rows, columns] + _colour(label)) / 2
 
 
-def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, longest: int) -> Image.Image:
+def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, scale: float) -> Image.Image:
     target = {} if map_name else {name: _array(column) for name, column in batch.targets[i].items()}
     levels = _levels(_array(batch.maps[map_name][i] if map_name else batch.images[i]), legend)
     if not map_name:
         _overlay(levels, batch, i, target)
     picture, names = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)), dict(enumerate(legend.classes))
-    scale = longest / max(picture.size)
     width, height = (max(round(side * scale), 1) for side in picture.size)
     tile = Image.new("RGB", (width, height + _CAPTION), "white")
     tile.paste(picture.resize((width, height), Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR))
@@ -84,6 +86,11 @@ def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, longest: int
         if seen:
             pen.circle((x * scale, y * scale), 2.5, "white", "black")
     caption = [] if batch.labels is None else [f"{names.get(label := int(batch.labels[i]), label)}:"]
+    if batch.soft_labels is not None:
+        shares = _array(batch.soft_labels[i])
+        caption = [
+            f"{shares[k]:.0%} {names.get(k, k)}," for k in np.argsort(-shares)[:2].tolist() if shares[k] > shares.min()
+        ] or caption
     caption += ["(filler)"] * (not batch.valid[i]) + ["(stand-in)"] * bool(batch.substituted[i]) + [batch.names[i]]
     pen.text((0, height + 2), printable(map_name or " ".join(caption)), "black", font)
     return tile

@@ -19,8 +19,9 @@ from numpy.typing import ArrayLike
 
 from prefetch.system.arrays import Array
 
-Interpolation = Literal["linear", "antialias", "nearest"]
-LINEAR, ANTIALIAS, NEAREST = range(3)
+Interpolation = Literal["linear", "antialias", "nearest", "cubic"]
+LINEAR, ANTIALIAS, NEAREST, CUBIC = range(4)
+FILTERED = (ANTIALIAS, CUBIC)
 
 
 def rounded(values: Array) -> Array:
@@ -30,6 +31,10 @@ def rounded(values: Array) -> Array:
 def twice(pairs: Array) -> Array:
     """(..., 2) to (..., 4), to combine a pair with both corners of a rectangle."""
     return np.concatenate([pairs, pairs], axis=-1)
+
+
+def clipped(rectangles: Array, window: Array) -> Array:
+    return np.asarray(np.minimum(np.maximum(rectangles, twice(window[..., :2])), twice(window[..., 2:])))
 
 
 def ordered(rectangles: Array) -> Array:
@@ -45,11 +50,16 @@ class Affine:
     scale: Array
     shift: Array
 
-    def __getitem__(self, row: int) -> "Affine":
+    def __getitem__(self, row: int | Array) -> "Affine":
         return Affine(self.scale[row], self.shift[row])
 
     def then(self, other: "Affine") -> "Affine":
         return Affine(self.scale * other.scale, other.points(self.shift))
+
+    @property
+    def growth(self) -> float:
+        """The factor of areas. It is negative for a mirror."""
+        return float(self.scale[0] * self.scale[1])
 
     def inverse(self) -> "Affine":
         return Affine(1 / self.scale, -self.shift / self.scale)
@@ -81,6 +91,17 @@ class Homography:
         """By how much it stretches the x axis and the y axis."""
         return np.asarray(np.hypot(self.matrices[..., 0, :2], self.matrices[..., 1, :2]))
 
+    @property
+    def keeps_boxes_upright(self) -> bool:
+        (a, b, _), (c, d, _), (x, y, _) = self.matrices.tolist()
+        return not (x or y) and (not (b or c) or not (a or d))
+
+    @property
+    def growth(self) -> float:
+        """The factor of areas, leaving perspective aside. It is negative for a mirror."""
+        (a, b, _), (c, d, _), _ = self.matrices.tolist()
+        return float(a * d - b * c)
+
     def inverse(self) -> "Homography":
         return Homography(np.linalg.inv(self.matrices))
 
@@ -104,7 +125,7 @@ class Geometry:
     offset: Array  # (N, 2) int, in the canvas; negative where the canvas cuts the picture
     visible: Array  # (N, 4) int, in the canvas
     size: Array  # (N, 2) int
-    interpolation: Array  # (N,) LINEAR, ANTIALIAS or NEAREST
+    interpolation: Array  # (N,) a place in `Interpolation`
     fill: Array  # (N,) grey level
     frames: (
         Array  # (N, F, 5) int: earlier canvases that show with another fill. A rectangle and a level, innermost last.
@@ -146,7 +167,10 @@ class Geometry:
         start = np.clip(shown[:, :2], self.crop[:, :2], self.crop[:, 2:] - 1)
         stop = np.clip(shown[:, 2:], start + 1, self.crop[:, 2:])
         visible = rounded(self.visible * twice(size / self.size))
-        is_filtered = self.interpolation == ANTIALIAS  # which a later resize must not undo
+        if interpolation not in get_args(Interpolation):
+            raise ValueError(f"interpolation is {interpolation!r}, and not one of {get_args(Interpolation)}")
+        wanted = get_args(Interpolation).index(interpolation)
+        stays_filtered = ((self.interpolation == ANTIALIAS) | (self.interpolation == CUBIC)) & (wanted not in FILTERED)
         return replace(
             self,
             crop=np.concatenate([start, stop], axis=1),
@@ -154,7 +178,7 @@ class Geometry:
             offset=visible[:, :2],
             visible=visible,
             size=size,
-            interpolation=np.where(is_filtered, self.interpolation, get_args(Interpolation).index(interpolation)),
+            interpolation=np.where(stays_filtered, self.interpolation, wanted),
             frames=self._frames(lambda frame: rounded(frame * twice(size / self.size))),
         )
 

@@ -15,6 +15,15 @@ class Patch(NamedTuple):
     y: int
     pixels: Array  # (h, w) uint8, 0 or 1
 
+    @property
+    def rectangle(self) -> list[int]:
+        return [self.x, self.y, self.x + self.pixels.shape[1], self.y + len(self.pixels)]
+
+    def within(self, rectangle: list[int]) -> Array:
+        """Its pixels in a rectangle of the canvas, which it has to span."""
+        x1, y1, x2, y2 = rectangle
+        return self.pixels[y1 - self.y : y2 - self.y, x1 - self.x : x2 - self.x]
+
 
 @dataclass(frozen=True)
 class PackedMasks:

@@ -1,5 +1,6 @@
 """Carries an object from the trainer's script or notebook to the workers."""
 
+import copy
 import hashlib
 import io
 import pickle
@@ -20,8 +21,8 @@ class Pickled(Settings, frozen=True, dict=True):
     data: bytes
 
     @classmethod
-    def of(cls, value: object) -> "Pickled":
-        name = getattr(value, "__name__", type(value).__name__)
+    def of(cls, value: object, name: str = "") -> "Pickled":
+        name = name or str(getattr(value, "__name__", type(value).__name__))
         try:
             data, (fingerprint, modules) = cloudpickle.dumps(value), _fingerprint(value)
         except Exception as error:
@@ -29,8 +30,8 @@ class Pickled(Settings, frozen=True, dict=True):
                 f"{name} cannot be sent to the workers: {error}. Open files and locks on first use instead."
             ) from error
         pickled = cls(name, fingerprint, tuple(sorted(modules)), data)
-        # Loading a class in the process that defines it would cut the class off from its globals.
-        vars(pickled)["original"] = value
+        # A copy, since loading a class in the process that defines it would cut it off from its globals.
+        vars(pickled)["original"] = copy.deepcopy(value)
         return pickled
 
     def load(self) -> Any:
@@ -43,6 +44,15 @@ class Pickled(Settings, frozen=True, dict=True):
 
     def __str__(self) -> str:
         return self.name
+
+
+def unpickled(value: Any) -> Any:
+    """Arguments for the user's code, with the objects among them loaded."""
+    if isinstance(value, dict):
+        return {key: unpickled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(unpickled, value))
+    return value.load() if isinstance(value, Pickled) else value
 
 
 class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -63,8 +73,10 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value).__module__.startswith("albumentations") and not isinstance(value, type):
-            drawn = ("random_generator", "py_random", "params")  # which are seeded anew for each sample
-            return type(value), (), {k: item for k, item in getattr(value, "__dict__", {}).items() if k not in drawn}
+            # Its generators are seeded anew for each sample, and a dict of `params` holds its latest draws.
+            state = getattr(value, "__dict__", {})
+            drawn = ("random_generator", "py_random", "params" * isinstance(state.get("params"), dict))
+            return type(value), (), {key: item for key, item in state.items() if key not in drawn}
         reduced = super().reducer_override(value)
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)

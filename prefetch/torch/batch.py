@@ -12,7 +12,7 @@ import prefetch
 from prefetch.errors import ConfigError
 from prefetch.shard.legend import Legend
 
-ON_DEVICE = ("images", "labels", "targets", "extras", "maps")
+ON_DEVICE = ("images", "labels", "targets", "extras", "maps", "soft_labels")
 
 
 def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -30,7 +30,7 @@ def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> 
 
 @dataclass(eq=False, repr=False)
 class Batch(prefetch.Batch):
-    """`images`, `labels`, `targets`, `maps` and `extras` are on the device. The other arrays are tensors on the CPU."""
+    """Pixels, labels, `targets` and `extras` are on the device. The other arrays are tensors on the CPU."""
 
     images: Any
     _legend: Legend = field(kw_only=True)
@@ -38,7 +38,17 @@ class Batch(prefetch.Batch):
     def to(self, device: str | int | torch.device, non_blocking: bool = False) -> "Batch":
         """The batch on another device. Lightning and Accelerate call this."""
         move = partial(torch.Tensor.to, device=device, non_blocking=non_blocking)
-        return replace(self, **{name: with_tensors(getattr(self, name), move) for name in ON_DEVICE})
+        return Batch.of(self, move)
+
+    @classmethod
+    def of(cls, batch: prefetch.Batch, send: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        """`send` takes a tensor to the device."""
+        if batch.views:
+            views = {name: [cls.of(view, send) for view in own] for name, own in batch.views.items()}
+            return replace(next(iter(views.values()))[0], views=views)
+        return cls(
+            **{k: with_tensors(v, send if k in ON_DEVICE else lambda same: same) for k, v in vars(batch).items()}
+        )
 
     def _planes(self, model: str) -> torch.Tensor:
         if self._legend.output.channels == "BGR":

@@ -19,7 +19,7 @@ from prefetch.ipc.protocol import Want
 from prefetch.ipc.status import Status
 from prefetch.shard.contents import Shard
 from prefetch.shard.stream_info import StreamInfo
-from prefetch.torch.batch import ON_DEVICE, Batch, with_tensors
+from prefetch.torch.batch import Batch, with_tensors
 from prefetch.torch.pins import Pins
 from prefetch.trainer.feed import Feed
 
@@ -83,20 +83,13 @@ class DeviceFeed:
         with self._api.stream(self._stream):  # which also makes ours the current device
             if self._pins and shard.lease:
                 self._pins.cover(shard.lease)
-            if isinstance(value, prefetch.Batch):
-                fields = {
-                    k: with_tensors(v, send if k in ON_DEVICE else lambda same: same) for k, v in vars(value).items()
-                }
-                value = Batch(**fields)
-                value._legend = self.info.legend()
-            else:
-                value = with_tensors(value, send)
+            value = Batch.of(value, send) if isinstance(value, prefetch.Batch) else with_tensors(value, send)
             done.record(self._stream)
         self._sources.append((done, shard))
         while self._sources and (len(self._sources) > 2 or self._sources[0][0].query()):
             self._sources[0][0].synchronize()
             self._sources.popleft()
-        return _Copy(replace(shard, value=value, masks={}, lease=None), tensors, done)
+        return _Copy(replace(shard, value=value, masks={}, views={}, lease=None), tensors, done)
 
     def _finish(self, copy: _Copy) -> Shard:
         stream, batch = self._api.current_stream(self._device), copy.shard.value
@@ -104,10 +97,13 @@ class DeviceFeed:
         for tensor in copy.tensors if self._is_cuda else ():
             tensor.record_stream(stream)  # or the allocator could reuse it for the next copy too early
         if self._normalizes:
-            batch.images = self._normalized(batch.images, batch.sizes)
-            batch.maps |= {
-                name: self._normalized(one, batch.sizes) for name, one in batch.maps.items() if one.ndim == 4
-            }
+            views = [view for own in batch.views.values() for view in own] or [batch]
+            for view in views:
+                view.images = self._normalized(view.images, view.sizes)
+                view.maps |= {
+                    name: self._normalized(one, view.sizes) for name, one in view.maps.items() if one.ndim == 4
+                }
+            batch.images = views[0].images
         return copy.shard
 
     def _normalized(self, levels: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:

@@ -53,8 +53,8 @@ class Session:
         self._replies: dict[int, Ready | Refused | None] = {}  # for each awaited ticket
         self._tickets = itertools.count()
         self._released: list[int] = []
-        # The leases keep the connection open: to the daemon, a closed one means that nothing is held. A child closes its
-        # copy, which would hide its parent's death.
+        # The leases keep the connection open: to the daemon, a closed one means that nothing is held. A child closes
+        # its copy, which would hide its parent's death.
         self._leases = Leases(on_fork=lambda: own.close())
         own.send(hello)
         with ListingBar() as bar:

@@ -1,5 +1,7 @@
 """Builds a Batch: it takes a shard's samples through the transforms, and renders them into the shard's memory."""
 
+import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,40 +15,83 @@ from prefetch.shard.batch import Batch
 from prefetch.shard.contents import Inspection, Shard
 from prefetch.shard.geometry import Homography
 from prefetch.system.arrays import Array
+from prefetch.workers.assembly.assignment import Assignment
 from prefetch.workers.assembly.drafting import Drafter
 from prefetch.workers.assembly.indexing import StreamIndex
+from prefetch.workers.assembly.painting import Painter
 from prefetch.workers.assembly.reading import TableReader
 from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.faults import UserCodeError
 from prefetch.workers.index.table import texts
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.writer import PixelWriter
-from prefetch.workers.sources.base import Labelled, source_of
+from prefetch.workers.sources.base import Labelled
 from prefetch.workers.storage.cache import CacheFile
-from prefetch.workers.transforms.chain import apply_all, split_chain
+from prefetch.workers.storage.recent import RecentPictures
+from prefetch.workers.transforms.chain import all_within, apply_all, chain_of, split_chain
 
 _UNLABELLED = -1
+_VIEWS = 1 << 33  # the children of a sample's draws from here on belong to its views
 
 
 class BatchBuilder:
-    def __init__(self, stream: Stream, index: StreamIndex, reader: TableReader, cache: CacheFile | None) -> None:
-        """`cache` keeps the results at `materialize`."""
+    def __init__(
+        self,
+        stream: Stream,
+        index: StreamIndex,
+        reader: TableReader,
+        cache: CacheFile | None,
+        recent: RecentPictures,
+        workers: int,
+    ) -> None:
         self._stream, self._info, self._table = stream, index.info, index.table
         self._reader, self._recorder = reader, reader.recorder
         self._transforms = split_chain(stream.transforms)[1]
-        self.drafter = Drafter(stream, reader, PixelWriter(stream.output, *index.info.normalization), cache)
+        self._has_soft_labels = stream.output.label_smoothing or any(
+            t.mixes_labels for t in all_within(stream.transforms)
+        )
+        self.drafter = Drafter(
+            stream, reader, PixelWriter(stream.output, *index.info.normalization), cache, recent, workers
+        )
+        self._painter = Painter(stream, index.info, self.drafter, reader.recorder)
 
-    def draft(self, want: Want, rows: Rows, substitutes: Substitutes) -> Draft:
-        drafter = self.drafter
-        drafter.epoch, drafter.substitutes, drafter.stage = want.epoch, substitutes.resolve, "transform"
-        draft = drafter.fetch(rows.samples, rows.draws)
-        return apply_all(self._transforms, draft, rows.draws, drafter) if len(draft) else draft
+    def drafts(self, assignment: Assignment, substitutes: Substitutes) -> list[tuple[str, Draft]]:
+        """One for each copy of each view, with the view's name. A stream without views has just one."""
+        drafter, rows = self.drafter, assignment.rows
+        drafter.begin(assignment, substitutes.resolve)
+        draft = replace(drafter.fetch(rows.samples, rows.draws), positions=rows.positions)
+        draft = apply_all(self._transforms, draft, rows.draws, drafter)
+        draft, draws = (
+            (draft, rows.draws)
+            if len(assignment.own) == len(draft)
+            else (draft[assignment.own], rows.draws[assignment.own])
+        )
+        if not self._stream.views:
+            return [("", draft)]
+        drafts, draft = [], draft.kept()
+        for name, view in self._stream.views.items():
+            copies, own = np.divmod(np.arange(view.count * len(draft)), max(len(draft), 1))
+            keys = draws[own].child(_VIEWS + zlib.crc32(name.encode())).child(copies)
+            together = apply_all(chain_of(view.transforms), draft[own], keys, drafter)
+            drafts += [(name, together[np.flatnonzero(copies == copy)]) for copy in range(view.count)]
+        return drafts
 
-    def make(self, want: Want, rows: Rows, substitutes: Substitutes, memory: Memory) -> Shard:
-        draft = self.draft(want, rows, substitutes)
+    def make(self, assignment: Assignment, substitutes: Substitutes, memory: Memory) -> Shard:
+        names, drafts = zip(*self.drafts(assignment, substitutes), strict=True)
+        rows = assignment.rows.part(assignment.own)
+        pixels = self._painter.paint(drafts, memory)
+        first, *others = (
+            self._shard(assignment.want, rows, draft, *own) for draft, own in zip(drafts, pixels, strict=True)
+        )
+        first.views = {name: [] for name in self._stream.views}
+        for name, shard in zip(names[1:], others, strict=True):
+            first.views[name].append(shard)
+        return first
+
+    def _shard(self, want: Want, rows: Rows, draft: Draft, images: Array, maps: dict[str, Array]) -> Shard:
+        self._recorder.at("transform", "")
         objects, labels = draft.placed_objects(), self._labels(draft)
         sizes, mapping = draft.geometry.size, Homography(draft.mapping())
-        images, maps = self._pixels(draft, memory)
         batch = Batch(
             images=images,
             sizes=sizes[:, ::-1].copy(),
@@ -63,11 +108,25 @@ class BatchBuilder:
             epoch=want.epoch,
             step=want.step,
             maps=maps,
+            soft_labels=self._soft_labels(draft) if self._has_soft_labels and labels is not None else None,
             _mapping=mapping,
         )
         present = [(row, one) for row, one in enumerate(objects) if one is not None]
         self._recorder.counts["boxes.dropped"] += sum(one.dropped for _, one in present)
         return Shard(batch, len(draft), {row: masks for row, one in present if (masks := one.masks(sizes[row]))})
+
+    def _soft_labels(self, draft: Draft) -> Array:
+        classes, smoothing = len(self._table.classes), self._stream.output.label_smoothing
+        soft = np.full((len(draft), classes), smoothing / max(classes, 1), np.float32)
+        for row in range(len(draft)):
+            for own, share in draft.mixture(row).items():
+                if not 0 <= own < classes:
+                    raise UserCodeError(
+                        f"soft labels need labels below the number of classes, {classes}, and one is {own}. "
+                        "Set the source's relabel or, for your own dataset, its `classes`"
+                    )
+                soft[row, own] += share * (1 - smoothing)
+        return soft
 
     def _labels(self, draft: Draft) -> Array | None:
         missing = draft.labels.count(None)
@@ -76,47 +135,6 @@ class BatchBuilder:
         return np.array(
             [_UNLABELLED if one is None else one for one in draft.labels] if missing else draft.labels, np.int64
         )
-
-    def _pixels(self, draft: Draft, memory: Memory) -> tuple[Array, dict[str, Array]]:
-        output, sizes, renderer = self._stream.output, draft.geometry.size, self.drafter.renderer
-        self.drafter.stage = "write"
-        self._recorder.at("write", "")
-        width, height = sizes.max(axis=0, initial=0).tolist()
-        shape = output.shape(height, width) if len(draft) else self._info.image_shape or output.shape(0, 0)
-
-        def images(name: str | None) -> Array:
-            array = memory.empty((len(draft), *shape), output.dtype)
-            renderer.write_images(draft, name, array.transpose(0, 2, 3, 1) if output.layout == "CHW" else array)
-            return array
-
-        main, maps = images(None), {}
-        for name, dtype in self._map_types(draft).items():
-            if dtype is None:
-                maps[name] = images(name)
-            else:
-                maps[name] = memory.empty((len(draft), *(shape[1:] if output.layout == "CHW" else shape[:2])), dtype)
-                renderer.write_map(draft, name, maps[name])
-        self._recorder.at("write", "")
-        self._recorder.counts["pixels.written"] += main.size // output.channel_count
-        self._recorder.counts["pixels.used"] += int(sizes.prod(axis=1).sum())
-        return main, maps
-
-    def _map_types(self, draft: Draft) -> dict[str, str | None]:
-        """Each map's dtype, or None for an image."""
-        usual = {"labels": "uint8", "values": "float32", "image": None}
-        if not len(draft):
-            return {name: usual[settings.kind] for name, settings in source_of(self._stream).maps.items()}
-        types = {name: usual[plane.kind] for name, plane in draft.maps[0].items()}
-        for row, maps in enumerate(draft.maps) if any(draft.maps) else ():
-            if {name: plane.kind for name, plane in maps.items()} != {n: p.kind for n, p in draft.maps[0].items()}:
-                self.drafter.working_on(int(draft.indices[row]))
-                raise UserCodeError(
-                    f"it has the maps {list(maps)}, and {draft.names[0]} has {list(types)} or other kinds"
-                )
-            types |= {
-                n: "int64" for n, p in maps.items() if p.kind == "labels" and p.picture.pixels().dtype != np.uint8
-            }
-        return types
 
     def _extras(self, draft: Draft, labels: Array | None, draws: Draws) -> dict[str, Any]:
         table, source = self._table, self._stream.source
@@ -137,7 +155,7 @@ class BatchBuilder:
     def fill_cache(self, indices: Array, substitutes: Substitutes) -> None:
         self.drafter.substitutes = substitutes.resolve
         draft = self.drafter.fetch(indices, Draws(indices))
-        reduces = "antialias" in self._info.settings.values()
+        reduces = any(value in ("antialias", "cubic") for value in self._info.settings.values())
         for row, index in enumerate(draft.indices.tolist()):
             self._reader.pictures.at("decode", index)
             picture = draft.picture(row)

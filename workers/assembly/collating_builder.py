@@ -4,13 +4,12 @@ from contextlib import suppress
 from typing import Any
 
 from prefetch.ipc import serialize
-from prefetch.ipc.protocol import Want
 from prefetch.ipc.serialize import Memory
-from prefetch.sampling.plan import Rows
 from prefetch.shard.contents import Inspection, Shard
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.system.user_code import seed_globals
+from prefetch.workers.assembly.assignment import Assignment
 from prefetch.workers.assembly.collate import collated
 from prefetch.workers.assembly.reading import DatasetReader
 from prefetch.workers.assembly.substitution import Substitutes
@@ -31,7 +30,8 @@ class CollatingBuilder:
             raise GivesSamplesError
         return value
 
-    def make(self, want: Want, rows: Rows, substitutes: Substitutes, memory: Memory) -> Shard:
+    def make(self, assignment: Assignment, substitutes: Substitutes, memory: Memory) -> Shard:
+        rows = assignment.rows
         indices, keys = substitutes.resolve(rows.samples).tolist(), rows.draws.keys.tolist()
         if not indices:
             self._look_at_one()

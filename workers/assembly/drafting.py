@@ -1,5 +1,6 @@
 """Loads samples, and renders them for the transforms that need pixels. It is the transforms' `Context`."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -9,27 +10,53 @@ import numpy as np
 from prefetch.config.streams import Stream
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.system.arrays import Array
+from prefetch.workers.assembly.assignment import Assignment
 from prefetch.workers.assembly.fixed import Fixed, draft_of
 from prefetch.workers.assembly.reading import TableReader
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Decoded, Picture
+from prefetch.workers.pixels.program import Decoded, Keep, Picture
 from prefetch.workers.pixels.render import Renderer
 from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.storage.cache import CacheFile
+from prefetch.workers.storage.recent import RecentPictures
 from prefetch.workers.transforms.base import BuiltInTransform
 from prefetch.workers.transforms.chain import all_within, apply_all, split_chain
 
 
 class Drafter:
-    def __init__(self, stream: Stream, reader: TableReader, writer: PixelWriter, cache: CacheFile | None) -> None:
-        """`cache` keeps the results at `materialize`."""
+    def __init__(
+        self,
+        stream: Stream,
+        reader: TableReader,
+        writer: PixelWriter,
+        cache: CacheFile | None,
+        recent: RecentPictures,
+        workers: int,
+    ) -> None:
+        """`cache` keeps the results at `materialize`. About that many `workers` share the `recent` pictures."""
+        self.fixed = split_chain(stream.transforms)[0]
+        self.renderer = Renderer(self._decode, self._recent_picture, writer)
+        self.stage = "transform"  # to which the time of rendering goes
         self.epoch = 0
         self.substitutes: Callable[[Array], Array] = lambda indices: indices
-        self.fixed = split_chain(stream.transforms)[0]
-        self.renderer = Renderer(self._decode, writer)
-        self.stage = "transform"  # to which the time of rendering goes
+        self._stream, self._recent, self._workers = stream, recent, workers
         self._reader, self._table, self._recorder, self._cache = reader, reader.table, reader.recorder, cache
-        self._transforms = list(all_within(stream.transforms))
+        self._transforms = list(all_within(stream.every_transform().values()))
+        self._has_copies = getattr(stream.order, "repeats", 1) > 1
+        self._decoded: deque[tuple[Picture, int, Array]] = deque(maxlen=2)  # for those copies
+
+    def begin(self, assignment: Assignment, substitutes: Callable[[Array], Array]) -> None:
+        self._assignment, self.epoch, self.substitutes, self.stage = (
+            assignment,
+            assignment.want.epoch,
+            substitutes,
+            "transform",
+        )
+        self.renderer.kept.clear()
+
+    @property
+    def step_draws(self) -> Draws:
+        return Draws.keyed(self._stream.seed, self.epoch, Topic.STEP, self._assignment.want.step)
 
     @cached_property
     def members(self) -> Array:
@@ -40,9 +67,31 @@ class Drafter:
 
     def _decode(self, index: int, picture: Picture, reduction: int, rows: int | None) -> Array:
         self._reader.pictures.at("decode", index)
-        pixels = picture.pixels(reduction, rows)
+        pixels = next((array for *key, array in self._decoded if key[0] is picture and key[1] == reduction), None)
+        if pixels is None:
+            pixels = picture.pixels(reduction, None if self._has_copies else rows)
+            self._decoded.extend([(picture, reduction, pixels)] * self._has_copies)
         self._recorder.at(self.stage)
         return pixels
+
+    def _recent_picture(self, keep: Keep, index: int, make: Callable[[], Array]) -> Array:
+        assignment = self._assignment
+        if assignment.want.indices is not None or keep.position is None:  # its positions are not the plan's
+            return make()
+        # The ring also has to span the shards that are being made, and the ranks that lag behind.
+        length = keep.reach + 2 * self._workers * assignment.shard_size + 2 * self._stream.batch_size
+        entry, key = keep.position % length, (self.epoch, keep.position, index, keep.kind, assignment.shard_size)
+        self._recorder.at("read")
+        pixels = self._recent.get(entry, key)
+        if pixels is None:
+            self._recent.put(entry, key, pixels := make())
+        self._recorder.at(self.stage)
+        return pixels
+
+    def earlier(self, positions: Array, count: int, draws: Draws) -> Draft:
+        count = min(count, self._assignment.plan().schedule.length)
+        rows = self._assignment.at(np.maximum(positions - count, 0) + draws.integers(count)[:, 0])
+        return replace(self.fetch(rows.samples, rows.draws), positions=rows.positions)
 
     def fetch(self, indices: Array, draws: Draws) -> Draft:
         indices = self.substitutes(indices)

@@ -12,7 +12,7 @@ from prefetch.system.inputs import stamp
 from prefetch.workers.index.table import Table
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Decoded, Plane
-from prefetch.workers.targets.mask_shapes import Bitmap
+from prefetch.workers.targets.mask_shapes import Bitmap, Outlines
 from prefetch.workers.targets.objects import Objects
 
 
@@ -32,7 +32,7 @@ class Fixed(NamedTuple):
     def of(cls, draft: Draft, table: Table, files: list[str]) -> "Fixed":
         """From a rendered draft of one sample, for which the user's dataset has named these files."""
         objects, history, usual = draft.objects[0], draft.history[0], _from_the_table(draft.indices, table)
-        patches = None if objects is None else objects.patches()
+        patches = objects.outlines.patches() if objects is not None and objects.outlines else None
         own = {name: getattr(draft, name)[0] for name in usual}
         more = {name: value for name, value in own.items() if value != usual[name]}
         maps = {name: (plane.picture.pixels(), plane.kind, plane.fill) for name, plane in draft.maps[0].items()}
@@ -56,13 +56,14 @@ class Fixed(NamedTuple):
         return all(stamp(file) == before for file, before in self.more.get("files", {}).items())
 
     def columns_of_a_draft(self, index: int, table: Table) -> dict[str, Any]:
-        outlines = None if self.patches is None else [Bitmap(Patch(*patch)) for patch in self.patches]
+        outlines = None if self.patches is None else Outlines.of([Bitmap(Patch(*patch)) for patch in self.patches])
         usual = _from_the_table(np.array([index]), table)
+        has_masks = table.objects.has_masks if table.objects else outlines is not None
         return {name: self.more.get(name, value) for name, value in usual.items()} | {
             "pictures": Decoded(self.pixels),
             "original_sizes": self.original_size,
             "history": self.more.get("history", Affine(self.scale, self.shift).matrices()),
-            "objects": self.columns and Objects(self.columns, outlines, mirrors=table.mirrored_keypoints),  # type: ignore[arg-type]
+            "objects": self.columns and Objects(self.columns, outlines, None, table.mirrored_keypoints, has_masks),
             "maps": {
                 name: Plane(Decoded(pixels), *rest) for name, (pixels, *rest) in self.more.get("maps", {}).items()
             },

@@ -11,8 +11,8 @@ import cv2
 import psutil
 
 from prefetch.config.normalization import normalization
-from prefetch.config.parts import Part
-from prefetch.config.streams import Config, Stream
+from prefetch.config.parts import Part, TransformPart
+from prefetch.config.streams import Config, Stream, View
 from prefetch.errors import ConfigError
 from prefetch.sampling.orders import Population
 from prefetch.shard.stream_info import StreamInfo
@@ -22,7 +22,7 @@ from prefetch.system.settings import stated
 from prefetch.system.tracing import traced
 from prefetch.system.user_code import UserCode
 from prefetch.system.user_modules import import_afresh, may_differ_from_files
-from prefetch.workers.assembly.population import first_sample, population_of, with_samples_known
+from prefetch.workers.assembly.population import marked, population_of, with_samples_known
 from prefetch.workers.assembly.statistics import pixel_moments
 from prefetch.workers.index.census import Census, summary
 from prefetch.workers.index.table import Table
@@ -30,7 +30,6 @@ from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.labels import numbered, with_subset
 from prefetch.workers.sources.map_files import with_maps
-from prefetch.workers.transforms.base import BuiltInTransform
 from prefetch.workers.transforms.chain import all_within, chain_of, final_size, split_chain
 
 
@@ -78,7 +77,7 @@ def _imported(part: Part, here: Surroundings, recorder: Recorder) -> dict[UserCo
     return read
 
 
-def _set_up(transform: BuiltInTransform, here: Surroundings, recorder: Recorder) -> dict[UserCode | None, Inputs]:
+def _set_up(transform: TransformPart, here: Surroundings, recorder: Recorder) -> dict[UserCode | None, Inputs]:
     read = _imported(transform, here, recorder)
     with traced(recorder.progress) as trace:
         for inner in all_within([transform]):
@@ -87,14 +86,15 @@ def _set_up(transform: BuiltInTransform, here: Surroundings, recorder: Recorder)
 
 
 def _scan(name: str, stream: Stream, here: Surroundings, recorder: Recorder) -> _Scan:
-    source, census = source_of(stream), Census(recorder)
+    transforms = stream.every_transform()
+    source, census = source_of(stream), Census(recorder, any(one.turns for one in all_within(transforms.values())))
     read: dict[UserCode | None, Inputs] = {}
     with suppress(OSError):  # before any listing, which it might change. The cache reports a failure.
         if stream.cache:
             stream.cache.path.mkdir(parents=True, exist_ok=True)
     recorder.begin()
-    for place, transform in enumerate(chain_of(stream.transforms)):
-        with _about(f"streams.{name}.transforms.{place}"):
+    for key, transform in transforms.items():
+        with _about(f"streams.{name}.{key}"):
             read |= _set_up(transform, here, recorder) if transform.user_code() else {}
     with _about(f"streams.{name}.source"):
         recorder.at("index", source.origin())
@@ -133,7 +133,7 @@ def build_index(
     @cache
     def moments(name: str) -> tuple[Array, Array]:
         stream, table = config.streams[name], scanned(name).table
-        if stream.source.user_code() and not (table.gives_samples or first_sample(stream, table, recorder)):
+        if stream.source.user_code() and not marked(stream, table, recorder).gives_samples:
             raise ConfigError(f"normalize: dataset cannot measure the reference stream {name}, a python source.")
         return pixel_moments(stream, table, recorder)
 
@@ -143,7 +143,10 @@ def build_index(
         inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
         warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
         with _about(f"streams.{name}.source"):
-            table = numbered(scan.table, reference_scan.table, source_of(stream))
+            table, theirs = scan.table, reference_scan.table
+            if table.classes and theirs.classes and table.classes != theirs.classes:
+                table, theirs = marked(stream, table, recorder), marked(config.streams[reference], theirs, recorder)
+            table = numbered(table, theirs, source_of(stream))
             population = population_of(stream, table, recorder)
         try:
             length = stream.order.length(population, stream.batch_size)
@@ -183,7 +186,7 @@ def build_index(
 def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:
     sizes = table.sizes
     common = sizes[0] if sizes is not None and sizes[0].all() and (sizes == sizes[0]).all() else None
-    size = final_size(chain_of(stream.transforms), common)
+    size = final_size(chain_of([*stream.transforms, *next(iter(stream.views.values()), View()).transforms]), common)
     return None if size is None else stream.output.shape(int(size[1]), int(size[0]))
 
 

@@ -8,21 +8,20 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 
 import cv2
-import numpy as np
 
 from prefetch.config.streams import Stream
 from prefetch.errors import PrefetchError, SampleError
 from prefetch.ipc.arena import NoRoomError
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.serialize import Memory
-from prefetch.sampling.draws import Draws, Topic
-from prefetch.sampling.plan import Plan, Rows
+from prefetch.sampling.plan import Plan
 from prefetch.shard.contents import Inspection, Shard
 from prefetch.system.inputs import Inputs, digest
 from prefetch.system.user_code import with_torch_seeded
+from prefetch.workers.assembly.assignment import Assignment
 from prefetch.workers.assembly.batch_builder import BatchBuilder
 from prefetch.workers.assembly.collating_builder import CollatingBuilder, GivesSamplesError
 from prefetch.workers.assembly.indexing import StreamIndex
@@ -32,6 +31,7 @@ from prefetch.workers.faults import is_bad_sample, reason
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.storage.cache import CacheFile
+from prefetch.workers.storage.recent import RecentPictures
 from prefetch.workers.transforms.chain import schedule_edges, split_chain
 
 _PAUSES = (0.05, 0.25, 1.0)  # seconds before each new try after a passing I/O error
@@ -56,7 +56,16 @@ def _one_thread() -> Iterator[None]:
 
 
 class Pipeline:
-    def __init__(self, stream: Stream, index: StreamIndex, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        index: StreamIndex,
+        recorder: Recorder,
+        recent: RecentPictures | None = None,
+        workers: int = 1,
+    ) -> None:
+        """About that many `workers` share the `recent` pictures."""
+        self._recent = recent or RecentPictures(), workers
         _require_unchanged(index.info.pinned)
         self._stream, self._index, self._recorder = stream, index, recorder
         self._caches: dict[str, CacheFile] = {}
@@ -79,7 +88,9 @@ class Pipeline:
         return self._caches.get(purpose)
 
     def _batch_builder(self) -> BatchBuilder:
-        return BatchBuilder(self._stream, self._index, self.reader, self._cache("") if self._is_fixed else None)
+        return BatchBuilder(
+            self._stream, self._index, self.reader, self._cache("") if self._is_fixed else None, *self._recent
+        )
 
     @property
     def is_slow(self) -> bool:
@@ -93,37 +104,30 @@ class Pipeline:
         assert isinstance(self.reader, DatasetReader)
         return self.reader.afresh(index, key)
 
-    def rows(self, want: Want, rank: int, world_size: int) -> Rows:
-        if want.indices is None:
-            rows = self._plan(world_size).shard(want.epoch, want.step, rank)
-        else:
-            samples = source_of(self._stream).keys(want.indices)
-            count = len(samples)
-            draws = Draws.keyed(self._stream.seed, want.epoch, Topic.TRANSFORMS, want.step, np.arange(count))
-            rows = Rows(samples, np.ones(count, bool), draws)
-        members = self._index.table.members
-        return rows if members is None else rows._replace(samples=members[rows.samples])
+    def assignment(self, want: Want, rank: int, world_size: int) -> Assignment:
+        return Assignment.of(want, rank, world_size, self._stream, self._index.table, partial(self._plan, world_size))
 
     def expect(self, want: Want, rank: int, world_size: int) -> None:
         """Starts to read a later shard's files, if storage is slow."""
         if self.is_slow and not self._index.cache_key:
             with suppress(Exception):  # the task reports it when its turn comes
-                self.reader.pictures.expect(self.rows(want, rank, world_size).samples)
+                self.reader.pictures.expect(self.assignment(want, rank, world_size).rows.samples)
 
     def make_shard(self, want: Want, rank: int, world_size: int, memory: Memory) -> Shard:
         recorder = self._recorder
         recorder.begin()
         recorder.at("transform", "")
         self.reader.pictures.paths.clear()
-        rows = self.rows(want, rank, world_size)
+        assignment = self.assignment(want, rank, world_size)
+        rows = assignment.rows
         substitutes = Substitutes(self._stream, self._index, want.epoch)
 
         def attempt() -> Shard:
             memory.clear()
             if want.job == "batch":
-                return self.builder.make(want, rows, substitutes, memory)
+                return self.builder.make(assignment, substitutes, memory)
             if want.job == "check":
-                return Shard(self._inspect(rows), len(rows.samples))
+                return Shard(self._inspect(assignment), len(rows.samples))
             self.builder.fill_cache(rows.samples, substitutes)
             return Shard(None, len(rows.samples))
 
@@ -171,17 +175,19 @@ class Pipeline:
             return f"That is more bad samples than the error_budget of {self._stream.error_budget}."
         return ""
 
-    def _inspect(self, rows: Rows) -> Inspection:
+    def _inspect(self, assignment: Assignment) -> Inspection:
         """Reads each sample whole, and then takes it through every schedule of the transforms."""
         found = Inspection(Counter(), {}, {}, {}, Counter())
-        for row, index in enumerate(rows.samples.tolist()):
+        transforms = self._stream.every_transform().values()
+        for row, index in enumerate(assignment.rows.samples.tolist()):
             name = self.reader.pictures.describe(index)
             try:
                 content = self.builder.inspect(index, found)
                 found.contents[hashlib.sha1(content).digest()[:8]] = self.reader.pictures.describe(index)
-                alone = Rows(rows.samples[row : row + 1], rows.valid[:1], Draws(rows.draws.keys[row : row + 1]))
-                for epoch in schedule_edges(self._stream.transforms) if self._stream.transforms else ():
-                    self.builder.make(Want(epoch, 0), alone, Substitutes(self._stream, self._index, epoch), Memory())
+                for epoch in schedule_edges(transforms) if transforms else ():
+                    self.builder.make(
+                        assignment.alone(row, epoch), Substitutes(self._stream, self._index, epoch), Memory()
+                    )
             except GivesSamplesError:
                 raise
             except Exception as error:

@@ -17,29 +17,33 @@ from prefetch.workers.faults import is_bad_sample, reason
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
-from prefetch.workers.sources.python import class_names
 
 _TRIES = 8
 
 
-def first_sample(stream: Stream, table: Table, recorder: Recorder) -> Sample | None:
-    """None if the dataset gives something else."""
+def marked(stream: Stream, table: Table, recorder: Recorder) -> Table:
+    """The table of a `python` source, after a look at whether its dataset gives `Sample`s."""
+    if table.gives_samples or not stream.source.user_code():
+        return table
     reader = DatasetReader(source_of(stream), table, recorder, no_cache)
     for index in range(min(table.count, _TRIES)):
         with suppress(Exception):  # it is reported when its turn comes
-            value = reader.afresh(index, index)
-            return value if isinstance(value, Sample) else None
-    return Sample("")
+            if not isinstance(reader.afresh(index, index), Sample):
+                return table
+            break
+    return replace(table, gives_samples=True, named_labels=bool(table.classes))
 
 
 def with_samples_known(stream: Stream, table: Table, recorder: Recorder) -> Table:
     """The table of a `python` source, marked if the stream needs `Sample`s and the dataset gives them."""
-    has_work = stream.transforms or stream.output != Output() or stream.tail == "pad" or source_of(stream).maps
+    has_work = (
+        stream.transforms or stream.views or stream.output != Output() or stream.tail == "pad" or source_of(stream).maps
+    )
     order = stream.order
     if table.gives_samples or not (has_work or order.needs_sizes or (order.needs_labels and table.labels is None)):
         return table
-    if sample := first_sample(stream, table, recorder):
-        return replace(table, gives_samples=True, named_labels=bool(class_names(sample) and table.classes))
+    if (table := marked(stream, table, recorder)).gives_samples:
+        return table
     if has_work:
         raise ConfigError("a python source takes no transforms, output or tail: pad unless it gives prefetch.Samples.")
     if order.needs_sizes:

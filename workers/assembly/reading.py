@@ -4,7 +4,7 @@ import copy
 import os
 import pickle
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -118,6 +118,8 @@ class TableReader:
         self.recorder.at("decode")
         if isinstance(given, bytes):
             given = stored_values(given, settings, self.pictures.upright, self.recorder)
+        if isinstance(given, Image.Image) and settings and (settings.colors or settings.kind == "image"):
+            given = given.convert("RGB")
         plane = plane_of(np.asarray(given), settings)
         if cache:
             cache.put(index, 0, seal, (plane.picture.pixels(), plane.kind, plane.fill))
@@ -165,12 +167,12 @@ class DatasetReader(TableReader):
         self.files_read = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
         if not self.pictures.cache:
             self.pictures.files.expect(self.files_read)
-        pictures = []
+        pictures, from_path = [], cache(self._picture)  # copies of a sample are one picture
         columns: dict[str, list[Any]] = {name: [] for name in ("names", "ids", "labels", "objects", "maps", "extras")}
         for index, sample in zip(indices.tolist(), samples, strict=True):
             path = os.fspath(sample.image) if isinstance(sample.image, str | os.PathLike) else None
             self.pictures.paths |= {index: path} if path else {}
-            pictures.append(self._picture(index, path or sample.image))
+            pictures.append(from_path(index, path) if path else self._picture(index, sample.image))
             for name, value in self._columns(index, sample, np.array(pictures[-1].size)).items():
                 columns[name].append(value)
             columns["names"].append(str(sample.name or path or index))
@@ -195,6 +197,8 @@ class DatasetReader(TableReader):
         return Decoded(np.array(eight_bits(pixels[..., :3], self.recorder), order="C"))
 
     def _columns(self, index: int, sample: Sample, size: Array) -> dict[str, Any]:
+        for name in self._source.maps.keys() - sample.maps.keys():
+            raise UserCodeError(f"the source has settings for the map {name}, and the sample has {list(sample.maps)}")
         try:
             labels = None if sample.labels is None else np.array([*map(self._number, as_list(sample.labels))], np.int64)
             objects = Objects.of_sample(sample, labels, size, self.table.mirrored_keypoints)
@@ -214,7 +218,10 @@ class DatasetReader(TableReader):
             raise ValueError(f"its label {label!r} is not among the dataset's `classes`")
         if not isinstance(label, str) and (np.ndim(label) or label != int(label)):
             raise ValueError(f"its label {label!r:.60} is no whole number and no name. Put it among the extras")
-        return self._numbers[label] if isinstance(label, str) else int(label)
+        if isinstance(label, str):
+            return self._numbers[label]
+        numbers = self.table.renumbered
+        return int(numbers[int(label)] if numbers is not None and 0 <= label < len(numbers) else label)
 
 
 def _mismatch(real: list[int], stated: list[int], is_turned: bool) -> str:

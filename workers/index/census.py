@@ -30,8 +30,9 @@ def summary(tallies: dict[str, Tally]) -> str:
 
 
 class Census:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, boxes_will_turn: bool = False) -> None:
         self.recorder = recorder
+        self.boxes_will_turn = boxes_will_turn  # so that outlines are worth reading, to fit the boxes to
         self.inputs = Inputs()  # a change to these calls for a new index
         self.pinned = Inputs()  # a change to these spoils the index that is in use
         self.tallies: dict[str, Tally] = {}

@@ -59,6 +59,7 @@ class ObjectTable:
     bounds: Array  # (images + 1,): image i has the objects bounds[i] to bounds[i + 1]
     columns: dict[str, Array]  # `boxes` (xyxy), `labels`, `iscrowd`, `area`, and perhaps `difficult` and `keypoints`
     outlines: Ragged | None = None  # see `prefetch.workers.targets.mask_shapes`
+    has_masks: bool = False  # whether the outlines are delivered
     relative: bool = False  # whether coordinates are shares of the image's size, and not pixels
 
 
@@ -82,6 +83,8 @@ class Table:
     pixels: Array | None = None  # (count, H, W, C), for formats that cannot be read in place
     gives_samples: bool = False  # whether the user's dataset is known to give `Sample`s
     records: Ragged | None = None  # those samples, pickled, if it has listed them
+    records_hash: str = ""
+    renumbered: Array | None = None  # each of that dataset's own class numbers in the reference stream
     members: Array | None = None  # the samples that the stream uses, if not all
 
     def used(self) -> Array:
@@ -106,6 +109,7 @@ class Table:
             arrays += [self.objects.bounds, *self.objects.columns.values()]
             arrays += [self.objects.outlines.values] if self.objects.outlines else []
         hashed = hashlib.sha256(str((self.count, self.classes if self.named_labels else None)).encode())
+        hashed.update(self.records_hash.encode())
         for array in arrays:
             hashed.update(b"-" if array is None else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return hashed.hexdigest()[:16]

@@ -137,6 +137,7 @@ class Encoded:
         return self.header.format == "JPEG" and self.header.turn == 1
 
     def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
+        self.recorder.counts["decodes"] += 1
         if self.plain and rows and (top := self.plain.top(self.data, rows)):
             decoded, lines = _with_opencv(top, reduction)
             if decoded is not None and not lines:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.shard.geometry import Geometry
+from prefetch.shard.geometry import LINEAR, Geometry, Homography, twice
 from prefetch.system.arrays import Array
-from prefetch.workers.pixels.program import Blank, Decoded, Paste, Picture, Plane, Program, Step, places
+from prefetch.workers.pixels.program import Blank, Decoded, Keep, Paste, Picture, Plane, Program, Step, Warp, places
 from prefetch.workers.targets.objects import Objects
 
 Pictures = Sequence[Picture] | Array  # the latter is a stack, (N, H, W, C)
@@ -41,16 +41,20 @@ class Draft:
     history: Array  # (N, 3, 3) from original pixels to those of the current picture
     objects: Sequence[Objects | None]  # on the current picture
     labels: Sequence[int | None]
+    mixtures: Sequence[Mapping[int, float] | None]  # each label's share, once samples are mixed
     extras: Sequence[Mapping[str, Any]]  # from the user's code
+    positions: Array  # (N,) in the epoch
+    partners: Sequence["tuple[Draft, int] | None"]  # a draft and its row, within a transform that mixes samples
 
     @classmethod
     def of(cls, indices: Array, pictures: Pictures, **columns: Any) -> "Draft":
         """Untransformed samples. `columns` has at least their names and ids."""
         sizes = sizes_of(pictures)
-        empty: dict[str, Any] = {"maps": {}, "steps": (), "erased": (), "objects": None, "labels": None, "extras": {}}
+        empty: dict[str, Any] = {"maps": {}, "extras": {}, "steps": (), "erased": ()}
+        empty |= dict.fromkeys(("objects", "labels", "mixtures", "partners"))
         columns = {name: [value] * len(sizes) for name, value in empty.items()} | columns
         columns = {"original_sizes": sizes, "history": np.broadcast_to(np.eye(3), (len(sizes), 3, 3))} | columns
-        return cls(indices=indices, pictures=pictures, geometry=Geometry.identity(sizes), **columns)
+        return cls(indices=indices, positions=indices, pictures=pictures, geometry=Geometry.identity(sizes), **columns)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -61,6 +65,11 @@ class Draft:
     def program(self, row: int) -> Program:
         """Up to the current picture."""
         return Program(int(self.indices[row]), self.picture(row), self.maps[row], self.steps[row])
+
+    def mixture(self, row: int) -> Mapping[int, float]:
+        """Each label's share."""
+        label = self.labels[row]
+        return self.mixtures[row] or ({} if label is None else {label: 1})
 
     def mapping(self) -> Array:
         """(N, 3, 3) from original pixels to the canvas's."""
@@ -140,12 +149,39 @@ class Draft:
             objects=[None if one is None else one.reframed(affine[row]) for row, one in enumerate(self.objects)],
         )
 
+    def warped(self, matrices: Array, size: Array, interpolation: int, fill: Sequence[int]) -> "Draft":
+        """Maps the canvases onto new ones. A linear resize just before is folded in, so that pixels move once."""
+        old, size = self.geometry, np.broadcast_to(size, self.geometry.size.shape)
+        is_uncut = (old.visible == np.hstack([old.offset, old.offset + old.extent])).all(axis=1)
+        is_unscaled = (old.extent == old.crop_size).all(axis=1)
+        has_no_fill = (old.visible == twice(old.size) * (0, 0, 1, 1)).all(axis=1)
+        folds = (is_unscaled | (is_uncut & (old.interpolation == LINEAR) & (interpolation == LINEAR))) & (
+            has_no_fill | ((old.fill[:, None] == fill).all(axis=1) & ~old.frames[..., :4].any(axis=(1, 2)) & is_uncut)
+        )
+        draft = self.where(~folds | np.array(list(map(bool, self.erased))), lambda _, part: part.flattened())
+        affine, canvases = draft.geometry.affine(), twice(size) * (0, 0, 1, 1)
+        crops = np.rint(affine.inverse().boxes(draft.geometry.visible)).astype(np.int64).tolist()
+        warps = zip(crops, matrices @ affine.matrices(), size.tolist(), strict=True)
+        objects = zip(draft.placed_objects(), matrices, canvases, strict=True)
+        return replace(
+            draft.then((Warp(*warp, interpolation, fill),) for warp in warps),
+            geometry=Geometry.identity(size),
+            history=matrices @ draft.mapping(),
+            objects=[
+                None if one is None else one.warped(Homography(matrix), canvas) for one, matrix, canvas in objects
+            ],
+        )
+
+    def kept(self) -> "Draft":
+        """Has each current picture rendered once, however many programs go on from it."""
+        return self.then((Keep(),) for _ in range(len(self)))
+
     def covered(self, rows: Array, layer: "Draft") -> "Draft":
         """Draws the pictures of `layer` where they show on its canvases, onto these rows of a flattened draft."""
-        steps, objects = list(self.steps), list(self.objects)
+        steps, objects = list(self.steps), [[one] for one in self.objects]
         tiles, rectangles = layer.narrowed(), layer.geometry.visible.tolist()
         for own, (row, placed) in enumerate(zip(rows.tolist(), layer.placed_objects(), strict=True)):
             x1, y1, x2, y2 = rectangles[own]
             steps[row] += (Paste(tiles.program(own), rectangles[own]),) if x1 < x2 and y1 < y2 else ()
-            objects[row] = Objects.joined([objects[row], placed])
-        return replace(self, steps=steps, objects=objects)
+            objects[row].append(placed)
+        return replace(self, steps=steps, objects=list(map(Objects.joined, objects)))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from prefetch.shard.geometry import ANTIALIAS, Geometry
+from prefetch.shard.geometry import CUBIC, FILTERED, LINEAR, Geometry
 from prefetch.system.arrays import Array
 
 Rectangle = Sequence[int]
@@ -65,6 +65,11 @@ class Place(NamedTuple):
     fill: int
     frames: list[list[int]]
 
+    @classmethod
+    def cropping(cls, rectangle: list[int]) -> "Place":
+        size = [rectangle[2] - rectangle[0], rectangle[3] - rectangle[1]]
+        return cls(rectangle, size, [False, False], [0, 0], [0, 0, *size], size, LINEAR, 0, [])
+
     @property
     def crop_size(self) -> list[int]:
         return [self.crop[2] - self.crop[0], self.crop[3] - self.crop[1]]
@@ -84,13 +89,27 @@ class Place(NamedTuple):
 
     def reduction(self, picture: Picture) -> int:
         """By how much the decoder may shrink the picture."""
-        if self.interpolation != ANTIALIAS or not picture.reducible:
+        if self.interpolation not in FILTERED or not picture.reducible:
             return 1
         ratio = min(side / extent for side, extent in zip(self.crop_size, self.extent, strict=True))
-        return next(reduction for reduction in (8, 4, 2, 1) if ratio >= 1.25 * reduction or reduction == 1)
+        margin = 1.5 if self.interpolation == CUBIC else 1.25
+        return next(reduction for reduction in (8, 4, 2, 1) if ratio >= margin * reduction or reduction == 1)
 
     def for_plane(self, plane: Plane) -> "Place":
         return self if plane.kind == "image" else self._replace(interpolation=PICK, fill=plane.fill, frames=[])
+
+
+class Warp(NamedTuple):
+    """Maps a crop onto a canvas of `size` by any homography, without filtering."""
+
+    crop: Rectangle
+    matrix: Array  # (3, 3) from the picture's coordinates to the canvas's
+    size: Sequence[int]
+    interpolation: int
+    fill: Sequence[int]  # one level, or RGB
+
+    def for_plane(self, plane: Plane) -> "Warp":
+        return self if plane.kind == "image" else self._replace(interpolation=PICK, fill=[plane.fill])
 
 
 class Tone(NamedTuple):
@@ -111,9 +130,26 @@ class Paste(NamedTuple):
 
     other: "Program"
     rectangle: Rectangle
+    mask: Array | None = None  # (h, w) uint8, where only some of the rectangle is covered
 
 
-Step = Place | Tone | Blank | Paste
+class Blend(NamedTuple):
+    """Mixes in a share of another program's result, which has the same size. Labels and values go by the majority."""
+
+    other: "Program"
+    share: float
+
+
+@dataclass(frozen=True, eq=False)
+class Keep:
+    """Changes nothing. It tells the renderer that several programs go on from here, so the result is worth keeping."""
+
+    position: int | None = None  # in the epoch, if other shards will need it too
+    reach: int = 0  # for how many positions they will
+    kind: str = ""  # what tells it from other results for that position
+
+
+Step = Place | Warp | Tone | Blank | Paste | Blend | Keep
 
 
 class Program(NamedTuple):

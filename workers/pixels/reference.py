@@ -1,11 +1,13 @@
 """What a program means: each step by itself, on the whole picture, in plain NumPy. Tests hold every fast path to it."""
 
+from itertools import product
+
 import numpy as np
 
-from prefetch.shard.geometry import ANTIALIAS, NEAREST
+from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, Homography
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels import reference_tones
-from prefetch.workers.pixels.program import PICK, Blank, Paste, Place, Program, Tone, within
+from prefetch.workers.pixels.program import PICK, Blank, Blend, Paste, Place, Program, Tone, Warp, within
 
 
 def render(program: Program, name: str | None, blank: Array) -> Array:
@@ -21,8 +23,14 @@ def render(program: Program, name: str | None, blank: Array) -> Array:
                 pixels = getattr(reference_tones, function)(pixels, *values)
             case Blank(rectangle) if is_image:
                 within(pixels, rectangle)[...] = blank
-            case Paste(other, rectangle):
-                within(pixels, rectangle)[...] = render(other, name, blank)
+            case Warp():
+                pixels = _warped(pixels, step.for_plane(plane))
+            case Paste(other, rectangle, mask):
+                where = True if mask is None else mask[..., None] > 0
+                np.copyto(within(pixels, rectangle), render(other, name, blank), where=where)
+            case Blend(other, share):
+                share = share if is_image else float(share > 0.5)
+                pixels = (1 - share) * pixels + share * render(other, name, blank)
         pixels = np.rint(pixels).clip(0, 255) if is_image else pixels
     return pixels
 
@@ -41,11 +49,41 @@ def _placed(pixels: Array, place: Place) -> Array:
     return canvas
 
 
+def _warped(pixels: Array, warp: Warp) -> Array:
+    """Each pixel of the canvas takes what lies under its centre. All around the crop lies the fill."""
+    crop = within(pixels, warp.crop)
+    framed = np.full((len(crop) + 2, crop.shape[1] + 2, crop.shape[2]), warp.fill, float)
+    framed[1:-1, 1:-1] = crop
+    centres = np.dstack(np.meshgrid(*map(np.arange, warp.size))) + 0.5
+    x, y = (Homography(warp.matrix).inverse().points(centres) - warp.crop[:2] + 1).transpose(2, 0, 1)
+
+    def at(columns: Array, rows: Array) -> Array:
+        return np.asarray(
+            framed[rows.clip(0, len(framed) - 1).astype(int), columns.clip(0, framed.shape[1] - 1).astype(int)]
+        )
+
+    if warp.interpolation in (NEAREST, PICK):
+        return at(x, y)
+    result = np.zeros((*x.shape, crop.shape[2]))
+    for across, down in product(range(-1, 3), repeat=2):
+        columns, rows = np.floor(x - 0.5) + across, np.floor(y - 0.5) + down
+        weights = _kernel(columns + 0.5 - x, warp.interpolation) * _kernel(rows + 0.5 - y, warp.interpolation)
+        result += weights[..., None] * at(columns, rows)
+    return result
+
+
+def _kernel(distance: Array, interpolation: int) -> Array:
+    x = abs(distance)
+    if interpolation == CUBIC:
+        return np.select([x < 1, x < 2], [1.5 * x**3 - 2.5 * x**2 + 1, -0.5 * x**3 + 2.5 * x**2 - 4 * x + 2])
+    return np.asarray(np.maximum(1 - x, 0))
+
+
 def _weights(old: int, new: int, interpolation: int) -> Array:
     """(new, old): how much each old pixel of a row gives to each new one."""
     centres = (np.arange(new) + 0.5) * old / new
     if interpolation in (NEAREST, PICK):
         return np.asarray(np.eye(old)[centres.astype(int)])
-    radius = max(old / new, 1) if interpolation == ANTIALIAS else 1
-    weights = np.maximum(1 - abs(np.arange(old) + 0.5 - centres[:, None]) / radius, 0)
+    radius = max(old / new, 1) if interpolation in FILTERED else 1
+    weights = _kernel((np.arange(old) + 0.5 - centres[:, None]) / radius, interpolation)
     return np.asarray(weights / weights.sum(axis=1, keepdims=True))

@@ -2,14 +2,29 @@
 
 from collections.abc import Callable
 
+import cv2
 import numpy as np
 
-from prefetch.shard.geometry import NEAREST
+from prefetch.shard.geometry import ANTIALIAS, LINEAR, Affine
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels import small, tones
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Blank, Paste, Picture, Place, Plane, Program, Step, Tone, places, within
-from prefetch.workers.pixels.resample import flipped, resized
+from prefetch.workers.pixels.program import (
+    Blank,
+    Blend,
+    Keep,
+    Paste,
+    Picture,
+    Place,
+    Plane,
+    Program,
+    Step,
+    Tone,
+    Warp,
+    places,
+    within,
+)
+from prefetch.workers.pixels.resample import flipped, resized, warped
 from prefetch.workers.pixels.scratch import Scratch
 from prefetch.workers.pixels.writer import PixelWriter
 
@@ -17,10 +32,16 @@ from prefetch.workers.pixels.writer import PixelWriter
 Decode = Callable[[int, Picture, int, int | None], Array]
 
 
+# A sample's picture at a `Keep` with a position: from another shard if it is still there, or else from the function.
+Recent = Callable[[Keep, int, Callable[[], Array]], Array]
+
+
 class Renderer:
     """Wherever a method takes `name`, it renders the map of that name or, for None, the image."""
 
-    def __init__(self, decode: Decode, writer: PixelWriter) -> None:
+    def __init__(self, decode: Decode, recent: Recent, writer: PixelWriter) -> None:
+        self.kept: dict[tuple[Keep, str | None], Array] = {}  # the caller clears it
+        self._recent = recent
         self._decode, self._writer, self._scratch = decode, writer, Scratch()
 
     def run(self, program: Program, name: str | None = None) -> Array:
@@ -31,7 +52,16 @@ class Renderer:
         earlier, step = program._replace(steps=steps[:-1]), steps[-1]
         if isinstance(step, Place):
             return self._canvas(earlier, name, step.for_plane(plane))
+        if isinstance(step, Keep):
+            return self._kept(earlier, name, step).view()
         return self._changed(self.run(earlier, name), step, plane, name)
+
+    def _kept(self, program: Program, name: str | None, keep: Keep) -> Array:
+        if keep.position is not None:
+            return self.run(program, name) if name else self._recent(keep, program.sample, lambda: self.run(program))
+        if (keep, name) not in self.kept:
+            self.kept[keep, name] = self.run(program, name)
+        return self.kept[keep, name]
 
     def _input(self, program: Program, name: str | None, place: Place) -> tuple[Array, int]:
         """The result of `program` as far as `place` needs it, and by how much it is reduced."""
@@ -42,6 +72,7 @@ class Renderer:
         return self._decode(program.sample, picture, reduction, place.crop[3]).view(), reduction
 
     def _canvas(self, program: Program, name: str | None, place: Place) -> Array:
+        program, place = _with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
         if not place.is_blank:
             pixels = flipped(resized(pixels, reduction, place, self._scratch), place.flip)
@@ -60,10 +91,22 @@ class Renderer:
             case Blank(rectangle) if plane.kind == "image":
                 pixels = _writable(pixels, self._writer.blank)
                 within(pixels, rectangle)[...] = self._writer.blank
-            case Paste(other, rectangle):
+            case Warp():
+                pixels = warped(pixels, step.for_plane(plane))
+            case Paste(other, rectangle, mask):
                 patch = self.run(other, name)
                 pixels = _writable(pixels, patch)
-                within(pixels, rectangle)[...] = patch
+                if mask is None:
+                    within(pixels, rectangle)[...] = patch
+                else:
+                    cv2.copyTo(_alike(patch, pixels), mask, within(pixels, rectangle))
+            case Blend(other, share) if plane.kind == "image":
+                theirs = self.run(other, name)
+                pixels = np.atleast_3d(
+                    cv2.addWeighted(_alike(pixels, theirs), 1 - share, _alike(theirs, pixels), share, 0)
+                )
+            case Blend(other, share) if share > 0.5:
+                pixels = self.run(other, name)
         return pixels
 
     def write_images(self, draft: Draft, name: str | None, images: Array) -> None:
@@ -88,6 +131,7 @@ class Renderer:
 
     def _write_image(self, program: Program, name: str | None, place: Place, image: Array) -> None:
         writer, (width, height) = self._writer, place.size
+        program, place = _with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
         _fill(image[:height, :width], place, writer.levels.__getitem__)
         _around(image, [0, 0, width, height], 0)
@@ -108,15 +152,33 @@ def _only_enlarges(place: Place) -> bool:
     """Small canvases are left out, so that they round the same alone as in a stack."""
     (width, height), (crop_width, crop_height) = place.extent, place.crop_size
     grows = width > crop_width and height > crop_height and place.size[0] * place.size[1] > small.LARGEST
-    return grows and place.interpolation != NEAREST and place.shown == [0, 0, width, height]
+    return grows and place.interpolation in (LINEAR, ANTIALIAS) and place.shown == [0, 0, width, height]
+
+
+def _with_one_resampling(program: Program, place: Place) -> tuple[Program, Place]:
+    """Folds a linear crop and resize into a linear warp just before it, which then makes only what shows."""
+    warp = program.steps[-1] if program.steps else None
+    if not (isinstance(warp, Warp) and warp.interpolation == place.interpolation == LINEAR) or place.is_blank:
+        return program, place
+    (x1, y1, x2, y2), scale = place.shown, np.divide(place.extent, place.crop_size)
+    matrix = Affine(scale, -scale * place.crop[:2] - (x1, y1)).matrices() @ warp.matrix
+    size = [x2 - x1, y2 - y1]
+    steps = (*program.steps[:-1], warp._replace(matrix=matrix, size=size))
+    return program._replace(steps=steps), place._replace(crop=[0, 0, *size], extent=size, offset=place.visible[:2])
+
+
+def _alike(pixels: Array, other: Array) -> Array:
+    """`pixels` with the channels and the dtype that `other` needs too."""
+    channels, dtype = max(pixels.shape[2], other.shape[-1]), np.result_type(pixels, other)
+    if (channels, dtype) == (pixels.shape[2], pixels.dtype):
+        return pixels
+    return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], channels)), dtype, order="C")
 
 
 def _writable(pixels: Array, other: Array) -> Array:
-    """`pixels` in memory of the renderer's own, with the channels and the dtype that `other` needs too."""
-    channels, dtype = max(pixels.shape[2], other.shape[-1]), np.result_type(pixels, other)
-    if pixels.flags.owndata and (channels, dtype) == (pixels.shape[2], pixels.dtype):
-        return pixels
-    return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], channels)), dtype, order="C")
+    """The same, in memory of the renderer's own."""
+    pixels = _alike(pixels, other)
+    return pixels if pixels.flags.owndata else pixels.copy()
 
 
 def _fill(canvas: Array, place: Place, value_of: Callable[[int], Array | int]) -> None:

@@ -1,16 +1,17 @@
-"""Resizes the crop of one picture, in its own dtype."""
+"""Resizes or warps the crop of one picture, in its own dtype."""
 
 import math
 
 import cv2
 import numpy as np
 
-from prefetch.shard.geometry import ANTIALIAS, NEAREST
+from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, Affine
 from prefetch.system.arrays import Array
-from prefetch.workers.pixels.program import PICK, Place, within
+from prefetch.workers.pixels.program import PICK, Place, Warp, within
 from prefetch.workers.pixels.scratch import Scratch
 
 _HALVE_FROM = 2.25  # the most shrinking that a three-tap blur can filter well
+_HALVE_CUBIC_FROM = 3
 
 
 def flipped(pixels: Array, flip: list[bool], out: Array | None = None) -> Array:
@@ -32,12 +33,32 @@ def resized(pixels: Array, reduction: int, place: Place, scratch: Scratch) -> Ar
         return pixels.take(rows, axis=0).take(columns, axis=1)
     width, height = place.extent
     out = np.empty((height, width, pixels.shape[2]), pixels.dtype)
-    if place.interpolation == ANTIALIAS:
-        _filtered(pixels, [corner / reduction for corner in place.crop], out, scratch)
+    if place.interpolation in FILTERED:
+        _filtered(pixels, [corner / reduction for corner in place.crop], place.interpolation == CUBIC, out, scratch)
     else:
         kernel = cv2.INTER_NEAREST_EXACT if place.interpolation == NEAREST else cv2.INTER_LINEAR
         cv2.resize(within(pixels, place.crop), (width, height), dst=out, interpolation=kernel)
     return within(out, place.shown)
+
+
+def warped(pixels: Array, warp: Warp) -> Array:
+    pixels = within(pixels, warp.crop)
+    if pixels.shape[2] == 1 and len(set(warp.fill)) > 1:
+        pixels = pixels.repeat(3, axis=2)
+    if not pixels.size:
+        return np.full((*warp.size[::-1], pixels.shape[2]), warp.fill[: pixels.shape[2]], pixels.dtype)
+    # OpenCV counts from the centre of the first pixel.
+    before, after = (Affine(np.ones(2), shift).matrices() for shift in (np.add(warp.crop[:2], 0.5), np.full(2, -0.5)))
+    matrix = after @ warp.matrix @ before
+    flags = {CUBIC: cv2.INTER_CUBIC, NEAREST: cv2.INTER_NEAREST, PICK: cv2.INTER_NEAREST}.get(
+        warp.interpolation, cv2.INTER_LINEAR
+    )
+    fill = [*warp.fill] * 3
+    if matrix[2, :2].any():
+        result = cv2.warpPerspective(pixels, matrix, warp.size, flags=flags, borderValue=fill[:3])
+    else:
+        result = cv2.warpAffine(pixels, matrix[:2], warp.size, flags=flags, borderValue=fill[:3])
+    return result if result.ndim == 3 else result[..., None]
 
 
 def _sigma(ratio: float, variance: float) -> float:
@@ -46,7 +67,15 @@ def _sigma(ratio: float, variance: float) -> float:
     return math.sqrt(-0.5 / math.log(side / (1 - 2 * side))) if 0.01 < side < 1 / 3 else 0.0 if side <= 0.01 else 10.0
 
 
-def _filtered(pixels: Array, crop: list[float], out: Array, scratch: Scratch) -> None:
+def _cubic_taps(ratio: float) -> Array:
+    """Pillow's bicubic kernel, widened by `ratio`, at whole pixels."""
+    reach = math.ceil(2 * ratio) - 1 if ratio > 1 else 0
+    x = abs(np.arange(-reach, reach + 1)) / max(ratio, 1)
+    taps = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    return np.asarray(taps / taps.sum(), np.float32)
+
+
+def _filtered(pixels: Array, crop: list[float], is_cubic: bool, out: Array, scratch: Scratch) -> None:
     """Halves, blurs, then interpolates, each axis by itself. `crop` may cut through pixels."""
     height, width, channels = out.shape
     x, y = int(crop[0]), int(crop[1])
@@ -55,9 +84,10 @@ def _filtered(pixels: Array, crop: list[float], out: Array, scratch: Scratch) ->
     start, span = [crop[0] - x, crop[1] - y], [crop[2] - crop[0], crop[3] - crop[1]]
     variance = [0.0, 0.0]  # of the blur that halving has brought, in square pixels
 
+    most = _HALVE_CUBIC_FROM if is_cubic else _HALVE_FROM
     for turn in range(16):
         size = list(pixels.shape[1::-1])
-        axes = [axis for axis, extent in enumerate((width, height)) if span[axis] >= _HALVE_FROM * extent]
+        axes = [axis for axis, extent in enumerate((width, height)) if span[axis] >= most * extent]
         if not axes:
             break
         for axis in axes:
@@ -71,15 +101,20 @@ def _filtered(pixels: Array, crop: list[float], out: Array, scratch: Scratch) ->
 
     ratio_x, ratio_y = span[0] / width, span[1] / height
     sigma_x, sigma_y = _sigma(ratio_x, variance[0]), _sigma(ratio_y, variance[1])
-    if sigma_x or sigma_y:
+    if is_cubic and max(ratio_x, ratio_y) > 1:
+        taps, blurred = (_cubic_taps(ratio_x), _cubic_taps(ratio_y)), scratch.get("blurred", pixels.shape)
+        cv2.sepFilter2D(pixels, -1, *taps, dst=blurred, borderType=cv2.BORDER_REPLICATE)
+        pixels = blurred
+    elif not is_cubic and (sigma_x or sigma_y):
         blurred = scratch.get("blurred", pixels.shape)
         cv2.GaussianBlur(
             pixels, (3, 3), sigma_x or 0.1, dst=blurred, sigmaY=sigma_y or 0.1, borderType=cv2.BORDER_REPLICATE
         )
         pixels = blurred
+    kernel = cv2.INTER_CUBIC if is_cubic else cv2.INTER_LINEAR
     if aligned:
-        cv2.resize(pixels, (width, height), dst=out)
+        cv2.resize(pixels, (width, height), dst=out, interpolation=kernel)
     else:
         back = np.array([[ratio_x, 0, start[0] + (ratio_x - 1) / 2], [0, ratio_y, start[1] + (ratio_y - 1) / 2]])
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        flags = kernel | cv2.WARP_INVERSE_MAP
         cv2.warpAffine(pixels, back, (width, height), dst=out, flags=flags, borderMode=cv2.BORDER_REPLICATE)

@@ -41,8 +41,8 @@ def _probe(pipeline: Pipeline, samples: int) -> str:
     hashed = hashlib.sha256()
     for sample in np.linspace(0, samples - 1, _PROBES).astype(int).tolist():
         try:
-            value = pipeline.make_shard(Want(0, 0, [sample]), 0, 1, serialize.Memory()).value
-            hashed.update(serialize.dump(value, remote=True))
+            shard = pipeline.make_shard(Want(0, 0, [sample]), 0, 1, serialize.Memory())
+            hashed.update(serialize.dump([shard.value, shard.views], remote=True))
         except SampleError:
             hashed.update(b"unreadable")
         except TypeError as error:

@@ -10,6 +10,7 @@ from prefetch.errors import ConfigError
 from prefetch.ipc.arena import INDEX_SLOT
 from prefetch.ipc.progress import ProgressSlot
 from prefetch.ipc.protocol import Idle, encode
+from prefetch.system.resources import usable_cores
 from prefetch.system.tracing import variables_read
 from prefetch.workers.process import startup
 from prefetch.workers.process.task_loop import TaskLoop
@@ -27,8 +28,9 @@ def main() -> None:
         for code in stream.user_code():
             with suppress(ConfigError):  # the indexer reports it
                 code.load()  # now, while the index is being built
+    workers = max(usable_cores(), launch.runtime.workers if isinstance(launch.runtime.workers, int) else 0)
     worker = TaskLoop(
-        config, lambda: arena.read(INDEX_SLOT), recorder, arena if launch.runtime.transport == "shm" else None
+        config, lambda: arena.read(INDEX_SLOT), recorder, arena, workers, launch.runtime.transport != "shm"
     )
     socket = zmq.Context().socket(zmq.DEALER)
     socket.identity = name.encode()

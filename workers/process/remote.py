@@ -14,9 +14,11 @@ from zmq.utils.monitor import recv_monitor_message
 from prefetch.config.loading import load_config
 from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DaemonError
+from prefetch.ipc.arena import Arena
 from prefetch.ipc.keys import WorkerKeys
 from prefetch.ipc.protocol import Accepted, Apply, Brief, Failure, Instruction, encode, instruction_decoder
 from prefetch.system.inputs import Surroundings
+from prefetch.system.resources import usable_cores
 from prefetch.version import VERSION
 from prefetch.workers.assembly.prepare import prepare
 from prefetch.workers.process.fingerprint import fingerprint_of
@@ -42,11 +44,14 @@ class RemoteWorker:
         assert isinstance(brief, Brief)
         self._config, self._recorder = own_config or load_config(json.loads(brief.config)), Recorder()
         self._index = prepare(self._config, Surroundings.here(), self._recorder)
+        self._arena = Arena.create()
         self._facts = fingerprint_of(self._config, self._index, self._recorder)
 
     def serve(self) -> NoReturn:
-        """It may run in forked children, which then share the index."""
-        worker = TaskLoop(self._config, lambda: self._index, self._recorder, None, remote=True)
+        """It may run in forked children, which then share the index and the recent pictures."""
+        worker = TaskLoop(
+            self._config, lambda: self._index, self._recorder, self._arena, usable_cores(), pushes=True, remote=True
+        )
         while True:
             socket, _ = self._apply(self._facts)
             log.info("Joined the daemon at %s.", self._address)

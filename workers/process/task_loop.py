@@ -16,6 +16,7 @@ from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Task, encode, ins
 from prefetch.workers.assembly.indexing import StreamIndex
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.storage.recent import SharedPictures
 
 _CREDITS = 2  # one task to work on and one at hand, so that the collector's answer is never waited for
 _CREDITS_TO_READ_AHEAD = 4
@@ -48,13 +49,15 @@ class TaskLoop:
         config: Config,
         index: Callable[[], dict[str, StreamIndex]],
         recorder: Recorder,
-        arena: Arena | None,
+        arena: Arena,
+        workers: int,
+        pushes: bool,
         remote: bool = False,
     ) -> None:
-        """It writes into `arena` or, without one, pushes its shards to the collector."""
+        """It shares `arena` with about that many workers. It writes its shards into it, or pushes them away."""
         cv2.setNumThreads(0)
         self._recorder, self._arena, self._remote = recorder, arena, remote
-        self._outbox = None if arena else _Outbox()
+        self._outbox, self._workers = _Outbox() if pushes else None, workers
         self.variables: set[str] = set()  # of the environment, that the user's code has read
         self._pipelines: dict[str, Pipeline] = {}
         self._config, self._index = config, cache(index)
@@ -98,13 +101,12 @@ class TaskLoop:
     def _make(self, task: Task, slot: int) -> Done:
         recorder, cpu = self._recorder, time.process_time()
         if task.stream not in self._pipelines:
-            self._pipelines[task.stream] = Pipeline(
-                self._config.streams[task.stream], self._index()[task.stream], recorder
-            )
+            stream, index = self._config.streams[task.stream], self._index()[task.stream]
+            recent = SharedPictures(self._arena, list(self._config.streams).index(task.stream))
+            self._pipelines[task.stream] = Pipeline(stream, index, recorder, recent, self._workers)
         if self._outbox:
             writer = self._outbox.arena.writer(slot, self._outbox.sizes.get(slot, 0))
         else:
-            assert self._arena
             writer = self._arena.writer(slot, task.reserved, task.spare)
         shard = self._pipelines[task.stream].make_shard(task.want, task.rank, task.world_size, writer)
         shard.variables = list(self.variables)

@@ -127,7 +127,7 @@ class Coco(Detection, frozen=True, tag="coco"):
         for annotation, image in zip(annotations, owners, strict=True):
             if annotation.attributes and annotation.rotation():
                 census.count(ROTATED, image.name())
-        outlines = self._outlines(annotations, owners, census) if "masks" in self.targets else []
+        outlines = self._outlines(annotations, owners, census) if self.needs_outlines(census) else []
         table = Table(
             len(file.images),
             root=self.images,
@@ -150,7 +150,7 @@ class Coco(Detection, frozen=True, tag="coco"):
             if not isinstance(shape, _Runs):
                 if short := sum(len(polygon) < 6 for polygon in shape):
                     census.count("polygons of fewer than 3 points, skipped", image.name(), short)
-                if short == len(shape):
+                if short == len(shape) and "masks" in self.targets:
                     census.warn("objects without a segmentation, whose masks are empty", image.name())
                 return polygon_row(shape)
             if image.height and image.width and shape.size != (image.height, image.width):

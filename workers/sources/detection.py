@@ -34,6 +34,9 @@ class Detection(BuiltInSource, frozen=True, kw_only=True):
     targets: tuple[Literal["boxes", "masks", "keypoints"], ...] = ("boxes",)
     keep_empty: bool = True  # whether images without an object are used
 
+    def needs_outlines(self, census: Census) -> bool:
+        return "masks" in self.targets or (census.boxes_will_turn and bool(self.targets))
+
     def with_objects(
         self,
         table: Table,
@@ -58,7 +61,8 @@ class Detection(BuiltInSource, frozen=True, kw_only=True):
         objects = ObjectTable(
             np.searchsorted(image_of[order], np.arange(table.count + 1)),
             {name: np.asarray(column)[order] for name, column in columns.items()},
-            Ragged.of([outlines[i] for i in order], np.float32) if "masks" in self.targets else None,
+            Ragged.of([outlines[i] for i in order], np.float32) if outlines or "masks" in self.targets else None,
+            "masks" in self.targets,
             relative,
         )
         if self.targets:

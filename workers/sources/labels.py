@@ -91,6 +91,7 @@ def _renamed(table: Table, reference: Table) -> Table:
             mirrors = mirrors[np.argmax(numbers == np.arange(len(known))[:, None], axis=1)]
         columns = objects.columns | {"labels": numbers[objects.columns["labels"]]}
         objects = replace(objects, columns=columns)
+    table = replace(table, renumbered=numbers) if table.gives_samples else table
     labels = None if table.labels is None else numbers[table.labels]
     return replace(
         table,

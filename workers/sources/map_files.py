@@ -19,7 +19,9 @@ def _is_map(name: str) -> bool:
 
 
 def with_maps(table: Table, source: BuiltInSource, census: Census) -> Table:
-    if not source.maps or source.user_code():  # the user's samples name their own files
+    if source.user_code() and any(settings.path or settings.suffix for settings in source.maps.values()):
+        raise ConfigError("maps take no path or suffix here. Your dataset names each file in its Sample's maps.")
+    if not source.maps or source.user_code():
         return table
     if table.root is None or table.names is None:
         raise ConfigError("maps need a source whose images are files.")

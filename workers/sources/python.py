@@ -1,5 +1,6 @@
 """The source that holds the user's own: any dataset object, or a subclass of `Source`."""
 
+import hashlib
 import os
 import pickle
 from collections.abc import Callable
@@ -8,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from prefetch.config.validation import construct
 from prefetch.errors import ConfigError
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array, as_list
-from prefetch.system.pickling import Pickled
+from prefetch.system.pickling import Pickled, unpickled
 from prefetch.system.settings import Given, OptionalPath, default
 from prefetch.system.user_code import Code, UserCode, check_names, seed_globals, with_torch_seeded
 from prefetch.workers.index.census import Census
@@ -37,6 +39,20 @@ def class_names(sample: Sample) -> set[str]:
     """Those that it uses in place of numbers."""
     labels = [] if sample.labels is None else as_list(sample.labels)
     return {label for label in (sample.label, *labels) if isinstance(label, str)}
+
+
+def _annotations(sample: Sample) -> bytes:
+    """What a checkpoint knows of it. Its folder is left out, so that the data may move."""
+    parts = [
+        os.path.basename(str(sample.image)),
+        sample.name,
+        sample.label,
+        sample.labels,
+        sample.boxes,
+        sample.masks,
+        sample.keypoints,
+    ]
+    return msgspec.msgpack.encode(parts, enc_hook=lambda array: np.asarray(array).tobytes())
 
 
 class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
@@ -63,9 +79,9 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
         def make() -> Any:
             seed_globals(0)  # a factory that shuffles or splits at random must do the same in every worker
             if isinstance(factory, type) and issubclass(factory, Source):
-                return construct(factory, self.args, self.path or Path())
-            is_dataset = not callable(factory) or hasattr(type(factory), "__len__")
-            return factory if is_dataset else factory(**self.args)
+                return construct(factory, unpickled(self.args), self.path or Path())
+            is_dataset = isinstance(self.factory, Pickled) and hasattr(type(factory), "__getitem__")
+            return factory if is_dataset or not callable(factory) else factory(**unpickled(self.args))
 
         try:
             return with_torch_seeded(make)
@@ -103,22 +119,30 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
         numbers = column.astype(np.int64) if column is not None and column.dtype.kind in "iu" else None
         return Table(count, labels=numbers, classes=self._classes(), mirrored_keypoints=self._mirrors())
 
+    def _attribute(self, name: str) -> Any:
+        """Of the dataset, or of the one that it wraps, as PyTorch's Subset and ConcatDataset do."""
+        dataset = self._made
+        while dataset is not None and not hasattr(dataset, name) and type(dataset).__module__.startswith("torch."):
+            dataset = getattr(dataset, "datasets", [getattr(dataset, "dataset", None)])[0]
+        return getattr(dataset, name, None)
+
     def _classes(self) -> list[str]:
-        classes = getattr(self._made, "classes", None)
+        classes = self._attribute("classes")
         return list(map(str, classes)) if isinstance(classes, list | tuple) else []
 
     def _mirrors(self) -> Array | None:
-        names = getattr(self._made, "keypoint_names", None)
-        return np.array([mirrored(names, len(names))]) if names else None
+        names = as_list(self._attribute("keypoint_names"))
+        return np.array([mirrored(names, len(names))]) if isinstance(names, list | tuple) and names else None
 
     def _listed(self, source: Source, census: Census) -> Table:
-        records, names = [], set[str]()
+        records, names, content = [], set[str](), hashlib.sha256()
         try:
             for sample in source.samples():
                 census.recorder.progress()
                 if not (isinstance(sample, Sample) and isinstance(sample.image, str | os.PathLike)):
                     raise ConfigError("samples() must give Samples whose images are paths. Else define __getitem__.")
                 records.append(np.frombuffer(pickle.dumps(sample), np.uint8))
+                content.update(_annotations(sample))
                 names |= class_names(sample)
         except Exception as error:
             raise self._failure(error) from error
@@ -128,8 +152,9 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
         return Table(
             len(records),
             records=Ragged.of(records, np.uint8),
+            records_hash=content.hexdigest(),
             gives_samples=True,
             classes=classes,
-            named_labels=bool(names),
+            named_labels=bool(classes),
             mirrored_keypoints=self._mirrors(),
         )

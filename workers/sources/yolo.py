@@ -143,7 +143,7 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             numbers = list(names)
         found = read_objects(label_files, numbers, "kpt_shape" in description, census)
         boxes = [(min(p[::2]), min(p[1::2]), max(p[::2]), max(p[1::2])) for p in found.polygons]
-        outlines = [polygon_row([polygon]) for polygon in found.polygons] if "masks" in self.targets else []
+        outlines = [polygon_row([polygon]) for polygon in found.polygons] if self.needs_outlines(census) else []
         root = Path(os.path.commonpath([os.path.dirname(path) for path in paths] or [str(self._home)]))
         table = Table(
             len(paths),

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -58,13 +58,13 @@ class PictureReader:
 
     def expect(self, indices: Array) -> None:
         if self.are_files and self.cache is None:
-            self.files.expect(self.table.path(index) for index in indices.tolist())
+            self.files.expect(self.table.path(index) for index in dict.fromkeys(indices.tolist()))
 
     def pictures(self, indices: Array) -> Pictures:
         if self.are_stacked:
             return self._cached_stack(indices, self.cache) if self.cache and len(indices) else self._stack(indices)
         self.expect(indices)
-        return [self.picture(index) for index in indices.tolist()]
+        return list(map(cache(self.picture), indices.tolist()))  # copies of a sample are one picture
 
     def encoded(self, index: int, source: str | bytes | None = None) -> Encoded:
         """`source` is a path or a file's bytes, and by default the table's."""

@@ -55,6 +55,8 @@ class Map(Settings, frozen=True):
             return np.asarray(stored * np.float32(self.scale), np.float32)
         if stored.dtype.kind == "f" and (stored != np.rint(stored)).any():
             raise BadSampleError("has fractions, which are no labels. Use kind: values")
+        if stored.dtype.itemsize > 2 and abs(stored.astype(float)).max(initial=0) >= 2**31:
+            raise BadSampleError(f"has the label {stored.max()}, and labels must fit into 32 bits")
         fits = stored.dtype in (np.uint8, bool) and all(0 <= new < 256 for new in (self.ignore, *self.remap.values()))
         labels: Array = np.array(stored, np.uint8 if fits else np.int32, order="C")
         if fits and self.remap:

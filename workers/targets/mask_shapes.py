@@ -6,17 +6,20 @@ runs:      1, then int32 bits: height, width, and COCO's column-major run length
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch.shard.geometry import Affine
+from prefetch.shard.geometry import Affine, Homography, clipped
 from prefetch.shard.masks import Patch
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
 
 _POLYGONS, _RUNS = 0, 1
 _NOTHING = Patch(0, 0, np.zeros((0, 0), np.uint8))
+_EVERYWHERE = np.array([-1e9, -1e9, 1e9, 1e9])
+
+STILL = Affine(np.ones(2), np.zeros(2))
 
 
 def polygon_row(polygons: Sequence[Sequence[float]]) -> Array:
@@ -52,20 +55,39 @@ def _expand_runs(text: str) -> list[int]:
 
 
 def _pixel_range(corners: Array, window: Array) -> tuple[Array, Array]:
-    """The (x, y) start and stop of the pixels in `window` whose centres may lie among `corners`."""
-    start = np.maximum(np.floor(corners.min(axis=0)), window[:2])
-    return start.astype(np.int64), np.maximum(np.minimum(np.ceil(corners.max(axis=0)), window[2:]), start).astype(
-        np.int64
-    )
+    """The (x, y) start and stop of the pixels whose centres lie in `window`, and may lie among `corners`."""
+    start = np.maximum(np.floor(corners.min(axis=0)), np.ceil(window[:2] - 0.5))
+    stop = np.minimum(np.ceil(corners.max(axis=0)), np.ceil(window[2:] - 0.5))
+    return start.astype(np.int64), np.maximum(stop, start).astype(np.int64)
 
 
-@dataclass(frozen=True)
-class Polygons:
+def _clipped(ring: Array, window: Array) -> Array:
+    """The polygon's part within a rectangle (Sutherland and Hodgman)."""
+    for side, limit in enumerate(window.tolist()):
+        inside = (ring[:, side % 2] - limit) * (1 if side < 2 else -1)
+        if (inside < 0).any():
+            following, next_inside = np.roll(ring, -1, axis=0), np.roll(inside, -1)
+            crosses = (inside < 0) != (next_inside < 0)
+            share = inside / np.where(crosses, inside - next_inside, 1)
+            points = np.stack([ring, ring + share[:, None] * (following - ring)], axis=1)
+            ring = points[np.column_stack([inside >= 0, crosses])]
+    return ring
+
+
+class Polygons(NamedTuple):
     rings: list[Array]  # (k, 2) each
 
-    def bounds(self) -> list[float]:
-        points = np.concatenate(self.rings or [np.zeros((1, 2))])
-        return [*points.min(axis=0), *points.max(axis=0)]
+    @property
+    def is_empty(self) -> bool:
+        return not self.rings
+
+    def bounds(self, window: Array) -> list[float]:
+        points = np.concatenate([np.empty((0, 2)), *(_clipped(ring, window) for ring in self.rings)])
+        return [*points.min(axis=0), *points.max(axis=0)] if len(points) else [0] * 4
+
+    def warped(self, affine: Affine, window: Array, warp: Homography, canvas: Array) -> "Polygons":
+        rings = (_clipped(affine.points(ring), window) for ring in self.rings)
+        return Polygons([warp.points(ring) for ring in rings if len(ring)])
 
     def draw(self, affine: Affine, window: Array) -> Patch:
         """Marks the pixels whose centres lie inside any ring, by counting the edges to the left of each."""
@@ -73,44 +95,77 @@ class Polygons:
             return _NOTHING
         rings = [affine.points(ring) for ring in self.rings]
         start, stop = _pixel_range(np.concatenate(rings), window)
-        width, height = stop - start
+        width, height = (stop - start).tolist()
         if not width or not height:
             return _NOTHING
-        pixels = np.zeros((height, width), np.uint8)
-        for ring in rings:
-            (x1, y1), (x2, y2) = (ring - start).T, np.roll(ring - start, -1, axis=0).T
-            centres = np.arange(height)[:, None] + 0.5
-            row, edge = np.nonzero((y1 <= centres) != (y2 <= centres))
-            x = x1[edge] + (row + 0.5 - y1[edge]) * (x2 - x1)[edge] / (y2 - y1)[edge]
-            crossings = np.sort(row * width + np.clip(np.ceil(x - 0.5), 0, width).astype(np.int64))
-            pixels |= _paint_runs(np.diff(crossings, prepend=0, append=pixels.size)).reshape(height, width)
+        pixels = _filled(rings[0] - start, width, height)
+        for ring in rings[1:]:
+            pixels |= _filled(ring - start, width, height)
         return Patch(int(start[0]), int(start[1]), pixels)
 
 
-@dataclass(frozen=True)
-class Bitmap:
+def _filled(ring: Array, width: int, height: int) -> Array:
+    x, y = np.concatenate([ring, ring[:1]]).T
+    first_rows = np.minimum(np.maximum(np.ceil(y - 0.5), 0), height).astype(np.int64)  # at or below each corner
+    counts = abs(first_rows[1:] - first_rows[:-1])  # of the rows that each edge crosses
+    edge = np.arange(len(counts)).repeat(counts)
+    row = np.arange(len(edge)) + (np.minimum(first_rows[1:], first_rows[:-1]) - counts.cumsum() + counts)[edge]
+    at = x[edge] + (row + 0.5 - y[edge]) * (x[1:] - x[:-1])[edge] / (y[1:] - y[:-1])[edge]
+    crossings = np.sort(row * width + np.minimum(np.maximum(np.ceil(at - 0.5), 0), width).astype(np.int64))
+    edges = np.concatenate([[0], crossings, [width * height]])
+    return _paint_runs(edges[1:] - edges[:-1]).reshape(height, width)
+
+
+class Bitmap(NamedTuple):
     patch: Patch
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.patch.pixels.size
+
     @classmethod
-    def of(cls, mask: Array) -> "Bitmap":
-        rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
+    def of(cls, mask: Array, x: int = 0, y: int = 0) -> "Bitmap":
+        """Without the empty margins of `mask`, whose corner lies at (x, y)."""
+        rows = np.flatnonzero(mask.any(axis=1))
         if not len(rows):
             return cls(_NOTHING)
-        pixels = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] != 0
-        return cls(Patch(int(columns[0]), int(rows[0]), np.ascontiguousarray(pixels).view(np.uint8)))
+        mask = mask[rows[0] : rows[-1] + 1]
+        columns = np.flatnonzero(mask.any(axis=0))
+        pixels = mask[:, columns[0] : columns[-1] + 1] != 0
+        return cls(Patch(x + int(columns[0]), y + int(rows[0]), np.ascontiguousarray(pixels).view(np.uint8)))
 
-    def bounds(self) -> list[float]:
-        x, y, pixels = self.patch
-        columns, rows = np.flatnonzero(pixels.any(axis=0)), np.flatnonzero(pixels.any(axis=1))
+    def bounds(self, window: Array) -> list[float]:
+        x, y, pixels = self.draw(STILL, window)
+        columns, rows = np.flatnonzero(pixels.view(bool).any(axis=0)), np.flatnonzero(pixels.view(bool).any(axis=1))
         return [x + columns[0], y + rows[0], x + columns[-1] + 1, y + rows[-1] + 1] if len(rows) else [0] * 4
+
+    def warped(self, affine: Affine, window: Array, warp: Homography, canvas: Array) -> "Bitmap":
+        import cv2  # only workers come here, and the trainer does not load it
+
+        x, y, pixels = self.draw(affine, window)
+        box = warp.boxes(np.array([[x, y, x + pixels.shape[1], y + len(pixels)]]))
+        start, stop = _pixel_range(box.reshape(2, 2), canvas)
+        if not pixels.size or (stop == start).any():
+            return Bitmap(_NOTHING)
+        before, after = (Affine(np.ones(2), shift).matrices() for shift in (np.array([x, y]) + 0.5, -0.5 - start))
+        turned = cv2.warpPerspective(
+            pixels, after @ warp.matrices @ before, (stop - start).tolist(), flags=cv2.INTER_NEAREST
+        )
+        return Bitmap(Patch(int(start[0]), int(start[1]), turned))
 
     def draw(self, affine: Affine, window: Array) -> Patch:
         """Gives each pixel the value under its centre."""
         x, y, pixels = self.patch
         corners = np.array([[x, y], [x + pixels.shape[1], y + len(pixels)]])
-        start, stop = _pixel_range(affine.points(corners), window)
+        moved = affine.points(corners)
+        start, stop = _pixel_range(moved, window)
         if not pixels.size or (stop == start).any():
             return _NOTHING
+        if (abs(affine.scale) == 1).all() and not (moved % 1).any():  # only shifted or flipped
+            (x1, y1), (x2, y2) = (np.array([start, stop]) - moved.min(axis=0)).astype(int).tolist()
+            return Patch(
+                int(start[0]), int(start[1]), pixels[:: int(affine.scale[1]), :: int(affine.scale[0])][y1:y2, x1:x2]
+            )
         back = affine.inverse()
         columns, rows = (
             np.floor((np.arange(start[axis], stop[axis]) + 0.5) * back.scale[axis] + back.shift[axis]).astype(np.int64)
@@ -123,6 +178,50 @@ class Bitmap:
 
 
 Outline = Polygons | Bitmap
+
+
+@dataclass(frozen=True)
+class Outlines:
+    """The shapes of n objects, and for each the way from its own coordinates to the canvas. They are drawn last."""
+
+    shapes: list[Outline]
+    affines: Affine  # (n, 2) each
+    windows: Array  # (n, 4) the rectangles that crops have left
+
+    @classmethod
+    def of(cls, shapes: Sequence[Outline]) -> "Outlines":
+        count = len(shapes)
+        return cls(list(shapes), Affine(np.ones((count, 2)), np.zeros((count, 2))), np.tile(_EVERYWHERE, (count, 1)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Outlines"]) -> "Outlines":
+        scale, shift, windows = map(
+            np.concatenate, zip(*((p.affines.scale, p.affines.shift, p.windows) for p in parts), strict=True)
+        )
+        return cls([shape for part in parts for shape in part.shapes], Affine(scale, shift), windows)
+
+    def __getitem__(self, rows: Array) -> "Outlines":
+        return Outlines([self.shapes[row] for row in rows.tolist()], self.affines[rows], self.windows[rows])
+
+    def moved(self, affine: Affine, window: Array) -> "Outlines":
+        return Outlines(self.shapes, self.affines.then(affine), clipped(affine.boxes(self.windows), window))
+
+    def warped(self, warp: Homography, canvas: Array) -> "Outlines":
+        shapes = [one.warped(self.affines[i], self.windows[i], warp, canvas) for i, one in enumerate(self.shapes)]
+        return Outlines.of(shapes).moved(STILL, canvas)
+
+    def bounds(self) -> Array:
+        """(n, 4), all 0 for an empty shape. Only for shapes that have not moved since `of` or `warped`."""
+        return np.array([one.bounds(self.windows[i]) for i, one in enumerate(self.shapes)], np.float32).reshape(-1, 4)
+
+    def patch(self, row: int) -> Patch:
+        return self.shapes[row].draw(self.affines[row], self.windows[row])
+
+    def patches(self) -> list[Patch]:
+        return list(map(self.patch, range(len(self.shapes))))
+
+    def drawn(self) -> "Outlines":
+        return Outlines.of(list(map(Bitmap, self.patches())))
 
 
 def outline_of(mask: Any, size: Array) -> Outline:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.shard.geometry import Affine, twice
+from prefetch.shard.geometry import Affine, Homography, clipped, twice
 from prefetch.shard.masks import PackedMasks, Patch
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.workers.index.table import ObjectTable
-from prefetch.workers.targets.mask_shapes import Bitmap, Outline, outline_of, read_row
+from prefetch.workers.targets.mask_shapes import Bitmap, Outlines, outline_of, read_row
 
 _THINNEST = 1e-3  # pixels; rounding can leave a sliver of a box that only touches the edge
 
@@ -33,9 +33,10 @@ def mirrored(names: Sequence[object], count: int) -> list[int]:
 @dataclass(frozen=True)
 class Objects:
     columns: dict[str, Array]  # a row for each object, as in `ObjectTable`
-    outlines: list[Outline] | None = None
+    outlines: Outlines | None = None
     shares: Array | None = None  # of each box's area that crops have left; None where nothing was cropped
     mirrors: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
+    has_masks: bool = False  # whether the outlines are delivered, and do not only serve to fit turned boxes
     dropped: int = 0  # how many others were empty, or have left the picture
     frame: Affine | None = None  # from the current picture's coordinates to theirs, where those differ
 
@@ -54,8 +55,8 @@ class Objects:
         if table.relative:
             columns |= {"boxes": columns["boxes"] * twice(scale), "area": columns["area"] * scale.prod()}
         rows = table.outlines
-        outlines = [read_row(rows[i], scale, size) for i in range(first, last)] if rows else None
-        return cls(columns, outlines, mirrors=mirrors)
+        outlines = Outlines.of([read_row(rows[i], scale, size) for i in range(first, last)]) if rows else None
+        return cls(columns, outlines, mirrors=mirrors, has_masks=table.has_masks)
 
     @classmethod
     def of_sample(cls, sample: Sample, labels: Array | None, size: Array, mirrors: Array | None) -> "Objects | None":
@@ -65,8 +66,8 @@ class Objects:
                 raise ValueError("its labels or keypoints need boxes or masks. The picture's own class is `label`")
             return None
         masks: Any = sample.masks
-        outlines = None if masks is None else [outline_of(mask, size) for mask in masks]
-        corners = [outline.bounds() for outline in outlines or ()] if sample.boxes is None else sample.boxes
+        outlines = None if masks is None else Outlines.of([outline_of(mask, size) for mask in masks])
+        corners = outlines.bounds() if outlines and sample.boxes is None else sample.boxes
         boxes = np.asarray(corners, np.float32)
         if boxes.size and (boxes.shape[1:] != (4,) or not (boxes[:, 2:] >= boxes[:, :2]).all()):
             raise ValueError(f"its boxes must be rows of x1, y1, x2, y2, and they are {boxes.tolist()!s:.80}")
@@ -82,13 +83,17 @@ class Objects:
             keypoints = np.asarray(sample.keypoints, np.float32)
             if keypoints.size and keypoints.shape[2:] != (3,):
                 raise ValueError(f"its keypoints have the shape {keypoints.shape}, and need (objects, points, 3)")
-            columns["keypoints"] = keypoints if keypoints.ndim == 3 else keypoints.reshape(0, 0, 3)
+            columns["keypoints"] = (
+                keypoints
+                if keypoints.ndim == 3
+                else keypoints.reshape(0, 0 if mirrors is None else mirrors.shape[1], 3)
+            )
         lengths = {name: len(column) for name, column in columns.items()} | {
             "masks": len(boxes if masks is None else masks)
         }
         if wrong := [f"{length} {name}" for name, length in lengths.items() if length != len(boxes)]:
             raise ValueError(f"it has {len(boxes)} boxes but {', '.join(wrong)}")
-        return cls(columns, outlines, mirrors=mirrors)
+        return cls(columns, outlines, mirrors=mirrors, has_masks=masks is not None)
 
     @classmethod
     def joined(cls, given: Sequence["Objects | None"]) -> "Objects | None":
@@ -97,13 +102,12 @@ class Objects:
         if not parts:
             return None
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
-        outlines = [outline for part in parts for outline in part.outlines or []]
-        return cls(
-            columns,
-            None if parts[0].outlines is None else outlines,
-            np.concatenate([part.visibility for part in parts]),
-            parts[0].mirrors,
-            sum(part.dropped for part in present),
+        return replace(
+            parts[0],
+            columns=columns,
+            outlines=parts[0].outlines and Outlines.joined([part.outlines for part in parts if part.outlines]),
+            shares=np.concatenate([part.visibility for part in parts]),
+            dropped=sum(part.dropped for part in present),
         )
 
     def reframed(self, affine: Affine) -> "Objects":
@@ -114,44 +118,64 @@ class Objects:
         """The objects after `affine`, clipped to `window`. One with nothing left is dropped from every column."""
         affine = self.frame.inverse().then(affine) if self.frame else affine
         whole = affine.boxes(self.columns["boxes"])
-        boxes = np.minimum(np.maximum(whole, twice(window[:2])), twice(window[2:])).astype(np.float32)
+        return self._mapped(
+            affine, whole, clipped(whole, window), self.outlines and self.outlines.moved(affine, window), window
+        )
+
+    def warped(self, warp: Homography, canvas: Array) -> "Objects":
+        """The same for objects that were `moved`. A box that turns is fitted to its outline, if it has one."""
+        whole, outlines = warp.boxes(self.columns["boxes"]), self.outlines and self.outlines.warped(warp, canvas)
+        boxes = clipped(whole, canvas)
+        if self.outlines and outlines and not warp.keeps_boxes_upright:
+            has_shape = np.array([not shape.is_empty for shape in self.outlines.shapes], bool)[:, None]
+            whole = np.where(has_shape, Outlines.of(outlines.shapes).bounds(), whole)
+            boxes = np.where(has_shape, outlines.bounds(), boxes)
+        return self._mapped(warp, whole, boxes, outlines, canvas)
+
+    def _mapped(
+        self, mapping: Affine | Homography, whole: Array, boxes: Array, outlines: Outlines | None, window: Array
+    ) -> "Objects":
+        """`whole` and `boxes` are the new boxes before and after clipping."""
+        boxes = boxes.astype(np.float32)
         kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2] > _THINNEST).all(axis=1))
         columns: dict[str, Array] = {name: column[kept] for name, column in (self.columns | {"boxes": boxes}).items()}
-        growth = affine.scale[0] * affine.scale[1]
         share = _areas(columns["boxes"]) / _areas(whole[kept])
-        columns["area"] = (columns["area"] * abs(growth) * share).astype(np.float32)
+        columns["area"] = (columns["area"] * abs(mapping.growth) * share).astype(np.float32)
         if "keypoints" in columns:
             keypoints = columns["keypoints"]
-            if growth < 0 and self.mirrors is not None and len(keypoints):
+            if mapping.growth < 0 and self.mirrors is not None and len(keypoints):
                 mirrors = self.mirrors.take(columns["labels"], axis=0, mode="clip")  # one row may serve all classes
                 keypoints = np.take_along_axis(keypoints, mirrors[..., None], axis=1)
-            points = affine.points(keypoints[..., :2])
+            points = mapping.points(keypoints[..., :2])
             seen = (keypoints[..., 2] > 0) & ((points >= window[:2]) & (points <= window[2:])).all(axis=-1)
-            columns["keypoints"] = np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0).astype(
-                np.float32
-            )
+            keypoints = np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0)
+            columns["keypoints"] = keypoints.astype(np.float32)
         shares = share if self.shares is None else share * self.shares[kept]
-        outlines: list[Outline] | None = None
-        if self.outlines is not None:
-            outlines = [Bitmap(self.outlines[i].draw(affine, window)) for i in kept]
-        return Objects(columns, outlines, shares, self.mirrors, self.dropped + len(self) - len(kept))
+        dropped = self.dropped + len(self) - len(kept)
+        return Objects(columns, outlines and outlines[kept], shares, self.mirrors, self.has_masks, dropped)
 
     def only(self, rows: Array) -> "Objects":
-        outlines = None if self.outlines is None else [self.outlines[row] for row in rows]
         columns = {name: column[rows] for name, column in self.columns.items()}
-        return replace(self, columns=columns, outlines=outlines, shares=self.visibility[rows])
+        return replace(
+            self, columns=columns, outlines=self.outlines and self.outlines[rows], shares=self.visibility[rows]
+        )
+
+    def with_drawn_masks(self) -> "Objects":
+        """Without those whose masks are empty. Only for objects that were `moved`."""
+        assert self.outlines
+        outlines = self.outlines.drawn()
+        return replace(self, outlines=outlines).only(np.flatnonzero([not shape.is_empty for shape in outlines.shapes]))
 
     def fitted_to_masks(self) -> "Objects":
         """Each box becomes the bounds of its mask, and so empty if that is. Only for objects that were `moved`."""
-        patches = self.patches()
-        if patches is None:
+        if not (self.outlines and self.has_masks):
             raise ValueError("from_masks needs masks. Add them to the source's targets")
-        boxes = np.array([Bitmap(patch).bounds() for patch in patches], np.float32).reshape(-1, 4)
-        return replace(self, columns=self.columns | {"boxes": boxes})
+        outlines = self.outlines.drawn()
+        return replace(self, columns=self.columns | {"boxes": outlines.bounds()}, outlines=outlines)
 
     def patches(self) -> list[Patch] | None:
         """Only for objects that were `moved` onto a canvas."""
-        return None if self.outlines is None else [one.patch for one in self.outlines if isinstance(one, Bitmap)]
+        return self.outlines.patches() if self.outlines and self.has_masks else None
 
     def masks(self, size: Array) -> PackedMasks | None:
         patches = self.patches()
@@ -166,23 +190,25 @@ class Objects:
     def from_user(self, target: Mapping[str, Any], size: Array) -> "Objects":
         """What a user's function made of `for_user`, for a picture that now has this (width, height)."""
         columns = {
-            name: np.asarray(target[name]).astype(column.dtype).reshape(-1, *column.shape[1:])
+            name: np.asarray(target[name])
+            .astype(column.dtype)
+            .reshape(-1 if np.size(target[name]) else 0, *column.shape[1:])
             for name, column in self.columns.items()
             if name in target
         }
-        if missing := {"boxes", "labels", *["masks"] * (self.outlines is not None)} - set(target):
+        if missing := {"boxes", "labels", *["masks"] * self.has_masks} - set(target):
             raise ValueError(f"the target that it returned lacks {' and '.join(sorted(missing))}")
         count = len(columns["boxes"])
         columns.setdefault("area", _areas(columns["boxes"]))
         for name, column in self.columns.items():
             columns.setdefault(name, np.zeros((count, *column.shape[1:]), column.dtype))
         lengths = {name: len(column) for name, column in columns.items()}
-        outlines: list[Outline] | None = None
-        if self.outlines is not None:
+        outlines = None
+        if self.has_masks:
             masks = [np.asarray(mask) for mask in target["masks"]]
             if any(mask.shape != tuple(size[::-1]) for mask in masks):
                 raise ValueError("the masks that it returned do not have its image's size")
-            outlines, lengths["masks"] = [Bitmap.of(mask) for mask in masks], len(masks)
+            outlines, lengths["masks"] = Outlines.of(list(map(Bitmap.of, masks))), len(masks)
         if wrong := [f"{length} {name}" for name, length in lengths.items() if length != count]:
             raise ValueError(f"it returned {count} boxes but {', '.join(wrong)}. Filter those too, or leave them out")
-        return Objects(columns, outlines, None, self.mirrors, self.dropped)
+        return Objects(columns, outlines, None, self.mirrors, self.has_masks, self.dropped)

@@ -1,5 +1,6 @@
 """Gives every kind of callable the form `function(image, target) -> (image, target)`."""
 
+import copy
 import random
 from collections.abc import Callable
 from functools import partial
@@ -22,28 +23,33 @@ _MOVE_NOTHING = {
 }  # fmt: skip
 
 
-def adapted(function: Any) -> UserFunction:
-    homes = [cls.__module__ for cls in type(function).__mro__]
-    for library, adapter in (
-        ("albumentations", _Albumentations),
-        ("torchvision.transforms.v2", lambda transform: partial(_torchvision_v2, transform)),
-        ("torchvision", lambda transform: partial(_torchvision_v1, transform)),
-    ):
-        if any(home.startswith(library) for home in homes):
-            return adapter(function)
+def adapted(function: Any, may_take_the_image_alone: bool) -> UserFunction:
     if not callable(function):
         raise TypeError(f"a {type(function).__name__} is no transform, since it cannot be called")
-    return partial(_image_alone, function) if _takes(function, 1) and not _takes(function, 2) else function
+    method = getattr(function, "forward", function.__call__)
+    home = getattr(method, "__module__", None) or ""  # a subclass with a method of its own is the user's
+    if home.startswith("albumentations"):
+        return _Albumentations(function)
+    if home.startswith("torchvision.transforms.v2"):
+        strangers = [one for one in getattr(function, "transforms", ()) if not hasattr(one, "forward")]
+        if not strangers:
+            return partial(_torchvision_v2, function)
+        if any(map(_needs_only_the_image, strangers)):
+            raise TypeError("a function within a v2.Compose would not get the image. Make it a transform of its own")
+    elif home.startswith("torchvision"):
+        return partial(_torchvision_v1, function)
+    elif may_take_the_image_alone and _needs_only_the_image(getattr(function, "forward", function)):
+        return partial(_image_alone, function)
+    return function  # type: ignore[no-any-return]
 
 
-def _takes(function: Any, arguments: int) -> bool:
+def _needs_only_the_image(function: Callable[..., Any]) -> bool:
     try:
-        signature(getattr(function, "forward", function)).bind(*range(arguments))
-    except TypeError:
-        return False
-    except ValueError:  # a function in C tells no signature
-        return arguments == 1
-    return True
+        second = list(signature(function).parameters.values())[1]
+    except (IndexError, ValueError):  # the second for a function in C, which tells no signature
+        return True
+    is_optional = second.default is not second.empty or second.kind in (second.KEYWORD_ONLY, second.VAR_KEYWORD)
+    return is_optional and not second.name.startswith("target")
 
 
 def _has_geometry(target: Target) -> bool:
@@ -89,6 +95,8 @@ def _with_rows(target: Target, rows: Array, **moved: Array) -> Target:
 
 def _moved_keypoints(keypoints: Array, points: Array, image: Array) -> Array:
     """`points` are the new places of `keypoints`, (n, K, 3). Those that have left the image become invisible."""
+    if np.size(points) != keypoints[..., :2].size:
+        raise UserCodeError("the transform has changed the number of keypoints, as reflecting the border does")
     points = np.reshape(points, (*keypoints.shape[:2], 2))
     seen = (keypoints[..., 2] > 0) & ((points >= 0) & (points <= image.shape[1::-1])).all(axis=-1)
     return np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0)
@@ -128,7 +136,7 @@ class _Albumentations:
         """A Compose that takes our form of targets. It keeps the limits of the user's own `bbox_params`."""
         import albumentations as library
 
-        own, options = self._transform, {}
+        own, options = copy.deepcopy(self._transform), {}  # a Compose changes the transforms that it holds
         is_compose = type(own) is library.Compose
         if "bboxes" in kinds:
             theirs = vars(own.processors["bboxes"].params) if is_compose and "bboxes" in own.processors else {}
@@ -144,9 +152,11 @@ class _Albumentations:
         keys = {
             name: f"{'image' if values.ndim == 3 else 'mask'}:{name}" for name, values in target.get("maps", {}).items()
         }
+        keys |= dict.fromkeys([name for name, key in keys.items() if key.startswith("mask")][:1], "mask")
         given = {"image": image} | {key: target["maps"][name] for name, key in keys.items()}
+        if "boxes" in target:
+            given |= {"bboxes": target["boxes"], "rows": np.arange(len(target["boxes"]))}
         if count := len(target.get("boxes", ())):
-            given |= {"bboxes": target["boxes"], "rows": np.arange(count)}
             given |= {"masks": target["masks"]} if "masks" in target else {}
             given |= {"keypoints": target["keypoints"][..., :2].reshape(-1, 2)} if "keypoints" in target else {}
         if (kinds := tuple(given)) not in self._pipelines:

@@ -14,6 +14,7 @@ from prefetch.system.settings import Chance, Natural, Settings, Size
 from prefetch.workers.pixels.draft import Draft
 
 Level = Annotated[int, Meta(ge=0, le=255)]
+Colour = Level | Annotated[tuple[Level, ...], Meta(min_length=3, max_length=3)]  # grey, or RGB
 Zoom = Annotated[float, Meta(gt=0, le=16)]
 
 
@@ -26,6 +27,13 @@ class Context(Protocol):
     @property
     def members(self) -> Array:
         """The indices that the stream draws from."""
+
+    @property
+    def step_draws(self) -> Draws:
+        """One key, which all ranks share in this step."""
+
+    def earlier(self, positions: Array, count: int, draws: Draws) -> Draft:
+        """For each position of the epoch, the sample at a random one of the `count` positions before it."""
 
     def fetch(self, indices: Array, draws: Draws) -> Draft:
         """Other samples, as they are after any `materialize`. `draws` seed the user's dataset."""
@@ -55,6 +63,8 @@ class BuiltInTransform(Settings, Transform, frozen=True, tag_field="type", kw_on
 
     moves: ClassVar[bool] = True  # whether it may move pixels
     draws_its_chance: ClassVar[bool] = False
+    mixes: ClassVar[bool] = False  # whether it needs each sample's partner
+    mixes_labels: ClassVar[bool] = False
 
     epochs: tuple[Natural, Natural | None] = (0, None)  # the first epoch in which it applies, and the first without
     chance: Chance = 1.0
@@ -64,11 +74,16 @@ class BuiltInTransform(Settings, Transform, frozen=True, tag_field="type", kw_on
         return True
 
     @property
+    def turns(self) -> bool:
+        """Whether it may turn boxes, which are then fitted to their outlines."""
+        return False
+
+    @property
     def inner(self) -> Sequence["BuiltInTransform"]:
         """The transforms that it holds."""
         return ()
 
-    def check_place(self, earlier: Sequence[Any]) -> None:
+    def check_place(self, earlier: Sequence[Any], in_view: bool) -> None:
         if self.epochs[1] is not None and self.epochs[1] <= self.epochs[0]:
             raise ValueError(f"epochs is {list(self.epochs)}, which holds no epoch. The second is the first without")
 

@@ -1,17 +1,24 @@
-"""Transforms that change the objects and leave the pixels alone."""
+"""Transforms that go by the objects' boxes."""
 
 from dataclasses import replace
 from typing import Annotated, ClassVar
 
+import numpy as np
 from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
-from prefetch.system.settings import Chance
+from prefetch.shard.geometry import clipped
+from prefetch.system.arrays import Array
+from prefetch.system.settings import Chance, Positive
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.targets.objects import Objects
-from prefetch.workers.transforms.base import BuiltInTransform, Context
+from prefetch.workers.transforms.base import BuiltInTransform, Context, between, check_ranges
 
 Limit = Annotated[float, Meta(ge=0, le=1e12)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+
+_OVERLAPS = (0, 0.1, 0.3, 0.5, 0.7, 0.9, None)  # None leaves the picture whole
+_TRIES, _ROUNDS = 40, 64
 
 
 class FilterBoxes(BuiltInTransform, frozen=True, tag="filter_boxes"):
@@ -47,3 +54,48 @@ class FilterBoxes(BuiltInTransform, frozen=True, tag="filter_boxes"):
         placed = enumerate(draft.placed_objects())
         kept = [None if one is None else replace(self.filtered(one), frame=affine[row]) for row, one in placed]
         return replace(draft, objects=kept)
+
+
+class IouCrop(BuiltInTransform, frozen=True, tag="iou_crop"):
+    """SSD's crop: it overlaps some box by a drawn least IoU, and keeps the objects whose centres it holds."""
+
+    scale: tuple[Share, Share] = (0.3, 1.0)  # of each side
+    ratio: tuple[Positive, Positive] = (0.5, 2.0)
+
+    def __post_init__(self) -> None:
+        check_ranges(scale=self.scale, ratio=self.ratio)
+
+    def _crop(self, boxes: Array, size: Array, uniform: Array) -> tuple[Array, Array] | None:
+        """One round of tries: the crop and the boxes that it keeps, or None if no try fits."""
+        least = _OVERLAPS[int(uniform[0] * len(_OVERLAPS))]
+        if least is None or not len(boxes):
+            return np.array([0, 0, *size]), np.arange(len(boxes))
+        tries = uniform[1:].reshape(2, _TRIES, 2)
+        sides = np.maximum((size * between(self.scale, tries[0])).astype(np.int64), 1)
+        starts = ((size - sides) * tries[1]).astype(np.int64)
+        crops, centres = np.hstack([starts, starts + sides])[:, None], (boxes[:, :2] + boxes[:, 2:]) / 2
+        holds = ((crops[..., :2] < centres) & (centres < crops[..., 2:])).all(axis=-1)
+        both = clipped(boxes, crops)
+        shared, own = ((one[..., 2] - one[..., 0]) * (one[..., 3] - one[..., 1]) for one in (both, boxes))
+        fits = (holds & (shared >= least * (own + sides.prod(axis=1)[:, None] - shared))).any(axis=1)
+        fits &= (self.ratio[0] * sides[:, 1] <= sides[:, 0]) & (sides[:, 0] <= self.ratio[1] * sides[:, 1])
+        return (crops[fits.argmax(), 0], np.flatnonzero(holds[fits.argmax()])) if fits.any() else None
+
+    def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
+        draft = draft.placed(lambda same: same)
+        sizes, affine, objects = draft.geometry.size, draft.geometry.affine(), draft.placed_objects()
+        crops, waiting = np.hstack([0 * sizes, sizes]), {row: one for row, one in enumerate(objects) if one is not None}
+        for turn in range(_ROUNDS):
+            uniform = draws.child(turn).uniform(1 + 4 * _TRIES)
+            for row, one in list(waiting.items()):
+                if found := self._crop(one.columns["boxes"], sizes[row], uniform[row]):
+                    crops[row], objects[row] = found[0], replace(waiting.pop(row).only(found[1]), frame=affine[row])
+            if not waiting:
+                break
+        objects = [draft.objects[row] if row in waiting else one for row, one in enumerate(objects)]
+        return replace(
+            draft, objects=objects, geometry=draft.geometry.window(crops[:, :2], crops[:, 2:] - crops[:, :2])
+        )
+
+    def shape(self, size: Array | None) -> Array | None:
+        return None

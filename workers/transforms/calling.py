@@ -86,14 +86,23 @@ def _checked(result: object, given: dict[str, Any], draft: Draft, row: int) -> _
     picture = Decoded(np.array(image, order="C"))  # a copy, since the function may reuse its buffer
     objects, label = draft.objects[row], target.get("label", draft.labels[row])
     is_label = np.ndim(label) == 0 and np.asarray(label).dtype.kind in "iu"
-    own = {*given, "maps"} - (set() if is_label else {"label"})  # a soft label, say, arrives among the extras
+    maps = target.get("maps", {})
+    if not draft.maps[row] and not _has_a_map(maps, picture):  # then it is just the name of an extra
+        maps = {}
+    own = {*given, *["maps"] * bool(maps)} - (
+        set() if is_label else {"label"}
+    )  # a soft label, say, arrives among the extras
     return _Result(
         picture,
         None if objects is None else objects.from_user(target, np.array(picture.size)),
-        _maps(target.get("maps", {}), draft.maps[row], picture),
+        _maps(maps, draft.maps[row], picture),
         whole_number(label) if is_label else draft.labels[row],
         {name: copy.deepcopy(value) for name, value in target.items() if name not in own},
     )
+
+
+def _has_a_map(value: object, picture: Decoded) -> bool:
+    return isinstance(value, Mapping) and any(np.shape(one)[1::-1] == picture.size for one in value.values())
 
 
 def _maps(returned: Mapping[str, Any], before: Mapping[str, Plane], picture: Decoded) -> dict[str, Plane]:

@@ -1,6 +1,7 @@
 """Chains of transforms: how they are applied, and the two transforms that shape a chain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
@@ -40,13 +41,13 @@ class OneOf(BuiltInTransform, frozen=True, tag="one_of"):
     def user_code(self) -> list[UserCode]:
         return [code for transform in self.inner for code in transform.user_code()]
 
-    def check_place(self, earlier: Sequence[Any]) -> None:
-        super().check_place(earlier)
+    def check_place(self, earlier: Sequence[Any], in_view: bool) -> None:
+        super().check_place(earlier, in_view)
         if any(isinstance(transform, Materialize) for transform in self.inner):
             raise ValueError("materialize cannot be one of several choices. Move it before one_of")
         for choice in self.choices:
             for place, transform in enumerate(choice):
-                transform.check_place([*earlier, *choice[:place]])
+                transform.check_place([*earlier, *choice[:place]], in_view)
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
         ends = np.cumsum(self.weights or np.ones(len(self.choices)))
@@ -66,7 +67,9 @@ class Materialize(BuiltInTransform, frozen=True, tag="materialize"):
 
     moves: ClassVar[bool] = False
 
-    def check_place(self, earlier: Chain) -> None:
+    def check_place(self, earlier: Chain, in_view: bool) -> None:
+        if in_view:
+            raise ValueError("materialize cannot be in a view. Move it into the stream's own transforms")
         if any(isinstance(transform, Materialize) for transform in earlier):
             raise ValueError("there can be only one materialize")
         for transform in earlier:
@@ -88,17 +91,25 @@ def split_chain(transforms: Sequence[TransformPart]) -> tuple[Chain | None, Chai
     return None, chain
 
 
-def all_within(transforms: Sequence[TransformPart]) -> Iterator[BuiltInTransform]:
-    for transform in chain_of(transforms):
+def all_within(transforms: Iterable[TransformPart]) -> Iterator[BuiltInTransform]:
+    for transform in chain_of(list(transforms)):
         yield transform
         yield from all_within(transform.inner)
 
 
 def apply_all(chain: Chain, draft: Draft, draws: Draws, context: Context) -> Draft:
     for place, transform in enumerate(chain):
-        if transform.applies_in(context.epoch):
-            draft = _apply_by_chance(transform, draft, draws.child(place), context)
+        if len(draft) and transform.applies_in(context.epoch):
+            pairs_up = not draft.partners[0] and any(inner.mixes for inner in all_within([transform]))
+            draft = _apply_by_chance(transform, _paired(draft) if pairs_up else draft, draws.child(place), context)
+            draft = replace(draft, partners=[None] * len(draft)) if pairs_up else draft
     return draft
+
+
+def _paired(draft: Draft) -> Draft:
+    """The rows are whole pairs of the step's positions, but for the last of an odd step, which is its own partner."""
+    draft = draft.flattened().kept()
+    return replace(draft, partners=[(draft, min(row ^ 1, len(draft) - 1)) for row in range(len(draft))])
 
 
 def _apply_by_chance(transform: BuiltInTransform, draft: Draft, draws: Draws, context: Context) -> Draft:
@@ -113,7 +124,7 @@ def _common(sizes: Sequence[Array | None]) -> Array | None:
     return first if all(first is not None and size is not None and (size == first).all() for size in sizes) else None
 
 
-def schedule_edges(transforms: Sequence[TransformPart]) -> list[int]:
+def schedule_edges(transforms: Iterable[TransformPart]) -> list[int]:
     """The epochs in which the set of active transforms may change."""
     return sorted({0, *(edge or 0 for transform in all_within(transforms) for edge in transform.epochs)})
 

@@ -1,6 +1,6 @@
 """Transforms that only change the geometry."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -9,8 +9,10 @@ from prefetch.sampling.draws import Draws
 from prefetch.shard.geometry import Geometry, Interpolation, rounded
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance, Pixels, Positive, Size
+from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.transforms.base import (
     BuiltInTransform,
+    Context,
     Level,
     Zoom,
     between,
@@ -18,6 +20,9 @@ from prefetch.workers.transforms.base import (
     random_rectangles,
     width_height,
 )
+
+Padding = Annotated[int, Meta(ge=0, le=32768)]
+Growth = Annotated[float, Meta(ge=1, le=16)]
 
 
 def scaled(sizes: Array, scale: Array) -> Array:
@@ -32,6 +37,7 @@ class Resize(BuiltInTransform, frozen=True, tag="resize"):
     max_size: Pixels | None = None
     size: Size | None = None
     interpolation: Interpolation = "linear"
+    per: Literal["sample", "step"] = "sample"  # with `step`, all samples of a step draw the same short edge
 
     def __post_init__(self) -> None:
         if (self.size is None) == (self.short_edge is None) or (self.size and self.max_size):
@@ -51,6 +57,9 @@ class Resize(BuiltInTransform, frozen=True, tag="resize"):
         choices = np.array(self.short_edge, ndmin=1)
         short_edges = choices[draws.integers(len(choices))[:, 0]]
         return geometry.resized(self._fitted(geometry.size, short_edges), self.interpolation)
+
+    def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
+        return super().apply(draft, context.step_draws if self.per == "step" else draws, context)
 
     def shape(self, size: Array | None) -> Array | None:
         if self.size is not None:
@@ -82,7 +91,7 @@ class _ToSize(BuiltInTransform, frozen=True):
 class RandomCrop(_ToSize, frozen=True, tag="random_crop"):
     """With `max_size`, each side is drawn between the two sizes and never exceeds the picture's, as in DETR."""
 
-    padding: Annotated[int, Meta(ge=0, le=32768)] = 0
+    padding: Padding = 0
     fill: Level = 0
     max_size: Size | None = None
 
@@ -170,3 +179,48 @@ class ScaleJitter(_ToSize, frozen=True, tag="scale_jitter"):
         fitted = scaled(geometry.size, scale)
         start = draws.child(1).integers(np.maximum(fitted - size, 0) + 1, 2)
         return geometry.resized(fitted, self.interpolation).window(start, size, self.fill)
+
+
+class Pad(BuiltInTransform, frozen=True, tag="pad"):
+    """Adds `padding` on every side, and then what is needed to reach `size`, with the picture in the middle."""
+
+    padding: Padding | Annotated[tuple[Padding, ...], Meta(min_length=2, max_length=4)] = (
+        0  # or x, y; or left, top, right, bottom
+    )
+    size: Size | None = None
+    fill: Level = 0
+
+    def __post_init__(self) -> None:
+        if np.size(self.padding) == 3:
+            raise ValueError("padding is one number, [x, y], or [left, top, right, bottom]")
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        before, after = np.resize(self.padding, (2, 2))
+        padded = geometry.size + before + after
+        size = np.maximum(padded, width_height(self.size or 1))
+        return geometry.window(-before - (size - padded) // 2, size, self.fill)
+
+    def shape(self, size: Array | None) -> Array | None:
+        return None if size is None else self.place(Geometry.identity(size[None]), Draws.keyed()).size[0]
+
+
+class ZoomOut(BuiltInTransform, frozen=True, tag="zoom_out"):
+    """Puts the picture at a random place on a canvas whose sides are `scale` times its own."""
+
+    scale: tuple[Growth, Growth] = (1.0, 4.0)
+    fill: Level = 0
+
+    def __post_init__(self) -> None:
+        check_ranges(scale=self.scale)
+
+    def place(self, geometry: Geometry, draws: Draws) -> Geometry:
+        uniform = draws.uniform(3)
+        size = (geometry.size * between(self.scale, uniform[:, :1])).astype(np.int64)
+        return geometry.window(-((size - geometry.size) * uniform[:, 1:]).astype(np.int64), size, self.fill)
+
+    def shape(self, size: Array | None) -> Array | None:
+        return None

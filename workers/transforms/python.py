@@ -9,6 +9,7 @@ from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws
 from prefetch.shard.geometry import Geometry
 from prefetch.system.arrays import Array
+from prefetch.system.pickling import Pickled, unpickled
 from prefetch.system.settings import OptionalPath, default
 from prefetch.system.user_code import Code, UserCode, check_names
 from prefetch.workers.faults import UserCodeError
@@ -39,14 +40,18 @@ class PythonTransform(BuiltInTransform, frozen=True, dict=True, tag="python"):
 
     @cached_property
     def _loaded(self) -> Transform | UserFunction:
-        loaded = self.user_code()[0].load()
+        loaded, args = self.user_code()[0].load(), unpickled(self.args)
         if isinstance(loaded, type) and issubclass(loaded, Transform):
-            loaded = construct(loaded, self.args, self.path or Path())
+            loaded = construct(loaded, args, self.path or Path())
         elif isinstance(loaded, type):
-            loaded = loaded(**self.args)
+            loaded = loaded(**args)
         elif self.args:
-            loaded = partial(loaded, **self.args)
-        return loaded if isinstance(loaded, Transform) and not callable(loaded) else adapted(loaded)
+            loaded = partial(loaded, **args)
+        if not isinstance(loaded, Transform):
+            return adapted(loaded, may_take_the_image_alone=isinstance(self.function, Pickled))
+        if callable(loaded) == (type(loaded).place is not Transform.place):
+            raise ConfigError(f"{self.function} has to define either place or __call__.")
+        return adapted(loaded, may_take_the_image_alone=True) if callable(loaded) else loaded
 
     def set_up(self) -> None:
         try:

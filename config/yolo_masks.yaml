@@ -1,0 +1,22 @@
+# YOLO for instance masks, as its larger models train: mosaic, copy-paste and mixup.
+streams:
+  train:
+    source: {type: yolo, path: data.yaml, split: train, targets: [boxes, masks]}
+    batch_size: 16  # all GPUs together
+    order: {type: shuffle}
+    transforms:
+      - {type: mosaic, size: 640, scale: [0.5, 1.5], translate: 0.1, recent: 128, epochs: [0, 290]}
+      - {type: letterbox, size: 640, epochs: [290, null]}
+      - {type: affine, scale: 0.5, translate: 0.1, fill: 114, epochs: [290, null]}
+      - {type: copy_paste, share: 0.3, epochs: [0, 290]}
+      - {type: mixup, alpha: 32, chance: 0.15, epochs: [0, 290]}
+      - {type: color_jitter, space: hsv, hue: 0.015, saturation: 0.7, brightness: 0.4}
+      - {type: flip, horizontal: 0.5}
+      - {type: filter_boxes, min_size: 2, min_visibility: 0.01, max_aspect: 100}
+    output: {normalize: {divide: 255}}
+  val:
+    source: {type: yolo, path: data.yaml, split: val, targets: [boxes, masks]}
+    batch_size: 16
+    transforms:
+      - {type: letterbox, size: 640}
+    output: {normalize: {divide: 255}}

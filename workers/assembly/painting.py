@@ -1,0 +1,84 @@
+"""Renders a shard's drafts into its memory: the images and the maps of every view."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from prefetch.config.streams import Stream
+from prefetch.ipc.serialize import Memory
+from prefetch.shard.stream_info import StreamInfo
+from prefetch.system.arrays import Array
+from prefetch.workers.assembly.drafting import Drafter
+from prefetch.workers.faults import UserCodeError
+from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.pixels.program import Keep
+from prefetch.workers.recorder import Recorder
+from prefetch.workers.sources.base import source_of
+
+_KEPT_PIXELS = 3_000_000  # about so many are held at once for views and partners
+
+
+class Painter:
+    def __init__(self, stream: Stream, info: StreamInfo, drafter: Drafter, recorder: Recorder) -> None:
+        self._stream, self._info, self._drafter, self._recorder = stream, info, drafter, recorder
+
+    def paint(self, drafts: Sequence[Draft], memory: Memory) -> list[tuple[Array, dict[str, Array]]]:
+        """Each draft's images and maps. The drafts are views of the same samples."""
+        self._drafter.stage = "write"
+        self._recorder.at("write", "")
+        results = [self._allocated(draft, memory, is_first=draft is drafts[0]) for draft in drafts]
+        count, at_once = len(drafts[0]), self._rows_at_once(drafts[0])
+        for start in range(0, count, at_once):
+            rows = slice(start, start + at_once)
+            for draft, (images, maps) in zip(drafts, results, strict=True):
+                part = draft if at_once >= count else draft[np.arange(count)[rows]]
+                for name, array in ((None, images), *maps.items()):
+                    self._write(part, name, array[rows])
+            self._drafter.renderer.kept.clear()
+        return results
+
+    @staticmethod
+    def _rows_at_once(draft: Draft) -> int:
+        if not any(isinstance(step, Keep) and step.position is None for step in (draft.steps[0] if len(draft) else ())):
+            return max(len(draft), 1)
+        largest = int(np.maximum(draft.original_sizes.prod(axis=1), draft.geometry.size.prod(axis=1)).max())
+        return 2 * max(_KEPT_PIXELS // largest // 2, 1)  # whole pairs
+
+    def _write(self, draft: Draft, name: str | None, array: Array) -> None:
+        if name is not None and array.ndim == 3:
+            self._drafter.renderer.write_map(draft, name, array)
+        else:
+            is_planar = self._stream.output.layout == "CHW"
+            self._drafter.renderer.write_images(draft, name, array.transpose(0, 2, 3, 1) if is_planar else array)
+
+    def _allocated(self, draft: Draft, memory: Memory, is_first: bool) -> tuple[Array, dict[str, Array]]:
+        output, sizes = self._stream.output, draft.geometry.size
+        width, height = sizes.max(axis=0, initial=0).tolist()
+        shape = (
+            output.shape(height, width) if len(draft) or not is_first else self._info.image_shape or output.shape(0, 0)
+        )
+        plane = shape[1:] if output.layout == "CHW" else shape[:2]
+        images = memory.empty((len(draft), *shape), output.dtype)
+        self._recorder.counts["pixels.written"] += images.size // output.channel_count
+        self._recorder.counts["pixels.used"] += int(sizes.prod(axis=1).sum())
+        return images, {
+            name: memory.empty((len(draft), *(plane if dtype else shape)), dtype or output.dtype)
+            for name, dtype in self._map_types(draft).items()
+        }
+
+    def _map_types(self, draft: Draft) -> dict[str, str | None]:
+        """Each map's dtype, or None for an image."""
+        usual = {"labels": "uint8", "values": "float32", "image": None}
+        if not len(draft):
+            return {name: usual[settings.kind] for name, settings in source_of(self._stream).maps.items()}
+        types = {name: usual[plane.kind] for name, plane in draft.maps[0].items()}
+        for row, maps in enumerate(draft.maps) if any(draft.maps) else ():
+            if {name: plane.kind for name, plane in maps.items()} != {n: p.kind for n, p in draft.maps[0].items()}:
+                self._drafter.working_on(int(draft.indices[row]))
+                raise UserCodeError(
+                    f"it has the maps {list(maps)}, and {draft.names[0]} has {list(types)} or other kinds"
+                )
+            types |= {
+                n: "int64" for n, p in maps.items() if p.kind == "labels" and p.picture.pixels().dtype != np.uint8
+            }
+        return types
