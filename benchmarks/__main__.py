@@ -11,8 +11,10 @@ from benchmarks import (
     detect,
     gpu,
     growth,
+    learning,
     mosaic,
     promptness,
+    recipes,
     regressions,
     segment,
     tuning,
@@ -24,6 +26,12 @@ from prefetch.ipc.discovery import FOLDER_VARIABLE, WORKER_ENVIRONMENT
 BENCHMARKS = {
     function.__name__: function
     for function in [
+        recipes.imagenet,
+        recipes.dino,
+        recipes.yolo,
+        recipes.rtdetr,
+        recipes.copy_paste,
+        learning.learning,
         detect.detect,
         detect.python_step,
         detect.boxes,
@@ -55,24 +63,25 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default all")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=1, help="of each contender in each round")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the result of detect")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the recipes' results")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {min(unknown)}")
     os.environ.update(WORKER_ENVIRONMENT)  # every peer gets the allocator settings that our workers have
+    results: recipes.Results = {}
     for name in options.names or BENCHMARKS:
         print(f"### {name}\n\n{BENCHMARKS[name].__doc__}\n", flush=True)
         referee = Referee(options.rounds, options.seconds)
         with tempfile.TemporaryDirectory(prefix="pf", dir="/tmp") as folder:
             os.environ[FOLDER_VARIABLE] = f"{folder}/run"
             try:
-                rates = BENCHMARKS[name](referee, Path(folder))
+                results |= BENCHMARKS[name](referee, Path(folder)) or {}
             finally:
                 stop_daemons()
         if referee.spreads:
             print(f"Spread: {statistics.median(referee.spreads):.0%}\n", flush=True)
-        if rates and options.chart:
-            chart.draw(rates, options.chart)
+    if results and options.chart:
+        chart.draw(results, options.chart)
 
 
 if __name__ == "__main__":

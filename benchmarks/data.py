@@ -19,6 +19,7 @@ class Photo(NamedTuple):
     height: int
     boxes: list[list[float]]  # xywh
     labels: list[int]
+    polygons: list[list[list[float]]]  # of each object; none for a crowd
 
 
 def public(name: str) -> Path:
@@ -34,20 +35,48 @@ def coco_photos() -> list[Photo]:
         for image in content["images"]:
             own = [one for one in content["annotations"] if one["image_id"] == image["id"]]
             place = str(public(f"coco/{split}/{image['file_name']}")), image["width"], image["height"]
-            photos.append(Photo(*place, [one["bbox"] for one in own], [one["category_id"] for one in own]))
+            polygons = [[] if one["iscrowd"] else one["segmentation"] for one in own]
+            photos.append(Photo(*place, [one["bbox"] for one in own], [one["category_id"] for one in own], polygons))
     return photos
 
 
-def coco_source(file: Path, photos: list[Photo], **details: Any) -> dict[str, Any]:
+def photos_with_polygons() -> list[Photo]:
+    """Without crowds, and without the photos that have no other object."""
+    photos = []
+    for photo in coco_photos():
+        if objects := [one for one in zip(photo.boxes, photo.labels, photo.polygons, strict=True) if one[2]]:
+            photos.append(Photo(*photo[:3], *map(list, zip(*objects, strict=True))))
+    return photos
+
+
+def yolo_source(folder: Path, photos: list[Photo], has_masks: bool) -> dict[str, Any]:
+    """Writes a YOLO dataset. Its format has one polygon an object, so that is the longest."""
+    for kind in ("images", "labels"):
+        (folder / kind).mkdir(parents=True)
+    for number, photo in enumerate(photos):
+        (folder / f"images/{number}.jpg").symlink_to(photo.path)
+        lines = []
+        for (x, y, width, height), label, rings in zip(photo.boxes, photo.labels, photo.polygons, strict=True):
+            points = max(rings, key=len) if has_masks else [x + width / 2, y + height / 2, width, height]
+            lines.append(
+                " ".join(map(str, [label, *(np.reshape(points, (-1, 2)) / photo[1:3]).clip(0, 1).round(6).flat]))
+            )
+        (folder / f"labels/{number}.txt").write_text("\n".join(lines))
+    (folder / "data.yaml").write_text(json.dumps({"train": "images", "names": list(map(str, range(91)))}))
+    return {"type": "yolo", "path": str(folder / "data.yaml"), "targets": ["boxes", "masks"][: 1 + has_masks]}
+
+
+def coco_source(file: Path, photos: list[Photo], has_masks: bool = False, **details: Any) -> dict[str, Any]:
     """Writes the annotation file. Each annotation also gets `details`."""
     images = [{"id": n, "file_name": p.path, "width": p.width, "height": p.height} for n, p in enumerate(photos)]
     objects = [
         {"image_id": number, "bbox": box, "category_id": label, **details}
+        | ({"segmentation": rings} if has_masks else {})
         for number, photo in enumerate(photos)
-        for box, label in zip(photo.boxes, photo.labels, strict=True)
+        for box, label, rings in zip(photo.boxes, photo.labels, photo.polygons, strict=True)
     ]
     file.write_text(json.dumps({"images": images, "annotations": objects}))
-    return {"type": "coco", "images": "/", "annotations": str(file)}
+    return {"type": "coco", "images": "/", "annotations": str(file), "targets": ["boxes", "masks"][: 1 + has_masks]}
 
 
 def list_source(file: Path, paths: list[str]) -> dict[str, Any]:

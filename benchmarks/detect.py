@@ -198,7 +198,7 @@ def _no_loading() -> Batches:
         yield range(BATCH)
 
 
-def detect(referee: Referee, folder: Path) -> dict[str, float]:
+def detect(referee: Referee, folder: Path) -> None:
     """The `detect` workload against every peer."""
     stream = detect_stream(folder)
     rates = referee.race(
@@ -217,7 +217,6 @@ def detect(referee: Referee, folder: Path) -> dict[str, float]:
         }
     )
     standings(rates, {"floor": 0.7, THREADS: 1, "SPDL + OpenCV": 2.3, "DataLoader + torchvision": 7})
-    return rates
 
 
 def python_step(referee: Referee, folder: Path) -> None:

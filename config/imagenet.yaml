@@ -7,7 +7,7 @@ streams:
     transforms:
       - {type: random_resized_crop, size: 224, interpolation: cubic}
       - {type: flip, horizontal: 0.5}
-      - {type: rand_augment, style: timm, magnitude: 9, magnitude_std: 0.5}
+      - {type: rand_augment, style: timm, magnitude: 9, magnitude_std: 0.5, interpolation: cubic}
       - {type: erase, chance: 0.25}  # to 0; DeiT erases to noise
       - {type: one_of, choices: [[{type: mixup, alpha: 0.8}], [{type: cutmix, alpha: 1.0}]]}
     output: {normalize: imagenet, label_smoothing: 0.1}  # train on batch.soft_labels

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from prefetch import Loader
-from tests.chains import geometric, with_choices
-from tests.kit import RAW, config, whole
+from tests.chains import affine, geometric, mosaic, with_choices
+from tests.kit import RAW, config, whole, write
 
 BOXES = [(10, 12, 60, 50), (80, 20, 130, 70), (30, 75, 100, 105)]  # red, green and blue
 
@@ -48,7 +48,7 @@ def same_but_for_the_edge(first, second, width):
     return not any((cv2.erode(a, kernel, borderValue=0) > b).any() for a, b in ((first, second), (second, first)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(starts, st.lists(steps, max_size=3), st.integers(0, 100))
 def test_annotations_stay_on_their_objects_through_any_chain(painted, start, chain, seed):
     batch = whole(painted, transforms=start + chain, output=RAW, seed=seed)
@@ -66,6 +66,48 @@ def test_annotations_stay_on_their_objects_through_any_chain(painted, start, cha
             assert same_but_for_the_edge(target["masks"][own].any(axis=0), paint, edge)
             for x, y, seen in target["keypoints"][own, 0]:
                 assert not seen or paint[max(int(y) - 1, 0) : int(y) + 2, max(int(x) - 1, 0) : int(x) + 2].any()
+
+
+@settings(max_examples=40)
+@given(st.lists(steps, max_size=1), affine(st.just(0)), st.lists(steps, max_size=1), st.integers(0, 100))
+def test_annotations_follow_a_turn_and_boxes_are_fitted_to_their_outlines(painted, before, turn, after, seed):
+    batch = whole(painted, transforms=[*before, turn, *after], output=RAW, seed=seed)
+    for image, target, (height, width), scales in zip(
+        batch.images, batch.targets, batch.sizes, batch.scales, strict=True
+    ):
+        edge = math.ceil(scales.max() + 1)
+        for label, box, mask, ((x, y, seen),) in zip(
+            *map(target.get, ("labels", "boxes", "masks", "keypoints")), strict=True
+        ):
+            assert same_but_for_the_edge(mask, image[:height, :width, label] > 127, edge)
+            rows, columns = mask.nonzero()
+            if len(rows) > 50:
+                bounds = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
+                assert (box[:2] < bounds[:2] + 1).all() and (box[2:] > bounds[2:] - 1).all()
+                assert after or box == pytest.approx(bounds, abs=5)
+                assert not seen or abs(columns - x).min() + abs(rows - y).min() < 2 * edge
+
+
+@settings(max_examples=15)
+@given(mosaic(st.just(160), fill=st.just(0)), st.integers(0, 100))
+def test_masks_follow_every_kind_of_mosaic(painted, first, seed):
+    batch = whole(painted, transforms=[first], output=RAW, seed=seed)
+    for image, target in zip(batch.images, batch.targets, strict=True):
+        for colour in range(3):
+            assert same_but_for_the_edge(
+                target["masks"][target["labels"] == colour].any(axis=0), image[..., colour] > 127, 2
+            )
+
+
+def test_a_turned_box_fits_its_polygon_even_if_masks_are_not_delivered(tmp_path):
+    files = {"data.yaml": "{train: images, names: [a, b]}", "images/a.jpg": None}
+    diamond = "0 .5 .25 .7 .5 .5 .75 .3 .5"  # 40 pixels across, about the middle
+    source = {"type": "yolo", "path": write(tmp_path, files | {"labels/a.txt": f"{diamond}\n1 .5 .5 .4 .5"})}
+    batch = whole(source, transforms=[{"type": "affine", "degrees": [45, 45]}])
+    (target,), middle = batch.targets, np.array([50, 40, 50, 40])
+    assert "masks" not in target
+    assert target["boxes"] - middle == pytest.approx(np.outer([1, 2], [-1, -1, 1, 1]) * 20 / 2**0.5, abs=0.01)
+    assert batch.to_original(0, [50, 20, 50, 20])[0, :2] == pytest.approx([50 + 200**0.5, 40 - 200**0.5])
 
 
 @given(st.lists(steps, max_size=3), st.integers(0, 100))

@@ -1,5 +1,7 @@
 """Steps apply in the order written, and every fast path gives what the reference renderer does."""
 
+import re
+
 import cv2
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from prefetch.system.inputs import Surroundings
 from prefetch.workers.assembly.indexing import build_index
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.assembly.substitution import Substitutes
-from prefetch.workers.pixels import reference
+from prefetch.workers.pixels import reference, reference_tones, tones
 from prefetch.workers.pixels.program import Place
 from prefetch.workers.recorder import Recorder
 from tests.chains import affine, geometric, mixing, mosaic, photometric, policies, with_choices
@@ -79,8 +81,13 @@ def batch_and_programs(settings):
     return pipeline.make_shard(want, 0, 1, Memory()).value, map(draft.program, range(len(draft))), index.info
 
 
+def tones_of(program):
+    for step in program.steps:
+        yield from tones_of(step.other) if hasattr(step, "other") else [getattr(step, "name", "")]
+
+
 def is_plain(program):
-    """Whether it resamples linearly, at most once. Otherwise roundings add up, and a threshold may magnify them."""
+    """Whether it resamples linearly, at most once. Otherwise roundings add up."""
     steps = [step for step in program.steps if not isinstance(step, Place) or step.extent != step.crop_size]
     return len(steps) <= 1 and all(getattr(step, "interpolation", None) == LINEAR for step in steps)
 
@@ -103,7 +110,12 @@ def test_every_fast_path_gives_what_the_reference_does(sources, kind, chain, out
             values = values.transpose(1, 2, 0) if output["layout"] == "CHW" else values
             expected = expected @ [[0.299], [0.587], [0.114]] if output["channels"] == "gray" else expected[..., order]
             errors = abs((values[:height, :width] * deviation + mean) * 255 - expected)
-            assert errors.max() < 1.6 if is_plain(program) else np.median(errors) < 3 and np.mean(errors > 16) < 0.08
+            if is_plain(program):
+                assert errors.max() < 1.6
+            elif re.search("solarize|posterize|equalize|autocontrast|lift", str(list(tones_of(program)))):
+                assert np.median(errors) < 8 and errors.mean() < 16  # these magnify the roundings before them
+            else:
+                assert np.median(errors) < 3 and np.mean(errors > 16) < 0.08
             assert not values[height:].any() and not values[:, width:].any()
 
 
@@ -113,6 +125,32 @@ def test_a_sample_is_the_same_whichever_others_share_its_shard(sources, kind, ch
     stream = config(sources[kind], 6, transforms=chain, output=output)
     split = [batch for rank in range(ranks) for batch in epoch(stream, rank=rank, world_size=ranks)]
     assert each_sample(split) == each_sample(epoch(stream))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "tolerance"),
+    [
+        ("enhance", (1.3, 0.7, 1), 1),
+        ("enhance", (0.8, 1.2, 1.5), 1),
+        ("hsv", (0.2, 1.4, 0.8), 6),
+        ("grayscale", (), 1),
+        ("channels", (2, 0, 1), 0),
+        ("solarize", (100.5,), 0),
+        ("lift_shadows", (99,), 0),
+        ("posterize", (3,), 0),
+        ("posterize", (0,), 0),
+        ("autocontrast", (), 0),
+        ("equalize", (), 0),
+        ("sharpen", (1.8,), 1),
+        ("blur", (1.7, 7), 1),
+        ("blur", (0.1, 4), 0),
+    ],
+    ids=str,
+)
+def test_each_tone_is_its_reference(name, values, tolerance):
+    for pixels in (noise(40, 50, 3) // 2 + 30, noise(40, 50, 1), np.full((9, 9, 3), 77, np.uint8), noise(1, 2, 3)):
+        expected = np.rint(getattr(reference_tones, name)(pixels * np.ones(3), *values)).clip(0, 255)
+        assert abs(getattr(tones, name)(pixels, *values) - expected).max() <= tolerance
 
 
 def test_contrast_is_about_the_mean_of_what_shows_at_its_place_in_the_chain(tmp_path):

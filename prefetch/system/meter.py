@@ -24,6 +24,7 @@ class StreamFigures(TypedDict):
     stage_ms: dict[str, float]  # for an image
     cpu_ms: float
     padding_waste: float  # the share of pixels
+    decodes: int
     cache_hits: int
     cache_misses: int
     dropped_boxes: int
@@ -73,6 +74,7 @@ class Meter:
             "stage_ms": {stage: recent[f"seconds.{stage}"] * per_image for stage in STAGES},
             "cpu_ms": recent["cpu"] * per_image,
             "padding_waste": 1 - recent["pixels.used"] / recent["pixels.written"] if recent["pixels.written"] else 0.0,
+            "decodes": int(totals["decodes"]),
             "cache_hits": int(totals["cache.hits"]),
             "cache_misses": int(totals["cache.misses"]),
             "dropped_boxes": int(totals["boxes.dropped"]),
