@@ -97,8 +97,9 @@ def _target(photo: Photo) -> dict[str, Any]:
     return {"boxes": boxes, "labels": torch.tensor(photo.labels)}
 
 
-def rtdetr(photos: list[Photo], size: int, sides: list[int]) -> Batches:
+def rtdetr(photos: list[Photo], size: int, sides: list[int], on_pillow: bool) -> Batches:
     import torch
+    from PIL import Image
     from torchvision.transforms import v2
 
     steps = [
@@ -107,7 +108,7 @@ def rtdetr(photos: list[Photo], size: int, sides: list[int]) -> Batches:
         v2.RandomApply([v2.RandomIoUCrop()], 0.8),
         v2.RandomHorizontalFlip(),
     ]
-    chain = v2.Compose([*steps, v2.Resize((640, 640)), v2.SanitizeBoundingBoxes()])
+    chain = v2.Compose([*steps, v2.Resize((640, 640)), v2.ToImage(), v2.SanitizeBoundingBoxes()])
 
     def collate(samples: list[Any]) -> Any:
         """RT-DETR resizes the stacked batch to the step's size. Doing that on uint8 is cheaper than its way."""
@@ -119,7 +120,10 @@ def rtdetr(photos: list[Photo], size: int, sides: list[int]) -> Batches:
             target["boxes"].numpy() for _, target in samples
         ]
 
-    return _loader(lambda photo: chain(_decoded(photo), _target(photo)), photos, size, collate)
+    def read(photo: Photo) -> Any:
+        return Image.open(photo.path).convert("RGB") if on_pillow else _decoded(photo)
+
+    return _loader(lambda photo: chain(read(photo), _target(photo)), photos, size, collate)
 
 
 def copy_paste(photos: list[Photo], size: int) -> Batches:
@@ -127,7 +131,6 @@ def copy_paste(photos: list[Photo], size: int) -> Batches:
     import torch
     from pycocotools import mask as coco_masks
     from torchvision import tv_tensors
-    from torchvision.ops import masks_to_boxes
     from torchvision.transforms import v2
 
     steps = [
@@ -143,18 +146,19 @@ def copy_paste(photos: list[Photo], size: int) -> Batches:
         ]
         masks = tv_tensors.Mask(np.ascontiguousarray(coco_masks.decode(shapes).transpose(2, 0, 1)))
         image, target = chain(_decoded(photo), _target(photo) | {"masks": masks})
-        return image.as_subclass(torch.Tensor), target["masks"].as_subclass(torch.Tensor)
+        return image.numpy(), target["masks"].numpy()
 
     def collate(samples: list[Any]) -> Any:
         images, targets = shared_tensor((len(samples), 3, 1024, 1024)), []
         for out, (image, masks), (other, theirs) in zip(images, samples, samples[1:] + samples[:1], strict=True):
-            theirs = theirs[torch.rand(len(theirs)) < 0.5]
+            theirs = theirs[np.random.rand(len(theirs)) < 0.5]
             if len(theirs):
-                cover = theirs.amax(dim=0)
-                image, masks = torch.where(cover.bool(), other, image), torch.cat([masks & (cover ^ 1), theirs])
-            masks = masks[masks.flatten(1).amax(dim=1) > 0]
-            out.copy_(finish(image))
-            targets.append((masks, masks_to_boxes(masks)))
+                cover = np.bitwise_or.reduce(theirs)
+                image, masks = image.copy(), np.concatenate([masks, theirs])
+                np.copyto(image, other, where=cover.view(bool))
+                masks[: -len(theirs)] &= cover ^ 1
+            out.copy_(finish(torch.from_numpy(image)))
+            targets.append((torch.from_numpy(masks), list(map(cv2.boundingRect, masks))))
         return images, targets
 
     return _loader(sample, photos, size, collate)

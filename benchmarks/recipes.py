@@ -104,7 +104,11 @@ def rtdetr(referee: Referee, folder: Path) -> Results:
     """Colour, zoom out, IoU crop and flip, with a size from 480 to 800 for each batch of 8."""
     photos = photos_with_polygons()
     stream = preset("rtdetr", coco_source(folder / "rtdetr.json", photos * _COPIES), 8)
-    theirs = {_TORCHVISION: partial(peers.rtdetr, photos, 8, stream["transforms"][-1]["short_edge"])}
+    sides = stream["transforms"][-1]["short_edge"]
+    theirs = {
+        _TORCHVISION + " on Pillow" * pillow: partial(peers.rtdetr, photos, 8, sides, pillow)
+        for pillow in (False, True)
+    }
     return _compared(referee, {"RT-DETR": (stream, 2)}, theirs)
 
 

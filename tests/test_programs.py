@@ -133,6 +133,8 @@ def test_a_sample_is_the_same_whichever_others_share_its_shard(sources, kind, ch
         ("enhance", (1.3, 0.7, 1), 1),
         ("enhance", (0.8, 1.2, 1.5), 1),
         ("hsv", (0.2, 1.4, 0.8), 6),
+        ("hsv", (-0.4, 0.5, 1), 6),
+        ("hsv", (-0.5, 1, 1), 6),
         ("grayscale", (), 1),
         ("channels", (2, 0, 1), 0),
         ("solarize", (100.5,), 0),

@@ -1,6 +1,7 @@
 """Resizes or warps the crop of one picture, in its own dtype."""
 
 import math
+from functools import cache
 
 import cv2
 import numpy as np
@@ -67,6 +68,7 @@ def _sigma(ratio: float, variance: float) -> float:
     return math.sqrt(-0.5 / math.log(side / (1 - 2 * side))) if 0.01 < side < 1 / 3 else 0.0 if side <= 0.01 else 10.0
 
 
+@cache
 def _cubic_taps(ratio: float) -> Array:
     """Pillow's bicubic kernel, widened by `ratio`, at whole pixels."""
     reach = math.ceil(2 * ratio) - 1 if ratio > 1 else 0
@@ -101,9 +103,12 @@ def _filtered(pixels: Array, crop: list[float], is_cubic: bool, out: Array, scra
 
     ratio_x, ratio_y = span[0] / width, span[1] / height
     sigma_x, sigma_y = _sigma(ratio_x, variance[0]), _sigma(ratio_y, variance[1])
-    if is_cubic and max(ratio_x, ratio_y) > 1:
-        taps, blurred = (_cubic_taps(ratio_x), _cubic_taps(ratio_y)), scratch.get("blurred", pixels.shape)
-        cv2.sepFilter2D(pixels, -1, *taps, dst=blurred, borderType=cv2.BORDER_REPLICATE)
+    if is_cubic and max(ratio_x, ratio_y) > 1.1:
+        taps, blurred = (
+            [_cubic_taps(round(ratio, 2)) for ratio in (ratio_x, ratio_y)],
+            scratch.get("blurred", pixels.shape),
+        )
+        cv2.sepFilter2D(pixels, -1, taps[0], taps[1], dst=blurred, borderType=cv2.BORDER_REPLICATE)
         pixels = blurred
     elif not is_cubic and (sigma_x or sigma_y):
         blurred = scratch.get("blurred", pixels.shape)

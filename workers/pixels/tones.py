@@ -32,10 +32,19 @@ def hsv(pixels: Array, hue: float, saturation: float, value: float) -> Array:
     """Turns the hue by a share of the circle, and scales S and V."""
     if pixels.shape[2] == 1:
         return enhance(pixels, value, 1, 1)
-    hues = (_LEVELS + round(hue * 180)) % 180  # OpenCV's full turn
-    table = _table(np.stack([hues, _LEVELS * saturation, _LEVELS * value], axis=-1))
-    converted = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)
-    return cv2.cvtColor(cv2.LUT(converted, table[None], dst=converted), cv2.COLOR_HSV2RGB)
+    steps = round(hue * 180)  # OpenCV's full turn
+    # With red and blue swapped the hue runs backwards, so every turn is forwards. OpenCV takes hues past 180.
+    there, back = (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB) if steps >= 0 else (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR)
+    converted = cv2.cvtColor(pixels, there)
+    if abs(steps) <= 255 - 179:  # three times as fast as a table
+        converted = cv2.transform(
+            converted, np.array([[1, 0, 0, abs(steps)], [0, saturation, 0, 0], [0, 0, value, 0]], float)
+        )
+    else:
+        converted = _looked_up(
+            converted, np.column_stack([(_LEVELS + abs(steps)) % 180, _LEVELS * saturation, _LEVELS * value])
+        )
+    return cv2.cvtColor(converted, back)
 
 
 def _looked_up(pixels: Array, table: Array) -> Array:

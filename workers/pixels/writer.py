@@ -49,11 +49,23 @@ class PixelWriter:
             cv2.LUT(plane, self.levels[:, channel].copy().view(self._bits), dst=out.view(self._bits))
 
     def write(self, pixels: Array, flip: list[bool], out: Array) -> None:
-        if self.output.layout == "CHW" or self.output.channels == "gray":
+        is_planar_copy = (self.output.dtype, self.output.layout, pixels.shape[2], out.shape[2]) == (
+            "uint8",
+            "CHW",
+            3,
+            3,
+        )
+        if is_planar_copy:
+            planes = list(out.transpose(2, 0, 1))[:: -1 if self.output.channels == "BGR" else 1]
+            cv2.split(flipped(pixels, flip, self._scratch.get("flipped", pixels.shape)), planes)
+        elif self.output.layout == "CHW" or self.output.channels == "gray":
             for channel, plane in enumerate(self.planes(pixels)):
                 plane = flipped(plane, flip, self._scratch.get("flipped", plane.shape))
                 self.write_plane(plane, channel, out[..., channel])
-            return
+        else:
+            self._write_interleaved(pixels, flip, out)
+
+    def _write_interleaved(self, pixels: Array, flip: list[bool], out: Array) -> None:
         pixels = flipped(pixels, flip, self._scratch.get("flipped", pixels.shape))
         if pixels.shape[2] == 1 or self.output.channels == "BGR":
             code = cv2.COLOR_GRAY2RGB if pixels.shape[2] == 1 else cv2.COLOR_RGB2BGR
