@@ -1,6 +1,7 @@
-"""Whether a model learns as well from our augmentation as from torchvision's."""
+"""Whether a model learns as well from our augmentation as from its peer's."""
 
 import gzip
+import os
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ import prefetch
 from benchmarks.data import public, shuffled_batches
 from benchmarks.race import Referee
 from benchmarks.report import OURS, table
+from prefetch.commands.demo_data import write_demo
+from tests.yolo_shapes import as_yolo
 
 _TRAINING, _BATCH, _STEPS, _SEEDS = 500, 50, 600, 5
 _ALPHA = 0.2
@@ -96,3 +99,22 @@ def learning(referee: Referee, folder: Path) -> None:
             figures.append(_accuracy(batches(seed), images[_TRAINING:], labels[_TRAINING:]))
         rows.append([name, f"{statistics.mean(figures):.2f}%", f"{statistics.stdev(figures):.2f}"])
     table(["Augmentation", f"Mean accuracy of {_SEEDS} seeds", "Standard deviation"], rows)
+
+
+def yolo_accuracy(referee: Referee, folder: Path) -> None:
+    """YOLO11n, trained from nothing on the demo's shapes at 96 pixels, with Ultralytics' loader and with ours."""
+    os.environ |= {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(folder), "YOLO_VERBOSE": "false"}
+    from ultralytics import YOLO
+
+    from prefetch.integrations.ultralytics import DetectionTrainer
+
+    data = as_yolo(write_demo(folder / "demo").parent, folder / "shapes")
+    settings = {"epochs": 25, "close_mosaic": 5, "imgsz": 96, "nbs": 16, "plots": False, "amp": False, "val": False}
+    rows = []
+    for name, trainer in ((OURS, DetectionTrainer), ("Ultralytics", None)):
+        runs = [
+            YOLO("yolo11n.yaml").train(trainer, data=data, project=folder, seed=seed, **settings).box
+            for seed in range(2)
+        ]
+        rows.append([name, *(", ".join(f"{getattr(run, key):.3f}" for run in runs) for key in ("map50", "map"))])
+    table(["Loader", "mAP50 of each seed", "mAP50-95"], rows)

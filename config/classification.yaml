@@ -12,6 +12,6 @@ streams:
     source: {type: folder, path: val}
     batch_size: 256
     transforms:
-      - {type: resize, short_edge: 256, interpolation: antialias}
+      - {type: resize, short_edge: 256, interpolation: antialias, rounding: torchvision}
       - {type: center_crop, size: 224}
     output: {normalize: imagenet}

@@ -15,6 +15,6 @@ streams:
     source: {type: folder, path: val}
     batch_size: 256
     transforms:
-      - {type: resize, short_edge: 256, interpolation: cubic}
+      - {type: resize, short_edge: 256, interpolation: cubic, rounding: torchvision}
       - {type: center_crop, size: 224}
     output: {normalize: imagenet}

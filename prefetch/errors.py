@@ -4,6 +4,8 @@
 class PrefetchError(Exception):
     """The base of every error. `trace` is the traceback from the process that failed, if that was another one."""
 
+    _cause = ""  # the class of the exception in that process, as module:name
+
     def __init__(self, message: str, trace: str = "") -> None:
         super().__init__(message, trace)
         self.message = message

@@ -12,7 +12,9 @@ def transform(kind, **fields):
 def geometric(sides, fills):
     sizes = st.lists(sides, min_size=2, max_size=2)
     return st.one_of(
-        transform("resize", size=sizes, interpolation=interpolations),
+        transform(
+            "resize", size=sizes, interpolation=interpolations, rounding=st.sampled_from(["nearest", "torchvision"])
+        ),
         transform("resize", short_edge=sizes, max_size=st.just(220), interpolation=interpolations),
         transform("flip", vertical=st.just(0.5)),
         transform("random_crop", size=sizes, padding=st.integers(0, 20), fill=fills),

@@ -49,6 +49,9 @@ def runtime_folder(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or it asks PyPI for its latest release
+    monkeypatch.setenv("YOLO_OFFLINE", "true")  # or Ultralytics looks for the internet, and reports its use
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(folder))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     for name in ("RANK", "WORLD_SIZE", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"):
         monkeypatch.delenv(name, raising=False)
     yield folder

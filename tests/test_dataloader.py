@@ -4,17 +4,22 @@ import os
 import sys
 import threading
 
+import numpy as np
+import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from prefetch import ConfigError, SampleError
-from tests.kit import ROOT, fingerprint, run
+from prefetch import ConfigError, DataWarning, SampleError
+from tests.kit import ROOT, fingerprint, is_running, run, wait_for
 from tests.user_code import Faulty, Numbers, Random
 
 torch = pytest.importorskip("torch")
 DataLoader = pytest.importorskip("prefetch.torch").DataLoader
+pinned_ahead = pytest.importorskip("prefetch.torch.dataloader").pinned_ahead
 data = torch.utils.data
 
-pytestmark = pytest.mark.slow  # each worker has to import PyTorch
+pytestmark = pytest.mark.slow
 
 
 def two_epochs(kind, dataset, **options):
@@ -62,11 +67,164 @@ def test_a_crash_is_survived_and_a_bug_is_named(tmp_path):
         list(DataLoader(Faulty("bug", tmp_path), batch_size=8, num_workers=1))
 
 
-def test_what_it_cannot_honour_is_an_error():
-    with pytest.raises(ConfigError, match="IterableDataset"):
-        DataLoader(data.ChainDataset([]))
-    with pytest.raises(ConfigError, match="cannot be sent to the workers"):
-        iter(DataLoader([threading.Lock()], num_workers=1))
+def test_an_iterable_dataset_runs_with_one_notice():
+    class Counting(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(5))
+
+    with pytest.warns(DataWarning, match="IterableDataset") as caught:
+        loader = DataLoader(Counting(), 2, num_workers=1)
+        assert [[batch.tolist() for batch in loader] for _ in range(2)] == [[[0, 1], [2, 3], [4]]] * 2
+    assert len(caught) == 1
+
+
+KINDS = {
+    "tensors": lambda count: data.TensorDataset(torch.arange(count * 3.0).view(-1, 3), torch.arange(count)),
+    "views": lambda count: list(zip(torch.arange(count * 9000.0).view(count, -1), "ab" * count, strict=False)),
+    "dicts": lambda count: data.Subset([{"x": np.full(2, n), "y": [n, 0.5]} for n in range(2 * count)], range(count)),
+}
+SAMPLERS = {
+    "none": lambda count: {},
+    "shuffle": lambda count: {"shuffle": True},
+    "generator": lambda count: {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
+    "subset": lambda count: {"sampler": data.SubsetRandomSampler(torch.randperm(count))},
+    "weighted": lambda count: {"sampler": data.WeightedRandomSampler(torch.rand(count), 2 * count)},
+    "distributed": lambda count: {"sampler": data.DistributedSampler(range(count), 3, 1)},
+}
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(list(KINDS)),
+    st.sampled_from(list(SAMPLERS)),
+    st.integers(1, 12),
+    st.integers(1, 5),
+    st.integers(0, 2),
+    st.booleans(),
+    st.booleans(),
+)
+def test_it_is_pytorchs_for_random_datasets_samplers_and_arguments(
+    kind, sampler, count, size, workers, drops, persists
+):
+    def trace(loader_class):
+        torch.manual_seed(count)
+        options = {"num_workers": workers, "drop_last": drops, "persistent_workers": persists and workers > 0}
+        loader = loader_class(KINDS[kind](count), size, **SAMPLERS[sampler](count), **options)
+        return [(len(epoch := iter(loader)), fingerprint(list(epoch))) for _ in range(2)], torch.rand(1).item()
+
+    assert trace(DataLoader) == trace(data.DataLoader)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("persists", [False, True])
+def test_a_checkpoint_resumes_with_the_same_samples_and_draws(sampler, persists, tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return DataLoader(
+            data.StackDataset(range(9), Random(9)),
+            2,
+            num_workers=1,
+            persistent_workers=persists,
+            **SAMPLERS[sampler](9),
+        )
+
+    loader, batches = make(), []
+    list(loader)
+    getattr(loader.sampler, "set_epoch", int)(1)
+    for step, batch in enumerate(loader):
+        batches.append(fingerprint(batch))
+        torch.save(loader.state_dict(), tmp_path / f"{step}.pt")
+    for step in (0, len(batches) - 1):
+        (resumed := make()).load_state_dict(torch.load(tmp_path / f"{step}.pt"))
+        before = torch.manual_seed(77).get_state()
+        assert list(map(fingerprint, resumed)) == batches[step + 1 :] and torch.equal(before, torch.get_rng_state())
+        assert len(list(resumed)) == len(batches)
+
+
+def test_a_checkpoint_of_another_sampler_is_refused():
+    loader, other = DataLoader(range(99), 2, shuffle=True), DataLoader(range(98), 3, shuffle=True)
+    next(iter(loader))
+    other.load_state_dict(loader.state_dict())
+    with pytest.raises(ConfigError, match="does not repeat"):
+        iter(other)
+
+
+SCALE = 1
+
+
+def test_workers_see_globals_shared_tensors_locks_and_maps_as_pytorchs_do(monkeypatch, tmp_path):
+    class Shared:
+        lock, shift, mapped = (
+            threading.Lock(),
+            torch.zeros(1).share_memory_(),
+            np.memmap(tmp_path / "m", "i8", "w+", shape=1),
+        )
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            with self.lock:
+                return SCALE, int(self.shift), int(self.mapped[0])
+
+    monkeypatch.setitem(globals(), "SCALE", 5)
+    loader = DataLoader(Shared(), None, num_workers=1, persistent_workers=True)
+    assert list(loader) == [[5, 0, 0]]
+    Shared.shift[0], Shared.mapped[0] = 6, 7
+    assert list(loader) == [[5, 6, 7]]
+
+
+def test_ranks_draw_differently_and_worker_init_fn_decides_the_draws():
+    def draws(seed, **options):
+        torch.manual_seed(seed)
+        return [float(numpys) for _, numpys in DataLoader(Random(8), num_workers=2, **options)]
+
+    assert not set(draws(0, sampler=[0, 2])) & set(draws(0, sampler=[1, 3]))
+    assert not set(draws(0)) & set(draws(1))
+    seeded = [
+        draws(seed, worker_init_fn=lambda worker, own=own: np.random.seed(own + worker))
+        for seed, own in ((0, 5), (1, 5), (0, 6))
+    ]
+    assert seeded[0] == seeded[1] != seeded[2]
+
+
+def test_tensors_as_keys_do_not_bring_their_whole_storage():
+    sampler = data.SubsetRandomSampler(torch.randperm(1_000_000))
+    batch = next(iter(DataLoader(torch.arange(1_000_000), 512, sampler=sampler, num_workers=1)))
+    assert len(set(batch.tolist())) == 512
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_after_a_samples_error_the_next_batch_comes(tmp_path, workers):
+    batches = iter(DataLoader(Faulty("bug", tmp_path), 8, num_workers=workers))
+    next(batches)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert [indices[0] for _, indices in batches] == [16, 24, 32]
+
+
+def test_workers_end_with_their_epoch_and_a_killed_daemon_is_forked_again():
+    before = set(psutil.Process().children(recursive=True))
+    batches = iter(DataLoader(Numbers(), 4, num_workers=1))
+    first = next(batches)
+    started = set(psutil.Process().children(recursive=True)) - before
+    next(iter(set(psutil.Process().children()) - before)).kill()
+    assert torch.cat([indices for _, indices in (first, *batches)]).tolist() == list(range(40))
+    started |= set(psutil.Process().children(recursive=True)) - before
+    wait_for(lambda: not any(is_running(process.pid) for process in started))
+
+
+def test_pinning_runs_in_another_thread_and_keeps_the_order_of_batches_and_errors():
+    def batches():
+        yield from range(3)
+        raise KeyError
+
+    seen = []
+    with pytest.raises(KeyError):
+        seen.extend(
+            pinned_ahead(batches(), lambda batch: (batch, threading.current_thread() is threading.main_thread()))
+        )
+    assert seen == [(0, False), (1, False), (2, False)]
 
 
 SCRIPT = """

@@ -39,8 +39,8 @@ def test_the_wheel_holds_only_prefetch_and_runs_the_demo(checkout, tmp_path):
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"prefetch"}
-    assert "the same bytes" in installed_demo(wheel, tmp_path)
+    assert "images/s" in installed_demo(wheel, tmp_path)
 
 
 def test_an_install_from_a_git_url_runs_the_demo(checkout, tmp_path):
-    assert "the same bytes" in installed_demo(f"git+{checkout.as_uri()}", tmp_path)
+    assert "images/s" in installed_demo(f"git+{checkout.as_uri()}", tmp_path)

@@ -1,11 +1,13 @@
-"""The whole pipeline, on generated data."""
+"""A first run, on generated data."""
 
-import multiprocessing
-import tempfile
+import os
+import shlex
+import shutil
+import sys
 import time
-import zlib
-from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import suppress
+from collections.abc import Iterable
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,60 +17,51 @@ from prefetch.commands.demo_data import write_demo
 from prefetch.commands.screen import console, progress, say, table
 from prefetch.config.loading import load_config
 from prefetch.errors import ConfigError
-from prefetch.ipc.connection import Connection, DaemonGoneError, find_daemon
 from prefetch.trainer.loader import Loader
 
-_RANKS = 2
-_TRANSPORTS = ("shm", "zmq")
-_progress: Any = None  # the steps that each trainer has taken, in shared memory
+_FOLDER = "prefetchd-demo"
+_WARM_UP = 10  # steps
 
 
-def _share(steps_taken: Any) -> None:
-    global _progress
-    _progress = steps_taken
+def _pace(name: str, batches: Iterable[Any], steps: int) -> float:
+    """Images a second."""
+    images, start = 0, 0.0
+    with progress() as bar:
+        for step, batch in enumerate(bar.track(islice(batches, _WARM_UP + steps), _WARM_UP + steps, description=name)):
+            images, start = (0, time.perf_counter()) if step < _WARM_UP else (images + len(batch), start)
+        return images / (time.perf_counter() - start)
 
 
-def _train(file: Path, transport: str, rank: int, steps: int) -> tuple[float, int, int]:
-    """A trainer process. Gives its images a second, a checksum of its first epoch, and the daemon's process id."""
-    config = load_config(file, [f"runtime.transport={transport}", "streams.train.source.targets=[boxes]"])
-    with Loader(config, "train", rank=rank, world_size=_RANKS) as loader:
-        checksum = 0
-        for batch in loader:
-            checksum = zlib.crc32(batch.images.data, checksum)
-        start, images = time.perf_counter(), 0
-        for batch in loader.steps(steps):
-            images += len(batch)
-            _progress[rank] += 1
-        return images / (time.perf_counter() - start), checksum, loader.stats()["pid"]
-
-
-def _serve(file: Path, transport: str, steps: int) -> tuple[float, tuple[int, ...]]:
-    context = multiprocessing.get_context("spawn")
-    taken = context.Array("q", _RANKS, lock=False)
-    with ProcessPoolExecutor(_RANKS, context, _share, (taken,)) as trainers, progress() as bar:
-        task = bar.add_task(f"{transport}: feeding {_RANKS} trainers", total=_RANKS * steps)
-        results = [trainers.submit(_train, file, transport, rank, steps) for rank in range(_RANKS)]
-        while wait(results, 0.1).not_done:
-            bar.update(task, completed=sum(taken))
-    rates, checksums, daemons = zip(*(result.result() for result in results), strict=True)
-    with suppress(DaemonGoneError):
-        Connection.to(find_daemon(str(daemons[-1]))).stop()
-    return _RANKS * min(rates), checksums
+def _program() -> str:
+    """What starts prefetchd where the user is."""
+    usual = "prefetchd" if shutil.which("prefetchd") else shlex.join([sys.executable, "-m", "prefetch"])
+    return shlex.quote(os.environ["PREFETCH_PROGRAM"]) if "PREFETCH_PROGRAM" in os.environ else usual
 
 
 def demo(
-    keep: Annotated[Path | None, typer.Option(help="Leave the data and its config in this new folder.")] = None,
-    steps: Annotated[int, typer.Option(min=1, help="How many steps to time.")] = 300,
+    keep: Annotated[Path | None, typer.Option(help=f"A new folder for the data. By default {_FOLDER}.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many batches to time.")] = 150,
 ) -> None:
-    """Run the whole pipeline on generated data."""
-    if keep and keep.exists() and any(keep.iterdir()):
-        raise ConfigError(f"{keep} is not empty. Name a new folder.")
-    with tempfile.TemporaryDirectory() as temporary:
-        file = write_demo(keep or Path(temporary))
-        say(f"Made a small detection set. Serving it, resized and normalised, to {_RANKS} trainer processes.\n")
-        rates, checksums = zip(*(_serve(file, transport, steps) for transport in _TRANSPORTS), strict=True)
-    console.print(table(["transport", "images/s"], zip(_TRANSPORTS, (f"{rate:,.0f}" for rate in rates), strict=True)))
-    same = len(set(checksums)) == 1
-    say("\nBoth transports gave the same bytes." if same else "\nThe transports gave different bytes. This is a bug.")
-    say(f"Next: prefetchd preview {file}" if keep else "Next: prefetchd init detection > coco.yaml")
-    raise typer.Exit(int(not same))
+    """Load a generated dataset, compare the speed with PyTorch's DataLoader, and draw a batch."""
+    folder = keep or Path(_FOLDER)
+    is_there = not keep and (folder / "demo.yaml").exists()
+    if not is_there and folder.exists() and any(folder.iterdir()):
+        raise ConfigError(f"{folder} is not empty. Name a new folder with --keep.")
+    file = folder / "demo.yaml" if is_there else write_demo(folder)
+    say(f"{folder} holds small pictures of shapes, with boxes. Loading them resized, flipped and normalised:\n")
+    with Loader(load_config(file, ["streams.train.source.targets=[boxes]"]), rank=0, world_size=1) as loader:
+        rates = {"prefetchd": _pace("prefetchd", loader.steps(_WARM_UP + steps), steps)}
+        workers = len(loader.stats()["workers"])
+    if has_torch := bool(find_spec("torch")):
+        from prefetch.commands.demo_peer import batches_of_pytorch
+
+        rates["PyTorch's DataLoader"] = _pace("PyTorch", batches_of_pytorch(folder, workers), steps)
+    console.print(
+        table([f"with {workers} workers", "images/s"], ((name, f"{rate:,.0f}") for name, rate in rates.items()))
+    )
+    if not has_torch:
+        say("Where PyTorch is installed, this also times its DataLoader.")
+    with Loader(load_config(file, ["runtime.workers=0"]), rank=0, world_size=1) as loader:
+        next(iter(loader)).show().save(folder / "batch.png")
+    say(f"\n{folder / 'batch.png'} shows a batch as a model gets it, and {file} says how it is made.")
+    say(f"Next: {_program()} check {shlex.quote(str(file))}")

@@ -1,5 +1,6 @@
 """The daemon's child processes: it starts them, watches them, and replaces the dead, the stuck and the leaking."""
 
+import importlib
 import itertools
 import logging
 import os
@@ -16,6 +17,7 @@ from prefetch.errors import DaemonError
 from prefetch.ipc.arena import Arena
 from prefetch.ipc.discovery import python_command
 from prefetch.ipc.progress import ProgressSlot
+from prefetch.system.forking import Fork, open_descriptors
 
 log = logging.getLogger(__name__)
 
@@ -26,23 +28,34 @@ _REAP_PATIENCE = 1.0  # a killed process that hangs in the kernel never runs its
 _FALSE_STARTS = 10
 
 
+class Spawner:
+    """Starts children: as new programs or, if the daemon is a fork of its trainer, as forks of that."""
+
+    def __init__(self, arena: Arena, inherited: set[int] | None) -> None:
+        """`inherited` are the trainer's descriptors, which forks keep."""
+        self.arena, self._inherited = arena, inherited
+
+    def __call__(self, module: str, *arguments: object) -> subprocess.Popen[bytes] | Fork:
+        # A group of its own keeps Ctrl-C away, and lets us end what the user's code has started.
+        fd, words = self.arena.fileno(), list(map(str, (os.getpid(), self.arena.fileno(), *arguments)))
+        if self._inherited is None:
+            return subprocess.Popen(
+                python_command(module, *words), stdin=subprocess.DEVNULL, pass_fds=[fd], process_group=0
+            )
+        return Fork(lambda: importlib.import_module(module).main(words), open_descriptors() - self._inherited - {fd})
+
+
 class Child:
     """A worker, or the indexer."""
 
-    def __init__(self, arena: Arena, seat: int, now: float, module: str, *arguments: object) -> None:
-        self.seat, self.progress_slot = seat, ProgressSlot(arena, seat)
+    def __init__(self, spawn: Spawner, seat: int, now: float, module: str, *arguments: object) -> None:
+        self.seat, self.progress_slot = seat, ProgressSlot(spawn.arena, seat)
         self.progress_slot.show("")
         self.joined = self.retiring = False
         self.settled_memory: int | None = None
         self._progress, self._progress_at = -1, now
         self._killed: tuple[str, float] | None = None
-        # A group of its own keeps Ctrl-C away, and lets us end what the user's code has started.
-        self._popen = subprocess.Popen(
-            python_command(module, os.getpid(), arena.fileno(), seat, *arguments),
-            stdin=subprocess.DEVNULL,
-            pass_fds=[arena.fileno()],
-            process_group=0,
-        )
+        self._popen = spawn(module, seat, *arguments)
         self.process = psutil.Process(self._popen.pid)
 
     @property
@@ -62,7 +75,7 @@ class Child:
                 os.killpg(self._popen.pid, signal.SIGKILL)
 
     def reap(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
             self._popen.wait(_REAP_PATIENCE)
 
     def ending(self, now: float, is_busy: bool, timeout: float) -> str | None:
@@ -85,11 +98,11 @@ class Child:
 
 
 class LocalWorkers:
-    def __init__(self, arena: Arena, endpoint: str, runtime: Runtime, size: int) -> None:
+    def __init__(self, spawn: Spawner, endpoint: str, runtime: Runtime, size: int) -> None:
         self.size = size
         self.restarts = 0
         self.children: dict[WorkerId, Child] = {}
-        self._arena, self._endpoint, self._runtime = arena, endpoint, runtime
+        self._spawn, self._endpoint, self._runtime = spawn, endpoint, runtime
         self._serial = itertools.count()
         self._false_starts = 0
 
@@ -128,7 +141,7 @@ class LocalWorkers:
             seat = next(seat for seat in itertools.count(INDEXER_SEAT + 1) if seat not in seats)
             name = f"worker-{next(self._serial)}"
             self.children[name.encode()] = Child(
-                self._arena, seat, now, "prefetch.workers.process.local", self._endpoint, name
+                self._spawn, seat, now, "prefetch.workers.process.local", self._endpoint, name
             )
 
     def note_shard(self, worker: WorkerId) -> None:

@@ -17,7 +17,7 @@ from prefetch.daemon import events
 from prefetch.daemon.clients import BadMessageError, Client
 from prefetch.daemon.collector import Collector
 from prefetch.daemon.events import WorkerId
-from prefetch.daemon.local_workers import INDEXER_SEAT, Child, LocalWorkers
+from prefetch.daemon.local_workers import INDEXER_SEAT, Child, LocalWorkers, Spawner
 from prefetch.daemon.metrics import Exporter
 from prefetch.daemon.monitor import Monitor
 from prefetch.daemon.remote_workers import RemoteWorkers
@@ -42,7 +42,11 @@ _BURST = 64  # reports handled before trainers get a turn
 
 
 class Daemon:
-    def __init__(self, listener: socket.socket, arena: Arena, launch: Launch) -> None:
+    def __init__(
+        self, listener: socket.socket, arena: Arena, launch: Launch, inherited: set[int] | None = None
+    ) -> None:
+        """`inherited` are the descriptors of the trainer, if this process is its fork."""
+        self._spawn, self._is_a_fork = Spawner(arena, inherited), inherited is not None
         self._listener, self._arena, self._launch, self._runtime = listener, arena, launch, launch.runtime
         self._clock = WakingClock()
         self._now = self._next_tick = self._wanted_at = 0.0
@@ -55,7 +59,7 @@ class Daemon:
         self._worker_socket = self._address.with_suffix(f".{secrets.token_hex(3)}.zmq")
         self._endpoint = f"ipc://{self._worker_socket}"
         workers = usable_cores() if self._runtime.workers == "auto" else self._runtime.workers
-        self._local_workers = LocalWorkers(arena, self._endpoint, self._runtime, workers)
+        self._local_workers = LocalWorkers(self._spawn, self._endpoint, self._runtime, workers)
         self._monitor = Monitor(launch, self._collector, self._local_workers, self._clients)
         self._catalogue: Catalogue | None = None
         self._indexer: Child | None = None
@@ -161,7 +165,7 @@ class Daemon:
             self._exporter.report = self._monitor.report(now, self._remote_workers)
         if self._monitor.is_wanted():
             self._wanted_at = now
-        self._stopping |= now - self._wanted_at > _LINGER
+        self._stopping |= now - self._wanted_at > _LINGER or (self._is_a_fork and not self._clients and now > 0)
 
     def _restore_sockets(self) -> None:
         """Cleaners of /tmp delete them, and new workers and trainers could then not connect."""
@@ -189,7 +193,7 @@ class Daemon:
 
     def _tend_indexer(self) -> None:
         if self._indexer is None:
-            self._indexer = Child(self._arena, INDEXER_SEAT, self._now, "prefetch.workers.process.indexer")
+            self._indexer = Child(self._spawn, INDEXER_SEAT, self._now, "prefetch.workers.process.indexer")
             self._index_tries += 1
         elif cause := self._indexer.ending(self._now, True, self._runtime.timeout):
             indexer, self._indexer = self._indexer, None
@@ -330,6 +334,7 @@ class Daemon:
                 self._greet(client, request)
             case protocol.Leave():
                 client.holds_daemon = False
+                self._stopping |= self._is_a_fork  # it has only this trainer
             case protocol.Hold():
                 client.holds_daemon = True
             case protocol.GetStatus():

@@ -103,7 +103,7 @@ def child_environment(here: Surroundings) -> dict[str, str]:
     return WORKER_ENVIRONMENT | here.variables | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(here.import_path)}
 
 
-def _arena_with(launch: Launch) -> Arena:
+def arena_with(launch: Launch) -> Arena:
     arena = Arena.create()
     arena.writer(CONFIG_SLOT).finish(pickle.dumps(launch))
     return arena
@@ -120,7 +120,7 @@ def dial_or_start(launch: Launch) -> tuple[socket.socket, bool]:
     with locked(address.parent):
         if connection := dial(address):
             return connection, False
-        arena = _arena_with(launch)
+        arena = arena_with(launch)
         try:
             log = open(launch.log or os.devnull, "ab")  # noqa: SIM115 (closed below)
         except OSError as error:
@@ -157,7 +157,7 @@ def become_daemon(launch: Launch) -> NoReturn:
         if dial(address):
             raise already_running(launch)
         clear(address)
-        arena, listener = _arena_with(launch), listen(address)
+        arena, listener = arena_with(launch), listen(address)
     fds = listener.fileno(), arena.fileno()
     for fd in fds:
         os.set_inheritable(fd, True)

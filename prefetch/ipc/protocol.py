@@ -34,6 +34,7 @@ class Failure(Message, frozen=True):
     kind: Literal["config", "sample", "daemon"]
     message: str
     trace: str = ""
+    cause: str = ""  # the class of the exception behind it, as module:name
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -41,11 +42,14 @@ class Failure(Message, frozen=True):
         message = error.message if isinstance(error, PrefetchError) else f"{type(error).__name__}: {error}"
         plain = isinstance(error, ConfigError) and error.__cause__ is None
         trace = "" if plain else "".join(traceback.format_exception(error))
-        texts = (message[:_MAX_TEXT], trace[-_MAX_TEXT:])
+        cause = type(error.__cause__)
+        texts = (message[:_MAX_TEXT], trace[-_MAX_TEXT:], f"{cause.__module__}:{cause.__qualname__}"[:200])
         return cls(kind, *(text.encode(errors="backslashreplace").decode() for text in texts))
 
     def error(self) -> PrefetchError:
-        return _ERRORS[self.kind](self.message, self.trace)
+        error = _ERRORS[self.kind](self.message, self.trace)
+        error._cause = self.cause
+        return error
 
 
 _ERRORS: dict[str, type[PrefetchError]] = {"config": ConfigError, "sample": SampleError, "daemon": DaemonError}

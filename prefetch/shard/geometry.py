@@ -21,7 +21,8 @@ from prefetch.system.arrays import Array
 
 Interpolation = Literal["linear", "antialias", "nearest", "cubic"]
 LINEAR, ANTIALIAS, NEAREST, CUBIC = range(4)
-FILTERED = (ANTIALIAS, CUBIC)
+PILLOWS_LINEAR, PILLOWS_CUBIC = 4, 5  # what ANTIALIAS and CUBIC come close to, by Pillow itself
+FILTERED = (ANTIALIAS, CUBIC, PILLOWS_LINEAR, PILLOWS_CUBIC)
 
 
 def rounded(values: Array) -> Array:
@@ -125,7 +126,7 @@ class Geometry:
     offset: Array  # (N, 2) int, in the canvas; negative where the canvas cuts the picture
     visible: Array  # (N, 4) int, in the canvas
     size: Array  # (N, 2) int
-    interpolation: Array  # (N,) a place in `Interpolation`
+    interpolation: Array  # (N,) LINEAR, NEAREST or one of FILTERED
     fill: Array  # (N,) grey level
     frames: (
         Array  # (N, F, 5) int: earlier canvases that show with another fill. A rectangle and a level, innermost last.
@@ -170,7 +171,7 @@ class Geometry:
         if interpolation not in get_args(Interpolation):
             raise ValueError(f"interpolation is {interpolation!r}, and not one of {get_args(Interpolation)}")
         wanted = get_args(Interpolation).index(interpolation)
-        stays_filtered = ((self.interpolation == ANTIALIAS) | (self.interpolation == CUBIC)) & (wanted not in FILTERED)
+        stays_filtered = (self.interpolation != LINEAR) & (self.interpolation != NEAREST) & (wanted not in FILTERED)
         return replace(
             self,
             crop=np.concatenate([start, stop], axis=1),

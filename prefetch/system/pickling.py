@@ -34,6 +34,13 @@ class Pickled(Settings, frozen=True, dict=True):
         vars(pickled)["original"] = copy.deepcopy(value)
         return pickled
 
+    @classmethod
+    def held(cls, value: object) -> "Pickled":
+        """For this process and its forks alone, so nothing is pickled."""
+        held = cls(str(getattr(value, "__name__", type(value).__name__)), str(id(value)), (), b"")
+        vars(held)["original"] = value
+        return held
+
     def load(self) -> Any:
         if "original" not in vars(self):
             vars(self)["original"] = pickle.loads(self.data)

@@ -82,14 +82,14 @@ def check_names(*targets: object) -> None:
             raise ValueError(f"{target!r} must have the form module:callable")
 
 
-def seed_globals(key: int) -> None:
-    """Seeds the generators that user code draws from without saying so."""
+def seed_globals(key: int, salts: tuple[int, ...] = (0, 0, 0)) -> None:
+    """Seeds the generators that user code draws from without saying so: Python's, NumPy's and torch's."""
     global _last_key
     _last_key = key
-    random.seed(key)
-    np.random.seed((key ^ key >> 32) & 0xFFFFFFFF)  # a longer seed takes six times as long
+    random.seed(key ^ salts[0])
+    np.random.seed((key ^ key >> 32 ^ salts[1]) & 0xFFFFFFFF)  # a longer seed takes six times as long
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(key)
+        torch.default_generator.manual_seed(key ^ salts[2])
 
 
 def globals_were_drawn_from() -> bool:

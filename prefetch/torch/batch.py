@@ -62,6 +62,23 @@ class Batch(prefetch.Batch):
             raise ConfigError("The stream has no boxes. Use a coco, voc or yolo source.")
         return [{name: rows[target["iscrowd"] == 0] for name, rows in target.items()} for target in self.targets]
 
+    def as_tuple(self) -> tuple[torch.Tensor, Any]:
+        """The images, and the first that it has of `soft_labels`, `labels`, a single map and `targets`."""
+        choices = self.soft_labels, self.labels, *[next(iter(self.maps.values()), None)] * (len(self.maps) == 1)
+        return self.images, next((one for one in choices if one is not None), self.targets)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The arguments of a Hugging Face model: `pixel_values` and `labels`, or with boxes those of `for_detr`."""
+        if any(self.targets):
+            return self.for_detr()
+        labels = self.as_tuple()[1]
+        if not isinstance(labels, torch.Tensor):
+            return {"pixel_values": self._planes("the model")}
+        return {
+            "pixel_values": self._planes("the model"),
+            "labels": labels if labels.is_floating_point() else labels.long(),
+        }
+
     def for_torchvision(self) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
         """For `model(images, targets)`: unpadded images from 0 to 1, and labels from 1, since 0 is the background."""
         mean, deviation = self._legend.normalization

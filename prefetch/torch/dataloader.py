@@ -1,79 +1,250 @@
 """A stand-in for PyTorch's DataLoader. It inherits the arguments and the samplers, and replaces only the workers."""
 
-import pickle
-import secrets
-from collections.abc import Iterator
+import sys
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from functools import partial
+from itertools import chain, islice
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 import torch.utils.data
+from torch.utils.data._utils import collate, worker
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from prefetch.config.sections import MAX_DEPTH, Runtime
 from prefetch.config.streams import Config, Stream
-from prefetch.errors import ConfigError
+from prefetch.errors import ConfigError, DataWarning
+from prefetch.ipc import serialize
 from prefetch.ipc.protocol import Want
-from prefetch.trainer.daemon_feed import DaemonFeed
-from prefetch.workers.sources.pickled import Payload, PickledSource
+from prefetch.system.user_code import globals_kept, seed_globals
+from prefetch.torch import accelerate_hook, epoch_state
+from prefetch.torch.epoch import Epoch, Task, checksum
+from prefetch.trainer.feed import Feed
+from prefetch.trainer.ranks import Ranks
+from prefetch.workers.sources.inherited import Inherited, InheritedSource
+from prefetch.workers.sources.python import Dataset
 
 T = TypeVar("T")
+
+FORMAT = 1  # of its checkpoints
 
 _NO_LIMIT = 1e9  # seconds
 
 
+class Collate:
+    """Holds the collate function. Trainers that rebuild a DataLoader pass it on, so it is what marks one as ours."""
+
+    def __init__(self, function: Callable[..., Any], fast_path: Callable[[], Any] | None = None) -> None:
+        """`fast_path` gives the `Dataset.make` of a converted loader, or None."""
+        self.function, self.fast_path = function, fast_path
+
+    def __call__(self, samples: Any) -> Any:
+        return self.function(samples)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.function == getattr(other, "function", other))
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "function"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Scripts switch such things as `loader.collate_fn.mixup_enabled`."""
+        object.__setattr__(self, name, value) if name in ("function", "fast_path") else setattr(
+            self.function, name, value
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Collate, (self.function, self.fast_path)
+
+
 class DataLoader(torch.utils.data.DataLoader[T]):
-    """Takes the arguments of `torch.utils.data.DataLoader`, with their meaning, for a map-style dataset."""
+    """Takes the arguments of `torch.utils.data.DataLoader`, with their meaning."""
 
     def __init__(self, dataset: torch.utils.data.Dataset[T], *arguments: Any, **options: Any) -> None:
-        if isinstance(dataset, torch.utils.data.IterableDataset):
-            raise ConfigError(
-                f"{type(dataset).__name__} is an IterableDataset, whose batches cannot be made again after a fault. "
-                "Give it __len__ and __getitem__, or use PyTorch's DataLoader."
-            )
         super().__init__(dataset, *arguments, **options)
-        self._feed: DaemonFeed | None = None
-        self._payload = b""
-        self._seed = 0
+        self._is_iterable = isinstance(dataset, torch.utils.data.IterableDataset)
+        if self._is_iterable:
+            warnings.warn(
+                f"{type(dataset).__name__} is an IterableDataset, so PyTorch's own workers run it. A worker that dies "
+                "is not replaced, the batches depend on num_workers, and state_dict() cannot resume it.",
+                DataWarning,
+                stacklevel=2,
+            )
+        elif not isinstance(self.collate_fn, Collate):
+            self.collate_fn = Collate(self.collate_fn)
+        self._feed: Feed | None = None  # of persistent workers
+        self._record: dict[str, Any] = {}  # of the latest epoch
+        self._resuming = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_feed": None, "_payload": b""}
+        return vars(self) | {"_feed": None}
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if vars(self).get("_feed") and self._feed and not is_finalizing():
+            self._feed.close()
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it rebuilds a loader."""
+        accelerate_hook.install(DataLoader, Collate)
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches taken so far. Each rank has its own."""
+        state = {"format": FORMAT, "_num_yielded": 0, "_iterator_finished": False} | self._record
+        # Lightning counts the batches and never asks past the last, and then goes on with the next epoch.
+        if "lightning" in sys._getframe(1).f_globals.get("__name__", "") and hasattr(self._index_sampler, "__len__"):
+            state["_iterator_finished"] |= not self._is_iterable and state["_num_yielded"] == len(self)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next `for` goes on from there."""
+        if state.get("format") != FORMAT:
+            raise ConfigError(f"This is no checkpoint of prefetch's DataLoader in format {FORMAT}.")
+        self._record, self._resuming = dict(state), "start" in state
 
     def __iter__(self) -> Any:
-        if not self.num_workers:
+        if self._is_iterable:
             return super().__iter__()
-        tasks = iter(self._index_sampler)
-        if self.persistent_workers and self._feed:
-            self._seed += 1
-        else:  # the same draw as PyTorch's, so that a seeded program shuffles as it did before
-            self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
-            self._refresh_workers()
-        assert self._feed
-        batches = map(list, tasks) if self._auto_collation else ([key] for key in tasks)
-        return self._batches(self._feed, self._seed, batches)
+        earlier, resuming, self._resuming = self._record, self._resuming, False
+        if resuming:
+            tasks = self._replayed(earlier)
+            if not earlier["_iterator_finished"]:
+                return self._epoch(tasks, earlier)
+        keeps_workers = bool(self.persistent_workers and "start" in earlier)
+        start = epoch_state.capture(self)
+        seed, tasks = self._begin(draws_a_seed=not keeps_workers)
+        record = {"start": start, "rank": Ranks(None, None).place.rank, "checksum": 0, "_num_yielded": 0}
+        record |= (
+            {"seed": earlier["seed"], "epoch": earlier["epoch"] + 1} if keeps_workers else {"seed": seed, "epoch": 0}
+        )
+        return self._epoch(tasks, record | {"_iterator_finished": False})
 
-    def _refresh_workers(self) -> None:
-        """Workers that are not persistent see each epoch's dataset. They stay if that makes no difference."""
-        try:
-            payload = cloudpickle.dumps((self.dataset, self.collate_fn, self.worker_init_fn))
-        except Exception as error:
+    def _begin(self, draws_a_seed: bool) -> tuple[int, Iterator[Task]]:
+        """Makes the same draws as PyTorch does, so that a seeded program shuffles as it did before."""
+        keys = iter(self._index_sampler)
+        seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator)) if draws_a_seed else 0
+        samplers = list(epoch_state.samplers_of(self))
+        # Accelerate resumes by skipping batches, and its sampler alone then knows the seed and the epoch.
+        skipped = sum(getattr(sampler, "skip_batches", 0) for sampler in samplers)
+        for sampler in (one for one in samplers if hasattr(one, "initial_seed")):
+            seed = hash((sampler.initial_seed, sampler.epoch)) % (1 << 62)
+        tasks = enumerate(map(list, keys) if self._auto_collation else ([key] for key in keys), skipped)
+        return seed, chain(list(islice(tasks, 1)), tasks)  # most samplers shuffle when they are first asked
+
+    def _replayed(self, record: dict[str, Any]) -> Iterator[Task]:
+        """The rest of a checkpoint's epoch. The program's own generators stay as they are."""
+        epochs = [
+            (one, one.epoch) for one in epoch_state.samplers_of(self) if isinstance(getattr(one, "epoch", ""), int)
+        ]
+        with globals_kept():
+            epoch_state.restore(self, record["start"])
+            tasks, total = self._begin(draws_a_seed=not record["epoch"])[1], 0
+            for _, keys in islice(tasks, record["_num_yielded"]):
+                total = checksum(keys, total)
+            if record["_iterator_finished"]:
+                next(tasks, None)
+                for sampler, epoch in epochs:
+                    sampler.epoch = max(epoch, sampler.epoch)
+        if total != record["checksum"] and record["rank"] == Ranks(None, None).place.rank:
             raise ConfigError(
-                f"The dataset cannot be sent to the workers: {error}. Open files and locks on first use instead."
-            ) from error
-        if payload != self._payload or self.worker_init_fn:
-            source = PickledSource(
-                type(self.dataset).__name__,
-                payload=Payload(payload),
-                batched=self._auto_collation,
-                workers=self.num_workers,
-                seed=self._seed,
+                "The sampler does not repeat the checkpoint's epoch. Use the same dataset, batch_size and sampler, "
+                "and give a sampler that has a generator of its own a state_dict and a load_state_dict."
             )
-            depth = min(max(((self.prefetch_factor or 2) - 1) * self.num_workers, 1), MAX_DEPTH)
-            runtime = Runtime(self.num_workers, depth, timeout=self.timeout or _NO_LIMIT)
-            config = Config({"data": Stream(source, batch_size=1)}, runtime, "DataLoader", None)
-            self._feed, self._payload = DaemonFeed.private(config, secrets.token_hex(8), "data"), payload
+        return tasks
 
-    def _batches(self, feed: DaemonFeed, seed: int, batches: Iterator[list[Any]]) -> Iterator[Any]:
+    def _epoch(self, tasks: Iterator[Task], record: dict[str, Any]) -> Epoch:
+        self._record, dataset = record, self._as_dataset()
+        make = partial(_in_this_process, dataset, record)
+        if self.num_workers:
+            feed = self._feed or self._forked(dataset, record["seed"])
+            self._feed = feed if self.persistent_workers else None
+            make = partial(_in_workers, _Workers(feed, self), record)
         pins = self.pin_memory and torch.cuda.is_available()
-        for shard in feed.shards(Want(seed, step, [pickle.dumps(keys)]) for step, keys in enumerate(batches)):
-            yield pin_memory(shard.value) if pins else shard.value  # type: ignore[no-untyped-call]
+        return Epoch(tasks, (lambda own: pinned_ahead(make(own))) if pins else make, self.__len__, record)
+
+    def _as_dataset(self) -> Dataset:
+        function, fast_path = self.collate_fn, None
+        if isinstance(function, Collate):
+            fast_path, function = function.fast_path, function.function
+        if not self._auto_collation:
+            return Dataset(0, self.dataset.__getitem__, lambda samples: function(samples[0]))
+        get_many = getattr(self.dataset, "__getitems__", None)
+        return Dataset(0, self.dataset.__getitem__, function, get_many, fast_path and fast_path())
+
+    def _forked(self, dataset: Dataset, seed: int) -> Feed:
+        from prefetch.torch.forked_daemon import forked_feed
+
+        set_up = partial(_set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn)
+        source = InheritedSource(type(self.dataset).__name__, inherited=Inherited(dataset, set_up))
+        depth = min(max(((self.prefetch_factor or 2) - 1) * self.num_workers, 1), MAX_DEPTH)
+        runtime = Runtime(self.num_workers, depth, timeout=self.timeout or _NO_LIMIT)
+        return forked_feed(Config({"data": Stream(source, batch_size=1)}, runtime, "DataLoader", None))
+
+
+class _Workers:
+    """Those that are not persistent end with the epoch's iterator."""
+
+    def __init__(self, feed: Feed, loader: DataLoader[Any]) -> None:
+        self.feed, self._is_persistent = feed, loader.persistent_workers
+
+    def close(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self._is_persistent and not is_finalizing():
+            self.feed.close()
+
+    __del__ = close
+
+
+def _set_up_worker(dataset: Any, workers: int, seed: int, init: Callable[[int], None] | None, number: int) -> None:
+    number %= workers
+    # What get_worker_info() gives. With it, default_collate would stack into /dev/shm.
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed + number, dataset=dataset)
+    collate.default_collate_fn_map[torch.Tensor] = lambda tensors, collate_fn_map: torch.stack(list(tensors))
+    seed_globals(seed + number)
+    if init:
+        init(number)
+
+
+def _in_workers(workers: _Workers, record: dict[str, Any], tasks: Iterable[Task]) -> Generator[Any, None, None]:
+    wants = (Want(record["epoch"], step, [serialize.dump(keys).tobytes()]) for step, keys in tasks)
+    with closing(workers.feed.shards(wants)) as shards:
+        yield from map(lambda shard: shard.value, shards)  # noqa: C417 (a loop's variable would hold the lease)
+    workers.close()
+
+
+def _in_this_process(dataset: Dataset, record: dict[str, Any], tasks: Iterable[Task]) -> Generator[Any, None, None]:
+    """As in PyTorch, the dataset draws from the program's own generators. A converted one is seeded for each batch."""
+    assert dataset.collate
+    for step, keys in tasks:
+        with globals_kept() if dataset.make else nullcontext():
+            if dataset.make:
+                seed_globals(hash((record["seed"], record["epoch"], step, checksum(keys, 0))) % (1 << 62))
+                batch = dataset.make(keys, serialize.Memory())
+            else:
+                batch = dataset.collate(dataset.get_many(keys) if dataset.get_many else list(map(dataset.get, keys)))
+        yield batch
+
+
+def pinned_ahead(batches: Iterator[Any], pin: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
+    """Copies each batch into pinned memory in a thread, while the trainer works on the one before it."""
+    setting = {} if pin else {"initializer": torch.cuda.set_device, "initargs": (torch.cuda.current_device(),)}
+    with ThreadPoolExecutor(1, "prefetchd pinning", **setting) as thread:  # type: ignore[call-overload]
+        ahead = None
+        try:
+            for batch in batches:
+                ready, ahead = ahead, thread.submit(pin or pin_memory, batch)
+                del batch
+                if ready:
+                    yield ready.result()
+        except Exception:
+            if ahead:  # it comes before the batch that failed
+                yield ahead.result()
+            raise
+        if ahead:
+            yield ahead.result()

@@ -1,25 +1,30 @@
 """The Loaders, with tensors for arrays."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed
 
 import prefetch
 from prefetch.config.loading import ConfigLike
+from prefetch.config.validation import suggestion
 from prefetch.errors import ConfigError
+from prefetch.sampling.plan import Position
 from prefetch.torch.batch import Batch
 from prefetch.torch.device_feed import DeviceFeed
 from prefetch.trainer.feed import Feed
 
 Device = str | int | torch.device
 
+_FORMS = ("batch", "tuple", "dict")
+
 
 class Loader(prefetch.Loader[Batch]):
     """Gives tensors on `device`, without a copy on the CPU.
 
-    `normalize` takes what `output.normalize` does, and applies it to a uint8 stream on the device.
+    `normalize` takes what `output.normalize` does, and applies it to a uint8 stream on the device. With `form`,
+    each batch is its `as_tuple()` or its `as_dict()`.
     """
 
     def __init__(
@@ -32,11 +37,19 @@ class Loader(prefetch.Loader[Batch]):
         device: Device = "cpu",
         normalize: str | Mapping[str, Any] | None = None,
         pin_memory: bool = True,
+        form: Literal["batch", "tuple", "dict"] = "batch",
     ) -> None:
+        if form not in _FORMS:
+            raise ConfigError(f"form is {form!r}. {suggestion(form, _FORMS)}")
+        self._form = form
         if torch.device(device).type == "cuda" and not torch.cuda.is_available():
             raise ConfigError(f"device is {device}, and torch finds no GPU.")
         self._delivery = torch.device(device), normalize, pin_memory
         super().__init__(config, stream, rank=rank, world_size=world_size)
+
+    def _take(self, position: Position) -> Any:
+        batch = super()._take(position)
+        return getattr(batch, f"as_{self._form}")() if self._form != "batch" and isinstance(batch, Batch) else batch
 
     def _adapted(self, feed: Feed) -> Feed:
         return DeviceFeed(feed, *self._delivery)

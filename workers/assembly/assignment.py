@@ -36,7 +36,7 @@ class Assignment:
         else:
             own = np.arange(len(samples := source_of(stream).keys(want.indices)))
             draws = Draws.keyed(stream.seed, want.epoch, Topic.TRANSFORMS, want.step, own)
-            rows = Rows(samples, np.ones(len(own), bool), draws, own)
+            rows = Rows(samples, np.ones(len(own), bool), source_of(stream).draws(samples, draws), own)
         return cls(want, _in_the_source(rows, table.members), own, size, plan, table.members)
 
     def at(self, positions: Array) -> Rows:

@@ -8,7 +8,6 @@ from prefetch.ipc.serialize import Memory
 from prefetch.shard.contents import Inspection, Shard
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
-from prefetch.system.user_code import seed_globals
 from prefetch.workers.assembly.assignment import Assignment
 from prefetch.workers.assembly.collate import collated
 from prefetch.workers.assembly.reading import DatasetReader
@@ -36,13 +35,16 @@ class CollatingBuilder:
         if not indices:
             self._look_at_one()
             return Shard(None, 0)
+        if self._dataset.make:
+            self._dataset.seed(keys[0])
+            return Shard(self._dataset.make(indices, memory), len(indices))
         if self._dataset.get_many:
-            seed_globals(keys[0])
+            self._dataset.seed(keys[0])
             samples = self._dataset.get_many(indices)
         else:
             samples = list(map(self._value, indices, keys))
         self._reader.recorder.at("write", "")
-        seed_globals(keys[0] ^ 1)
+        self._dataset.seed(keys[0] ^ 1)
         return Shard(collated(samples, self._dataset.collate, memory), len(indices))
 
     def _look_at_one(self) -> None:

@@ -14,7 +14,6 @@ from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array, as_list
 from prefetch.system.inputs import stamp
 from prefetch.system.tracing import traced
-from prefetch.system.user_code import seed_globals
 from prefetch.workers.faults import BadSampleError, UserCodeError, is_bad_sample
 from prefetch.workers.index.table import Table, texts
 from prefetch.workers.pixels.decode import eight_bits
@@ -136,7 +135,7 @@ class DatasetReader(TableReader):
             return Dataset(self.table.count, lambda index: pickle.loads(records[index].data), None)
         self.recorder.at("read", self._source.origin())
         with traced(self.recorder.progress):  # so that a long listing does not pass for a hang
-            return self._source.dataset()
+            return self._source.dataset(self.table)
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -147,7 +146,7 @@ class DatasetReader(TableReader):
         get = self.dataset.get
         self.pictures.at("transform", index)
         if self.table.records is None:
-            seed_globals(key)
+            self.dataset.seed(key)
         return get(index)
 
     def value(self, index: Any, key: int) -> Any:

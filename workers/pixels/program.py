@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from prefetch.shard.geometry import CUBIC, FILTERED, LINEAR, Geometry
+from prefetch.shard.geometry import ANTIALIAS, CUBIC, LINEAR, Geometry
 from prefetch.system.arrays import Array
 
 Rectangle = Sequence[int]
@@ -89,7 +89,7 @@ class Place(NamedTuple):
 
     def reduction(self, picture: Picture) -> int:
         """By how much the decoder may shrink the picture."""
-        if self.interpolation not in FILTERED or not picture.reducible:
+        if self.interpolation not in (ANTIALIAS, CUBIC) or not picture.reducible:
             return 1
         ratio = min(side / extent for side, extent in zip(self.crop_size, self.extent, strict=True))
         margin = 1.5 if self.interpolation == CUBIC else 1.25

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, Homography
+from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, Homography
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels import reference_tones
 from prefetch.workers.pixels.program import PICK, Blank, Blend, Paste, Place, Program, Tone, Warp, within
@@ -74,7 +74,7 @@ def _warped(pixels: Array, warp: Warp) -> Array:
 
 def _kernel(distance: Array, interpolation: int) -> Array:
     x = abs(distance)
-    if interpolation == CUBIC:
+    if interpolation in (CUBIC, PILLOWS_CUBIC):
         return np.select([x < 1, x < 2], [1.5 * x**3 - 2.5 * x**2 + 1, -0.5 * x**3 + 2.5 * x**2 - 4 * x + 2])
     return np.asarray(np.maximum(1 - x, 0))
 

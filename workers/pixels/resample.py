@@ -5,14 +5,16 @@ from functools import cache
 
 import cv2
 import numpy as np
+from PIL import Image
 
-from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, Affine
+from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, PILLOWS_LINEAR, Affine
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels.program import PICK, Place, Warp, within
 from prefetch.workers.pixels.scratch import Scratch
 
 _HALVE_FROM = 2.25  # the most shrinking that a three-tap blur can filter well
 _HALVE_CUBIC_FROM = 3
+_PILLOWS = {PILLOWS_LINEAR: Image.Resampling.BILINEAR, PILLOWS_CUBIC: Image.Resampling.BICUBIC}
 
 
 def flipped(pixels: Array, flip: list[bool], out: Array | None = None) -> Array:
@@ -32,6 +34,13 @@ def resized(pixels: Array, reduction: int, place: Place, scratch: Scratch) -> Ar
             for axis, part in ((1, (y1, y2)), (0, (x1, x2)))
         )
         return pixels.take(rows, axis=0).take(columns, axis=1)
+    if place.interpolation in _PILLOWS:
+        crop = within(pixels, place.crop)
+        image = Image.fromarray(crop[..., 0] if crop.shape[2] == 1 else crop)
+        return within(
+            np.atleast_3d(np.asarray(image.resize((place.extent[0], place.extent[1]), _PILLOWS[place.interpolation]))),
+            place.shown,
+        )
     width, height = place.extent
     out = np.empty((height, width, pixels.shape[2]), pixels.dtype)
     if place.interpolation in FILTERED:

@@ -15,13 +15,13 @@ from prefetch.workers.process.fingerprint import fingerprint_of
 from prefetch.workers.recorder import Recorder
 
 
-def main() -> None:
-    arena, launch = startup.begin()
+def main(arguments: list[str]) -> None:
+    arena, launch = startup.begin(arguments)
     gc.disable()  # parsing makes millions of objects, and no cycles
     result: Catalogue | Failure
     try:
         config = pickle.loads(launch.config)
-        recorder = Recorder(ProgressSlot(arena, int(sys.argv[3])).show)
+        recorder = Recorder(ProgressSlot(arena, int(arguments[2])).show)
         index = prepare(config, launch.surroundings, recorder)
         arena.writer(INDEX_SLOT).finish(index)
         facts = fingerprint_of(config, index, recorder) if launch.runtime.remote else {}
@@ -33,4 +33,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

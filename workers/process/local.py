@@ -18,9 +18,9 @@ from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 
 
-def main() -> None:
-    arena, launch = startup.begin()
-    seat, endpoint, name = sys.argv[3:]
+def main(arguments: list[str]) -> None:
+    arena, launch = startup.begin(arguments)
+    seat, endpoint, name = arguments[2:]
     config = pickle.loads(launch.config)
     recorder = Recorder(ProgressSlot(arena, int(seat)).show)
     for stream in config.streams.values():
@@ -41,4 +41,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

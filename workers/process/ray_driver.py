@@ -23,7 +23,7 @@ class RayWorker:
 
 
 def main() -> None:
-    _, launch = startup.begin()
+    _, launch = startup.begin(sys.argv[1:])
     remote = launch.runtime.remote
     assert remote
     try:

@@ -1,6 +1,7 @@
 """What every child of the daemon does first."""
 
 import ctypes
+import io
 import os
 import signal
 import sys
@@ -18,10 +19,11 @@ def die_with_parent(parent: int) -> None:
         sys.exit()
 
 
-def begin() -> tuple[Arena, Launch]:
+def begin(arguments: list[str]) -> tuple[Arena, Launch]:
     """The first two arguments are the daemon's process id and the shared memory's descriptor."""
-    die_with_parent(int(sys.argv[1]))
+    die_with_parent(int(arguments[0]))
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # our group is not the terminal's, and user code may print
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    arena = Arena(int(sys.argv[2]))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    arena = Arena(int(arguments[1]))
     return arena, read_launch(arena)

@@ -11,6 +11,7 @@ import numpy as np
 from prefetch.config.parts import SourcePart
 from prefetch.config.streams import Stream
 from prefetch.errors import ConfigError
+from prefetch.sampling.draws import Draws
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Count, Given, Seed, Settings, default
@@ -70,6 +71,10 @@ class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=Tru
     def keys(self, indices: list[Any]) -> Array:
         """The samples that a task names itself, in place of the plan."""
         return np.array(indices, np.int64)
+
+    def draws(self, keys: Array, draws: Draws) -> Draws:
+        """The random numbers of those samples, from those of their places in the task."""
+        return draws
 
     @property
     def leaves_out_images_without_maps(self) -> bool:

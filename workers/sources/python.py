@@ -14,6 +14,7 @@ import numpy as np
 
 from prefetch.config.validation import construct
 from prefetch.errors import ConfigError
+from prefetch.ipc.serialize import Memory
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array, as_list
 from prefetch.system.pickling import Pickled, unpickled
@@ -33,6 +34,8 @@ class Dataset:
     get: Callable[[Any], Any]
     collate: Callable[[list[Any]], Any] | None
     get_many: Callable[[list[Any]], Any] | None = None
+    make: Callable[[list[Any], Memory], Any] | None = None  # a whole batch, in place of all the above
+    seed: Callable[[int], None] = seed_globals
 
 
 def class_names(sample: Sample) -> set[str]:
@@ -92,7 +95,7 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
         cause = error.message if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
         return ConfigError(f"{self.factory} failed: {cause}")
 
-    def dataset(self) -> Dataset:
+    def dataset(self, table: Table | None = None) -> Dataset:
         dataset = self._made
         if hasattr(dataset, "get_sample") and hasattr(dataset, "num_samples"):
             count, get = dataset.num_samples, dataset.get_sample

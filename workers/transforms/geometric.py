@@ -1,12 +1,13 @@
 """Transforms that only change the geometry."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
-from prefetch.shard.geometry import Geometry, Interpolation, rounded
+from prefetch.shard.geometry import PILLOWS_CUBIC, PILLOWS_LINEAR, Geometry, Interpolation, rounded
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance, Pixels, Positive, Size
 from prefetch.workers.pixels.draft import Draft
@@ -38,6 +39,7 @@ class Resize(BuiltInTransform, frozen=True, tag="resize"):
     size: Size | None = None
     interpolation: Interpolation = "linear"
     per: Literal["sample", "step"] = "sample"  # with `step`, all samples of a step draw the same short edge
+    rounding: Literal["nearest", "torchvision"] = "nearest"  # torchvision's: the long edge down, the pixels as Pillow
 
     def __post_init__(self) -> None:
         if (self.size is None) == (self.short_edge is None) or (self.size and self.max_size):
@@ -48,15 +50,29 @@ class Resize(BuiltInTransform, frozen=True, tag="resize"):
         return np.size(self.short_edge or 0) > 1
 
     def _fitted(self, sizes: Array, short_edges: Array) -> Array:
+        if self.rounding == "torchvision":
+            short, long = short_edges + 0 * sizes[:, 0], short_edges * sizes.max(axis=1) // sizes.min(axis=1)
+            if self.max_size:
+                short, long = (
+                    np.where(long > self.max_size, self.max_size * short // long, short),
+                    np.minimum(long, self.max_size),
+                )
+            pairs = np.maximum(np.column_stack([short, long]), 1)
+            return np.asarray(np.where(sizes[:, :1] <= sizes[:, 1:], pairs, pairs[:, ::-1]))
         scale = np.minimum(short_edges / sizes.min(axis=1), (self.max_size or np.inf) / sizes.max(axis=1))
         return scaled(sizes, scale)
 
     def place(self, geometry: Geometry, draws: Draws) -> Geometry:
-        if self.size is not None:
-            return geometry.resized(width_height(self.size), self.interpolation)
-        choices = np.array(self.short_edge, ndmin=1)
-        short_edges = choices[draws.integers(len(choices))[:, 0]]
-        return geometry.resized(self._fitted(geometry.size, short_edges), self.interpolation)
+        choices = np.array(self.short_edge or 0, ndmin=1)
+        size = (
+            width_height(self.size)
+            if self.size
+            else self._fitted(geometry.size, choices[draws.integers(len(choices))[:, 0]])
+        )
+        geometry = geometry.resized(size, self.interpolation)
+        pillows = {"antialias": PILLOWS_LINEAR, "cubic": PILLOWS_CUBIC}.get(self.interpolation)
+        is_exact = pillows and self.rounding == "torchvision"
+        return replace(geometry, interpolation=np.full(len(geometry), pillows)) if is_exact else geometry
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
         return super().apply(draft, context.step_draws if self.per == "step" else draws, context)

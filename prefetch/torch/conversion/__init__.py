@@ -1,0 +1,1 @@
+"""`convert`: moves an ordinary DataLoader onto the fast path."""

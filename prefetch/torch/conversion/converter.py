@@ -1,0 +1,119 @@
+"""`convert` itself: it decides, reports, and builds the new loader."""
+
+import os
+import sys
+from collections.abc import Callable
+from inspect import signature
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.utils.data
+import yaml
+
+from prefetch.errors import ConfigError
+from prefetch.system.terminal import printable
+from prefetch.system.user_code import globals_kept
+from prefetch.torch.conversion.chain import Reading
+from prefetch.torch.conversion.datasets import Known, UnknownDatasetError
+from prefetch.torch.conversion.fast_path import FastPath, first_sample
+from prefetch.torch.dataloader import Collate, DataLoader
+from prefetch.trainer.ranks import Ranks
+
+T = TypeVar("T")
+
+_DECIDED_BY_A_BATCH_SAMPLER = ("batch_size", "shuffle", "sampler", "drop_last")
+
+
+class _Conversion:
+    """It is looked at again before each epoch, since scripts change their transforms as they go."""
+
+    def __init__(self, dataset: Any, collate: Callable[..., Any], is_batched: bool) -> None:
+        self._dataset, self._collate, self._is_batched = dataset, collate, is_batched
+        self._seen: object = None
+        self.path: FastPath | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_seen": None, "path": None}
+
+    def __call__(self) -> FastPath | None:
+        try:
+            if not self._is_batched:
+                raise UnknownDatasetError("the loader makes no batches")
+            known = Known(self._dataset)
+            seen: object = len(known), repr(known.transform), id(known.transform), known.target_transform
+        except UnknownDatasetError as error:
+            known, seen = None, str(error)
+        if seen != self._seen:
+            self._seen, self.path = seen, None
+            lines = [f"prefetchd runs the dataset as it is, in its own workers: {seen}."]
+            if known is not None:
+                with globals_kept():
+                    self.path = FastPath(known, Reading.of(known.transform, *first_sample(known)), self._collate)
+                lines = [f"prefetchd reads {type(self._dataset).__name__} itself. The steps become:"]
+                lines += [f"  {name:<34} {outcome}" for name, outcome in self.path.reading.report]
+                lines += ["  Objects with nothing left in the image are dropped."] * (known.kind == "coco")
+            if not Ranks(None, None).place.rank:
+                print(*map(printable, lines), sep="\n", file=sys.stderr)
+        return self.path
+
+
+def convert(
+    loader: torch.utils.data.DataLoader[T], write_config: str | os.PathLike[str] | None = None
+) -> DataLoader[T]:
+    """A loader with the same length, samplers and structure of batch, on the fast path.
+
+    It prints what became of each step. `write_config` names a YAML file for the equal config.
+    """
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        raise ConfigError(f"convert takes a torch DataLoader, and this is a {type(loader).__name__}.")
+    if type(loader).__iter__ not in (torch.utils.data.DataLoader.__iter__, DataLoader.__iter__):
+        raise ConfigError(
+            f"{type(loader).__name__} iterates in a way of its own. "
+            "Convert the DataLoader within it, or before it is prepared."
+        )
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return rebuilt(loader, loader.collate_fn)
+    collate = loader.collate_fn.function if isinstance(loader.collate_fn, Collate) else loader.collate_fn
+    conversion = _Conversion(loader.dataset, collate, loader.batch_sampler is not None)
+    path = conversion()
+    if write_config:
+        _write(Path(write_config).absolute(), loader, path)
+    return rebuilt(loader, Collate(collate, conversion))
+
+
+def rebuilt(loader: torch.utils.data.DataLoader[T], collate: Callable[..., Any]) -> DataLoader[T]:
+    """Our DataLoader with the same arguments."""
+    names = [name for name in signature(torch.utils.data.DataLoader.__init__).parameters if hasattr(loader, name)]
+    options = {name: getattr(loader, name) for name in names if name != "dataset"} | {"collate_fn": collate}
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return DataLoader(loader.dataset, **options | {"sampler": None, "batch_sampler": None})
+    has_own_batches = loader.batch_size is None and loader.batch_sampler is not None
+    for name in _DECIDED_BY_A_BATCH_SAMPLER if has_own_batches else ("batch_sampler",):
+        options.pop(name, None)
+    return DataLoader(loader.dataset, **options)
+
+
+def _write(file: Path, loader: Any, path: FastPath | None) -> None:
+    sampler = loader.sampler
+    shuffles = type(sampler) is torch.utils.data.RandomSampler or getattr(sampler, "shuffle", False)
+    kinds = torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler, torch.utils.data.DistributedSampler
+    own = (
+        ["the dataset"]
+        if path is None
+        else path.reading.own_steps + ["target_transform"] * bool(path.known.target_transform)
+    )
+    own += ["the sampler"] * (
+        type(sampler) not in kinds or not loader.batch_size or getattr(sampler, "replacement", False)
+    )
+    if own or path is None:
+        raise ConfigError(f"There is no equal config, since a config cannot name {own[0]}. Leave out write_config.")
+    stream = {
+        "source": path.known.source(file.with_suffix("")),
+        "batch_size": loader.batch_size * getattr(sampler, "num_replicas", 1),
+        "order": {"type": "shuffle" if shuffles else "sequential"},
+        "tail": "drop" if loader.drop_last else "short",
+        "transforms": path.reading.transforms,
+        "output": path.reading.output,
+    }
+    config = {"runtime": {"workers": loader.num_workers}, "streams": {"train": stream}}
+    file.write_text(yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120))

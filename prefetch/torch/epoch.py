@@ -1,0 +1,78 @@
+"""One pass over a DataLoader."""
+
+import pkgutil
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any, Self
+
+from prefetch.errors import PrefetchError, SampleError
+from prefetch.system.arrays import as_list
+
+Task = tuple[int, list[Any]]  # a step, and the keys of its samples
+Make = Callable[[Iterable[Task]], Generator[Any, None, None]]  # it may draw on the tasks some way ahead
+
+
+def checksum(keys: list[Any], earlier: int) -> int:
+    """Of the first and last keys of the batches so far, where those are numbers."""
+    return zlib.crc32(
+        repr([key for key in map(as_list, keys[:1] + keys[-1:]) if isinstance(key, int)]).encode(), earlier
+    )
+
+
+class Epoch:
+    """As with PyTorch's iterator, a batch that fails is passed over, and the next call gives the one after it."""
+
+    def __init__(self, tasks: Iterator[Task], make: Make, length: Callable[[], int], record: dict[str, Any]) -> None:
+        """It keeps the counts in `record` up to date."""
+        self._tasks, self._make, self._length, self._record = tasks, make, length, record
+        self._asked: deque[Task] = deque()
+        self._batches: Generator[Any, None, None] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __next__(self) -> Any:
+        batches, self._batches = self._batches, None
+        batches = batches or self._make(chain(list(self._asked), _noted(self._tasks, self._asked)))
+        try:
+            batch = next(batches)
+        except StopIteration:
+            self._record["_iterator_finished"] = True
+            raise
+        except Exception as error:
+            if self._asked and (isinstance(error, SampleError) or not isinstance(error, PrefetchError)):
+                self._count()
+            raise _also_of_its_own_class(error) from error.__cause__
+        self._batches = batches
+        self._count()
+        return batch
+
+    def _count(self) -> None:
+        self._record["_num_yielded"] += 1
+        self._record["checksum"] = checksum(self._asked.popleft()[1], self._record["checksum"])
+
+
+def _noted(tasks: Iterator[Task], asked: deque[Task]) -> Iterator[Task]:
+    for task in tasks:
+        asked.append(task)
+        yield task
+
+
+def _also_of_its_own_class(error: Exception) -> Exception:
+    """A SampleError that `except` also takes for the exception that the dataset raised, as it would with PyTorch."""
+    if isinstance(error, SampleError) and error._cause.partition(":")[0] in sys.modules:
+        with suppress(Exception):  # the class is a local one, or cannot be subclassed
+            own = pkgutil.resolve_name(error._cause)
+            if issubclass(own, Exception) and not issubclass(own, StopIteration | PrefetchError):
+                both: Any = type("SampleError", (SampleError, own), {"__reduce__": lambda self: error.__reduce__()})
+                mixed: SampleError = both.__new__(both)
+                mixed.args, mixed.message, mixed.trace = error.args, error.message, error.trace
+                return mixed
+    return error

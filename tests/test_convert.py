@@ -1,0 +1,239 @@
+"""`convert`, against the loader that it was given."""
+
+import gzip
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from prefetch import ConfigError
+from tests.kit import epoch, fingerprint
+
+torch = pytest.importorskip("torch")
+torchvision = pytest.importorskip("torchvision")
+convert = pytest.importorskip("prefetch.torch").convert
+v1, v2 = torchvision.transforms, pytest.importorskip("torchvision.transforms.v2")
+datasets, torch_data = torchvision.datasets, torch.utils.data
+
+pytestmark = pytest.mark.slow
+
+MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+FINISH = [v1.ToTensor(), v1.Normalize(MEAN, DEVIATION)]
+
+
+@pytest.fixture(scope="module")
+def folder(data, tmp_path_factory):
+    """The 100 COCO photos, in two classes."""
+    root = tmp_path_factory.mktemp("classes")
+    for split in ("train2017", "val2017"):
+        shutil.copytree(data / "coco" / split, root / split)
+    return root
+
+
+def structure(value):
+    if isinstance(value, dict):
+        return {key: structure(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value), list(map(structure, value))
+    return type(value), getattr(value, "dtype", None), getattr(value, "shape", None)
+
+
+def levels_apart(dataset, gain=58, **options):
+    """The mean difference, after checking that all else is the same. `gain` takes the values to grey levels."""
+    loader, runs = torch_data.DataLoader(dataset, **{"batch_size": 16, "shuffle": True, "num_workers": 1} | options), []
+    for one in (loader, convert(loader)):
+        torch.manual_seed(0)
+        runs.append((len(one), list(one)))
+    assert runs[0][0] == runs[1][0] and structure(runs[0]) == structure(runs[1])
+    pairs = list(zip(runs[0][1], runs[1][1], strict=True))
+    assert all(fingerprint(theirs[1]) == fingerprint(ours[1]) for theirs, ours in pairs)
+    return gain * np.mean([(ours[0].float() - theirs[0]).abs().mean() for theirs, ours in pairs])
+
+
+def timms(**options):
+    return pytest.importorskip("timm.data").create_transform(224, **options)
+
+
+def albumentations():
+    library = pytest.importorskip("albumentations")
+    chain = library.Compose(
+        [
+            library.Resize(100, 120),
+            library.HorizontalFlip(p=1),
+            library.CenterCrop(90, 90),
+            library.Normalize(),
+            library.ToTensorV2(),
+        ]
+    )
+    return lambda image: chain(image=np.array(image))["image"]
+
+
+DETERMINISTIC = {
+    "v1": lambda: v1.Compose([v1.Resize(256), v1.CenterCrop(224), *FINISH]),
+    "v2": lambda: v2.Compose(
+        [
+            v2.ToImage(),
+            v2.Resize(90, max_size=120),
+            v2.Pad(9),
+            v2.CenterCrop(99),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize(MEAN, DEVIATION),
+        ]
+    ),
+    "timm": lambda: timms(interpolation="bicubic"),
+    "albumentations": albumentations,
+    "turned": lambda: v1.Compose(
+        [
+            v1.Resize((99, 99)),
+            v1.RandomRotation((20, 20)),
+            v1.RandomAffine((9, 9), scale=(0.8, 0.8), interpolation=2),
+            *FINISH,
+        ]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DETERMINISTIC)
+def test_deterministic_chains_agree_within_a_level_and_a_half(folder, capsys, name):
+    figure = levels_apart(datasets.ImageFolder(folder, DETERMINISTIC[name]()))
+    report = capsys.readouterr().err
+    assert figure < 1.5 and "reads ImageFolder itself" in report and "your own code" not in report, figure
+
+
+def test_a_pretrained_model_gives_the_same_classes(folder):
+    timm = pytest.importorskip("timm")
+    try:
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    except Exception as error:
+        pytest.skip(f"timm/resnet18.a1_in1k cannot be fetched: {error}")
+    for chain in ("v1", "timm"):
+        loader = torch_data.DataLoader(datasets.ImageFolder(folder, DETERMINISTIC[chain]()), 25)
+        with torch.no_grad():
+            theirs, ours = (
+                torch.cat([model(images).argmax(1) for images, _ in one]) for one in (loader, convert(loader))
+            )
+        assert (theirs == ours).sum() >= 98
+
+
+def test_unknown_steps_and_subclasses_run_in_their_place_and_are_said(folder, capsys):
+    class NoFlip(v1.RandomHorizontalFlip):
+        def forward(self, image):
+            return image.transpose(Image.Transpose.ROTATE_90)
+
+    chain = v1.Compose(
+        [v1.Resize((64, 80)), NoFlip(), v1.CenterCrop(60), *FINISH, lambda image: image[:2] * 2, v1.CenterCrop(50)]
+    )
+    assert levels_apart(datasets.ImageFolder(folder, chain, lambda label: label + 5), 29) < 1.5
+    outcomes = [line[37:] for line in capsys.readouterr().err.splitlines()[1:]]
+    later = ["your own code, on each finished sample"] * 2
+    assert outcomes == [
+        "resize",
+        "your own code, in its place",
+        "center_crop",
+        "output, from 0 to 1",
+        "output.normalize",
+        *later,
+    ]
+
+
+def test_random_recipes_are_all_ours_and_keep_their_statistics(folder, capsys):
+    steps = [
+        v2.RandomResizedCrop(64),
+        v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
+        v2.RandomGrayscale(0.2),
+        v2.GaussianBlur(5),
+    ]
+    steps += [
+        v2.RandomChoice([v2.RandAugment(), v2.TrivialAugmentWide()]),
+        v2.RandomSolarize(128, 0.2),
+        v2.RandomCrop(64, 4),
+    ]
+    for chain in (
+        v2.Compose([*steps, *FINISH, v2.RandomErasing()]),
+        timms(is_training=True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25),
+    ):
+        loader = torch_data.DataLoader(
+            torch_data.ConcatDataset([datasets.ImageFolder(folder, chain)] * 4), 50, generator=torch.manual_seed(0)
+        )
+        theirs, ours = (torch.cat([images for images, _ in one]) for one in (loader, convert(loader)))
+        assert abs(ours.mean() - theirs.mean()) < 0.1 and abs(ours.std() - theirs.std()) < 0.1
+        assert "your own code" not in capsys.readouterr().err
+
+
+@pytest.fixture
+def mnist(data, tmp_path):
+    (raw := tmp_path / "MNIST/raw").mkdir(parents=True)
+    for file in data.glob("arrays/t10k*"):
+        for split in ("train", "t10k"):
+            (raw / file.stem.replace("t10k", split)).write_bytes(gzip.decompress(file.read_bytes()))
+    return lambda chain: datasets.MNIST(tmp_path, transform=chain)
+
+
+def test_arrays_within_subsets_and_concatenations_are_the_same(mnist):
+    digits = mnist(v1.Compose([v1.Pad(2), v1.ToTensor(), v1.Normalize((0.13,), (0.31,))]))
+    parts = torch_data.ConcatDataset(
+        [torch_data.Subset(digits, range(9, 50, 2)), torch_data.Subset(digits, torch.tensor([7, 3]))]
+    )
+    assert levels_apart(parts, drop_last=True) < 0.001
+    assert (
+        levels_apart(
+            parts, collate_fn=lambda samples: [torch.cat([x for x, _ in samples]), len(samples)], num_workers=0
+        )
+        < 0.001
+    )
+
+
+def test_an_unknown_dataset_goes_through_the_stand_in_and_a_changed_transform_is_noticed(folder, capsys):
+    class Own(datasets.ImageFolder):
+        pass
+
+    assert levels_apart(Own(folder, v1.Compose([v1.Resize((9, 9)), *FINISH]))) == 0
+    assert "Own is no dataset that convert knows" in capsys.readouterr().err
+    loader = convert(
+        torch_data.DataLoader(datasets.ImageFolder(folder, v1.Compose([v1.Resize((9, 9)), *FINISH])), 2, num_workers=1)
+    )
+    assert next(iter(loader))[0].shape[-1] == 9
+    loader.dataset.transform.transforms[0] = v1.Resize((12, 12))
+    assert next(iter(loader))[0].shape[-1] == 12
+
+
+@pytest.mark.parametrize("keys", [None, ["boxes", "labels", "masks"]], ids=str)
+def test_coco_with_the_v2_wrapper_keeps_its_targets(coco, keys, tmp_path):
+    chain = v2.Compose(
+        [
+            v2.ToImage(),
+            v2.Resize((200, 240)),
+            v2.RandomHorizontalFlip(1),
+            v2.SanitizeBoundingBoxes(),
+            v2.ToDtype(torch.float32, scale=True),
+        ]
+    )
+    dataset = datasets.wrap_dataset_for_transforms_v2(
+        datasets.CocoDetection(coco["images"], coco["annotations"], transforms=chain), keys
+    )
+    with_objects = [index for index, image in enumerate(dataset.ids) if dataset.coco.imgToAnns[image]][:12]
+    loader = torch_data.DataLoader(
+        torch_data.Subset(dataset, with_objects),
+        12,
+        collate_fn=lambda samples: tuple(zip(*samples, strict=True)),
+        num_workers=1,
+    )
+    (theirs,), (ours,) = loader, convert(loader, tmp_path / "equal.yaml")
+    assert structure(ours) == structure(theirs)
+    for image, target, own_image, own in zip(*theirs, *ours, strict=True):
+        assert (image - own_image).abs().mean() < 1.5 / 255 and torch.allclose(target["boxes"], own["boxes"], atol=0.01)
+        assert torch.equal(target["labels"], own["labels"]) and target.get("image_id") == own.get("image_id")
+        assert not keys or (target["masks"] != own["masks"]).float().mean() < 0.01
+    assert np.array_equal(epoch(tmp_path / "equal.yaml")[0].images, torch.stack(ours[0]))
+
+
+def test_the_written_config_gives_the_same_batches(folder, mnist, tmp_path):
+    photos = datasets.ImageFolder(folder, DETERMINISTIC["v1"]())
+    for dataset in (photos, torch_data.Subset(photos, [70, 3, 5]), torch_data.Subset(mnist(v1.ToTensor()), range(9))):
+        images, labels = next(iter(convert(torch_data.DataLoader(dataset, 100), tmp_path / "equal.yaml")))
+        (batch,) = epoch(tmp_path / "equal.yaml")
+        assert np.array_equal(batch.images, images) and np.array_equal(batch.labels, labels)
+    photos.transform.transforms.insert(0, lambda image: image)
+    with pytest.raises(ConfigError, match="cannot name <lambda>"):
+        convert(torch_data.DataLoader(photos), tmp_path / "equal.yaml")

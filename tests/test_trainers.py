@@ -1,0 +1,118 @@
+"""Lightning, Accelerate, Hugging Face's Trainer and Ultralytics, for real."""
+
+import json
+import sys
+from contextlib import suppress
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.kit import TORCHRUN, config, free_port, run
+from tests.yolo_shapes import as_yolo
+
+torch = pytest.importorskip("torch")
+
+pytestmark = pytest.mark.slow
+
+LIBRARIES = {"lightning": "lightning", "accelerate": "accelerate", "hugging_face": "transformers"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    "name", ["lightning:loader", "lightning:datamodule", "accelerate", "hugging_face:resnet", "hugging_face:detr"]
+)
+def test_an_interrupted_run_resumes_on_the_next_batch_and_evaluation_counts_each_sample_once(
+    photos, shapes, tmp_path, name, ranks
+):
+    pytest.importorskip(LIBRARIES[name.partition(":")[0]])
+    launcher = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2] if ranks > 1 else [sys.executable]
+    run(*launcher, "-m", "tests.trainers", name, json.dumps(shapes if "detr" in name else photos), tmp_path)
+    results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(ranks)]
+    for own in results:
+        assert len(own["first"]["train"]) == 7 and own["first"]["train"] + own["rest"]["train"] == own["whole"]["train"]
+    batches = [batch for own in results for batch in own["whole"]["train"]]
+    assert len(set(batches)) == len(batches) >= 12 * ranks
+    evaluated = sorted(index for own in results for index in own["whole"]["val"])
+    assert evaluated == list(range(0 if name == "lightning:loader" else 50 if "detr" in name else 21))
+
+
+def test_a_plain_loop_can_take_tuples_or_dicts(photos, shapes):
+    from prefetch.torch import Loader
+
+    stream = {"transforms": [{"type": "resize", "size": 8}], "output": {"normalize": "imagenet"}}
+    images, labels = next(iter(Loader(config(photos, **stream), form="tuple")))
+    inputs = next(iter(Loader(config(photos, **stream), form="dict")))
+    assert torch.equal(inputs["pixel_values"], images) and inputs["labels"].tolist() == labels.tolist() == [0] * 4
+    assert "class_labels" in next(iter(Loader(config(shapes, **stream), form="dict")))["labels"][0]
+
+
+@pytest.fixture
+def train(demo, tmp_path):
+    """Trains a tiny model on 24 pictures. Gives the trainer, and the batches that it has taken."""
+    ultralytics = pytest.importorskip("ultralytics")
+    ours = pytest.importorskip("prefetch.integrations.ultralytics")
+    data = as_yolo(demo.parent, tmp_path / "data", 24)
+
+    def start(model, stop_after=None, **options):
+        yolo, batches = ultralytics.YOLO(model), []
+
+        class Recording(ours.SegmentationTrainer if yolo.task == "segment" else ours.DetectionTrainer):
+            def preprocess_batch(self, batch):
+                if self.epoch == stop_after:
+                    raise KeyboardInterrupt
+                batches.append(batch | {"img": batch["img"].clone()})
+                return super().preprocess_batch(batch)
+
+        settings = {"data": data, "epochs": 3, "close_mosaic": 1, "imgsz": 64, "batch": 8, "plots": False, "amp": False}
+        yolo.add_callback(
+            "on_pretrain_routine_start", lambda trainer: setattr(trainer.args, "workers", 1)
+        )  # it sets 0 on a CPU
+        with suppress(KeyboardInterrupt):
+            yolo.train(
+                trainer=Recording,
+                **{"resume": True} if options.get("resume") else settings | {"project": tmp_path} | options,
+            )
+        return yolo.trainer, batches
+
+    return start
+
+
+@pytest.mark.parametrize("model", ["yolo11n.yaml", "yolo11n-seg.yaml"])
+def test_ultralytics_trains_validates_closes_the_mosaic_and_resumes(train, model):
+    trainer, batches = train(model, mixup=0.3, degrees=5.0)
+    assert (
+        len(batches) == 9
+        and "metrics/mAP50(B)" in trainer.metrics
+        and type(trainer.test_loader).__module__.startswith("prefetch")
+    )
+    most = [int(batch["batch_idx"].long().bincount().max()) for batch in batches]
+    assert max(most[:6]) > 4 >= max(most[6:])  # a picture has at most four shapes
+    first = batches[-1]
+    for number, (image, (x, y, _, _)) in enumerate(zip(first["batch_idx"].long(), first["bboxes"] * 64, strict=True)):
+        if "masks" in first and first["bboxes"][number, 2:].min() > 0.2:
+            assert first["masks"][image, int(y / 4), int(x / 4)] == 1 + (first["batch_idx"][:number] == image).sum()
+    stopped, before = train(model, stop_after=1, mixup=0.3, degrees=5.0, name="stopped")
+    after = train(str(stopped.last), resume=True)[1]
+    assert all(torch.equal(one["img"], other["img"]) for one, other in zip(before + after, batches, strict=True))
+
+
+def test_ultralytics_own_loader_is_used_for_a_setting_that_is_not_honoured(train, monkeypatch):
+    said = []
+    monkeypatch.setattr("ultralytics.utils.LOGGER.warning", said.append)
+    trainer, _ = train("yolo11n.yaml", epochs=1, bgr=0.5)
+    assert type(trainer.train_loader).__module__.startswith("ultralytics") and any(
+        "cannot honour bgr" in line for line in said
+    )
+
+
+def test_ultralytics_ranks_share_each_step(train, monkeypatch):
+    """Ultralytics starts several processes only on GPUs, so here its loader is made for each of two ranks."""
+    trainer, _ = train("yolo11n.yaml", epochs=1)
+    loader, epochs = trainer.train_loader, []
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        own = type(loader)(SimpleNamespace(args=trainer.args, world_size=2, epoch=0), loader.dataset, 4)
+        epochs.append([batch["im_file"] for batch in own])
+    assert np.shape(epochs) == (2, 3, 4) and len(np.unique(epochs)) == 24
