@@ -27,7 +27,9 @@ from prefetch.ipc.protocol import Pong, Scale
 from tests.kit import fingerprint, wait_for
 
 RANKS = 2
-SMALL = ["streams.train.transforms.0.short_edge=[96, 128, 160]", "runtime.workers=2"]
+# Shards of many sizes, and pictures that the workers share.
+TRANSFORMS = "[{type: mosaic, size: 128, recent: 16}, {type: mixup}, {type: resize, short_edge: [96, 160]}]"
+SMALL = [f"streams.train.transforms={TRANSFORMS}", "runtime.workers=2"]
 
 
 def train(file, rank, taken, wrong, longest_wait):
