@@ -24,7 +24,7 @@ class Photo(NamedTuple):
 
 def public(name: str) -> Path:
     if not os.environ.get("PREFETCH_TEST_DATA"):
-        raise SystemExit("Set PREFETCH_TEST_DATA to the folder of the public data. docs/performance.md describes it.")
+        raise SystemExit("Set PREFETCH_TEST_DATA to the folder of the public data. tests/README.md describes it.")
     return Path(os.environ["PREFETCH_TEST_DATA"], name).absolute()
 
 

@@ -13,28 +13,11 @@ from prefetch.torch import Batch, Loader
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, config: str) -> None:
+    def __init__(self, classes: int) -> None:
         super().__init__()
-        self.config = config
-        with Loader(config, "train", world_size=1) as loader:
-            classes = len(loader.classes)
         self.layers = nn.Sequential(
             nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(256, classes)
         )
-
-    def _loader(self, stream: str) -> Loader:
-        return Loader(
-            self.config, stream, rank=self.global_rank, world_size=self.trainer.world_size, device=self.device
-        )
-
-    def train_dataloader(self) -> Loader:
-        return self._loader("train")
-
-    def val_dataloader(self) -> Loader:
-        return self._loader("val")
-
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch  # the Loader has put it there
 
     def training_step(self, batch: Batch) -> torch.Tensor:
         return nn.functional.cross_entropy(self.layers(batch.images), batch.labels)
@@ -51,7 +34,8 @@ class Classifier(lightning.LightningModule):
 
 def main(config: str, devices: str = "1", checkpoint: str | None = None) -> None:
     trainer = lightning.Trainer(max_epochs=5, devices=int(devices), logger=False, enable_progress_bar=False)
-    trainer.fit(Classifier(config), ckpt_path=checkpoint)
+    train, val = Loader(config, "train"), Loader(config, "val")
+    trainer.fit(Classifier(len(train.classes)), train, val, ckpt_path=checkpoint)
     if trainer.is_global_zero:
         print(f"accuracy {trainer.callback_metrics['right'] / trainer.callback_metrics['seen']:.3f}")
 

@@ -54,23 +54,6 @@ def test_lightning_learns_and_keeps_the_loaders_position(tmp_path, devices):
     assert checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]["epoch"] == 5
 
 
-def test_lightning_resumes_mid_epoch_with_the_next_batch(tmp_path):
-    lightning = pytest.importorskip("lightning")
-    from examples.with_lightning import Classifier
-
-    class Watched(Classifier):
-        def training_step(self, batch):
-            seen.append((batch.epoch, batch.step))
-            return super().training_step(batch)
-
-    seen, file = [], str(colours(tmp_path))
-    options = {"logger": False, "accelerator": "cpu", "default_root_dir": tmp_path}
-    every_fifth = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "at-{step}", every_n_train_steps=5)
-    lightning.Trainer(max_steps=15, callbacks=[every_fifth], **options).fit(Watched(file))
-    lightning.Trainer(max_epochs=3, **options).fit(Watched(file), ckpt_path=tmp_path / "at-step=15.ckpt")
-    assert seen == [(epoch, step) for epoch in range(3) for step in range(12)]
-
-
 def test_keras_learns(tmp_path):
     environment = os.environ | {"KERAS_BACKEND": "torch", "KERAS_HOME": str(tmp_path)}
     if not find_spec("keras"):

@@ -1,7 +1,8 @@
-"""The Python in the README and in docs/recipes.md, run as it stands, on the presets as they stand."""
+"""The code in the README and in the manual, run as it stands, on the presets as they stand."""
 
 import json
 import re
+import shlex
 import shutil
 import sys
 import tarfile
@@ -13,10 +14,12 @@ import pytest
 from msgspec.inspect import type_info
 from PIL import Image
 
+from prefetch import Loader
 from prefetch.config.parts import SourcePart, TransformPart, built_in
 from prefetch.config.streams import Config
 from prefetch.system.pickling import Pickled
-from tests.kit import ROOT, cli, fingerprint, noise
+from tests.kit import PREFETCHD, ROOT, cli, config, fingerprint, noise, run
+from tests.yolo_shapes import as_yolo
 
 
 @pytest.fixture(autouse=True)
@@ -132,11 +135,90 @@ def test_the_programs_with_objects_run(photos, page, heading, side):
     assert follow(heading, page=f"docs/{page}.md", __name__="__main__")[0][0].shape == (8, 3, side, side)
 
 
+@pytest.mark.slow
 def test_the_readmes_trainer_runs(like_coco):
-    Path("coco.yaml").write_text(cli("init", "detection").out)
+    Path("coco.yaml").write_text(re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1])
     shapes = []
     follow("Train with it", page="README.md", train_step=lambda images, boxes: shapes.append((len(images), len(boxes))))
     assert shapes == [(16, 16)] * 12 * 3
+
+
+@pytest.fixture
+def many_photos(photos):
+    for copy in range(13):
+        shutil.copytree(photos["path"], f"train/{copy}")
+    Path("val").symlink_to("train")
+
+
+@pytest.mark.slow
+def test_imagenet_gives_soft_labels_and_dino_ten_crops(many_photos):
+    steps = follow("ImageNet and DINO", "imagenet", "dino")
+    assert steps[0][1].shape == (256, 13) and [view.shape[-1] for view in steps[2][0]] == [224] * 2 + [96] * 8
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs():
+    page = (ROOT / "docs/tutorial.md").read_text()
+    for commands in re.findall(r"```sh\n(.*?)```", page, re.DOTALL):
+        run("sh", "-ec", commands.replace("prefetchd ", f"{shlex.join(PREFETCHD)} "), cwd=".")
+    assert len(follow("3. Train", page="docs/tutorial.md")) == 16 and Path("batch.png").exists()
+
+
+@pytest.mark.slow
+def test_the_programs_for_pytorch_and_its_trainers_run(many_photos, like_coco, demo):
+    lightning, transformers = map(pytest.importorskip, ("lightning", "transformers"))
+    torch, ultralytics = map(pytest.importorskip, ("torch", "ultralytics"))
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch):
+            return self.gain * batch.images.mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    assert follow("convert", page="docs/migrating.md")[0][0].shape == (8, 3, 224, 224) and Path("equal.yaml").exists()
+    follow("The stand-in", page="docs/migrating.md", dataset=range(9))
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1],
+        {"loader": torch.utils.data.DataLoader(range(9))},
+    )
+    assert follow("A plain loop", "classification", page="docs/frameworks.md")[0][1].shape == (256,)
+    follow("Lightning", page="docs/frameworks.md", model=(model := Model()))
+    assert model.gain != 1
+    small = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic", num_labels=13)
+    follow("Hugging Face's Trainer", page="docs/frameworks.md", model=transformers.ResNetForImageClassification(small))
+    assert Path("runs/checkpoint-2").exists()
+    shutil.copy(as_yolo(demo.parent, Path("shapes").absolute(), 16), "data.yaml")
+    ultralytics.settings.update(runs_dir=str(Path("runs").absolute()))
+    follow("Ultralytics", page="docs/frameworks.md")
+    assert list(Path("runs").rglob("last.pt"))
+
+
+def test_the_manual_names_every_figure(photos):
+    def keys(value):
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        return {*(value if isinstance(value, dict) else ()), *(key for item in items for key in keys(item))}
+
+    with Loader(config(photos, workers=1)) as loader:
+        next(iter(loader))
+        report = loader.stats()
+    stages = report["streams"]["train"]["stage_ms"]
+    assert keys(report) - {"train", *stages} <= set(re.findall(r"`(\w+)`", (ROOT / "docs/tuning.md").read_text()))
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[bt]*/README.md")]:
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+            ], anchor
 
 
 def test_the_reference_names_every_key_and_type():

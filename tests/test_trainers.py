@@ -37,6 +37,25 @@ def test_an_interrupted_run_resumes_on_the_next_batch_and_evaluation_counts_each
     assert evaluated == list(range(0 if name == "lightning:loader" else 50 if "detr" in name else 21))
 
 
+def test_lightning_resumes_a_converted_loader_at_the_end_of_an_epoch(photos, tmp_path, monkeypatch):
+    pytest.importorskip("lightning")
+    monkeypatch.setenv("STOP", "6")
+    run(
+        *TORCHRUN,
+        "--master-port",
+        free_port(),
+        "--nproc-per-node",
+        2,
+        "-m",
+        "tests.trainers",
+        "lightning:datamodule",
+        json.dumps(photos),
+        tmp_path,
+    )
+    own = json.loads((tmp_path / "1.json").read_text())
+    assert own["first"]["train"] + own["rest"]["train"] == own["whole"]["train"]
+
+
 def test_a_plain_loop_can_take_tuples_or_dicts(photos, shapes):
     from prefetch.torch import Loader
 

@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 import prefetch.torch
 from tests.kit import config, fingerprint
 
-STOP, EPOCHS = 7, 3
+STOP, EPOCHS = int(os.environ.get("STOP", 7)), 3
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 CROP = {
     "order": {"type": "shuffle"},

@@ -99,8 +99,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         """The position after the batches taken so far. Each rank has its own."""
         state = {"format": FORMAT, "_num_yielded": 0, "_iterator_finished": False} | self._record
         # Lightning counts the batches and never asks past the last, and then goes on with the next epoch.
+        # On resuming, it begins that epoch before it has told the samplers.
         if "lightning" in sys._getframe(1).f_globals.get("__name__", "") and hasattr(self._index_sampler, "__len__"):
-            state["_iterator_finished"] |= not self._is_iterable and state["_num_yielded"] == len(self)
+            is_over = not self._is_iterable and state["_num_yielded"] == len(self)
+            state |= {"_iterator_finished": True, "advances_samplers": True} if is_over else {}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -108,6 +110,9 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         if state.get("format") != FORMAT:
             raise ConfigError(f"This is no checkpoint of prefetch's DataLoader in format {FORMAT}.")
         self._record, self._resuming = dict(state), "start" in state
+        if self._feed:  # persistent workers have the seed of their first epoch
+            self._feed.close()
+            self._feed = None
 
     def __iter__(self) -> Any:
         if self._is_iterable:
@@ -151,7 +156,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             if record["_iterator_finished"]:
                 next(tasks, None)
                 for sampler, epoch in epochs:
-                    sampler.epoch = max(epoch, sampler.epoch)
+                    sampler.epoch = max(epoch, sampler.epoch + record.get("advances_samplers", 0))
         if total != record["checksum"] and record["rank"] == Ranks(None, None).place.rank:
             raise ConfigError(
                 "The sampler does not repeat the checkpoint's epoch. Use the same dataset, batch_size and sampler, "
@@ -160,10 +165,11 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         return tasks
 
     def _epoch(self, tasks: Iterator[Task], record: dict[str, Any]) -> Epoch:
-        self._record, dataset = record, self._as_dataset()
-        make = partial(_in_this_process, dataset, record)
-        if self.num_workers:
-            feed = self._feed or self._forked(dataset, record["seed"])
+        self._record = record
+        if not self.num_workers:
+            make = partial(_in_this_process, self._as_dataset(), record)
+        else:
+            feed = self._feed or self._forked(self._as_dataset(), record["seed"])
             self._feed = feed if self.persistent_workers else None
             make = partial(_in_workers, _Workers(feed, self), record)
         pins = self.pin_memory and torch.cuda.is_available()

@@ -76,14 +76,20 @@ def _within(step: Any, image: Any) -> Any:
     names = getattr(getattr(step, "__code__", None), "co_names", ())
     held = [*cells, *(step.__globals__.get(name) for name in names), *getattr(step, "__dict__", {}).values()]
     found = [one for one in held if library_of(one) == "albumentations" and type(one).__name__ == "Compose"]
-    for seed in range(16) if len(found) == 1 and form_of(image) == "pillow" else ():
-        results = []
-        for run in (step, lambda own: found[0](image=np.array(own))["image"]):
-            found[0].set_random_seed(seed)
-            results.append(run(image))
-        if type(results[0]) is not type(results[1]) or not np.array_equal(*results):
-            return None
-    return found[0] if len(found) == 1 and form_of(image) == "pillow" else None
+    if len(found) != 1 or form_of(image) != "pillow":
+        return None
+    pipeline, own_seed = found[0], found[0].seed
+
+    def agrees(seed: int) -> bool:
+        pipeline.set_random_seed(seed)
+        theirs = step(image)
+        pipeline.set_random_seed(seed)
+        direct = pipeline(image=np.array(image))["image"]
+        return type(theirs) is type(direct) and np.array_equal(theirs, direct)
+
+    is_equal = all(map(agrees, range(16)))
+    pipeline.set_random_seed(own_seed)
+    return pipeline if is_equal else None
 
 
 def _flattened(step: Any) -> Iterator[Any]:

@@ -29,32 +29,27 @@ class _Conversion:
 
     def __init__(self, dataset: Any, collate: Callable[..., Any], is_batched: bool) -> None:
         self._dataset, self._collate, self._is_batched = dataset, collate, is_batched
-        self._seen: object = None
-        self.path: FastPath | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_seen": None, "path": None}
+        self._said: list[str] = []
 
     def __call__(self) -> FastPath | None:
         try:
             if not self._is_batched:
                 raise UnknownDatasetError("the loader makes no batches")
             known = Known(self._dataset)
-            seen: object = len(known), repr(known.transform), id(known.transform), known.target_transform
+            with globals_kept():
+                path = FastPath(known, Reading.of(known.transform, *first_sample(known)), self._collate)
         except UnknownDatasetError as error:
-            known, seen = None, str(error)
-        if seen != self._seen:
-            self._seen, self.path = seen, None
-            lines = [f"prefetchd runs the dataset as it is, in its own workers: {seen}."]
-            if known is not None:
-                with globals_kept():
-                    self.path = FastPath(known, Reading.of(known.transform, *first_sample(known)), self._collate)
-                lines = [f"prefetchd reads {type(self._dataset).__name__} itself. The steps become:"]
-                lines += [f"  {name:<34} {outcome}" for name, outcome in self.path.reading.report]
-                lines += ["  Objects with nothing left in the image are dropped."] * (known.kind == "coco")
-            if not Ranks(None, None).place.rank:
-                print(*map(printable, lines), sep="\n", file=sys.stderr)
-        return self.path
+            self._say([f"prefetchd runs the dataset as it is, in its own workers: {error}."])
+            return None
+        lines = [f"prefetchd reads {type(self._dataset).__name__} itself. The steps become:"]
+        lines += [f"  {name:<34} {outcome}" for name, outcome in path.reading.report]
+        self._say(lines + ["  Objects with nothing left in the image are dropped."] * (known.kind == "coco"))
+        return path
+
+    def _say(self, lines: list[str]) -> None:
+        if lines != self._said and not Ranks(None, None).place.rank:
+            print(*map(printable, lines), sep="\n", file=sys.stderr)
+        self._said = lines
 
 
 def convert(

@@ -21,7 +21,7 @@ from prefetch.shard.batch import Batch
 from prefetch.system.inputs import Surroundings
 from prefetch.system.pickling import Pickled
 from prefetch.torch.conversion.chain import Reading, called, like
-from prefetch.torch.conversion.datasets import Known
+from prefetch.torch.conversion.datasets import Known, UnknownDatasetError
 from prefetch.workers.assembly.collate import collated
 from prefetch.workers.assembly.indexing import build_index
 from prefetch.workers.assembly.pipeline import Pipeline
@@ -29,6 +29,7 @@ from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import BuiltInSource
+from prefetch.workers.storage.files import Reader
 
 
 class _Arrays(BuiltInSource, frozen=True, kw_only=True):
@@ -44,6 +45,10 @@ class _Arrays(BuiltInSource, frozen=True, kw_only=True):
 
     def scan(self, census: Census) -> Table:
         return self.table  # type: ignore[no-any-return]
+
+    def reader(self, table: Table, recorder: Recorder) -> Reader:
+        """CIFAR holds a transposed view, of which `take` would copy all."""
+        return lambda indices: np.ascontiguousarray(self.table.pixels[indices])
 
 
 class BatchMaker:
@@ -136,4 +141,4 @@ def first_sample(known: Known) -> tuple[Any, Any]:
             return bare[place][0], None
         if leaf.coco.imgToAnns[leaf.ids[place]]:
             return leaf._wrapper(place, leaf._dataset[place])  # type: ignore[no-any-return]
-    raise ValueError("the dataset has no sample with an object" if len(known) else "the dataset is empty")
+    raise UnknownDatasetError("it has no sample with an object" if len(known) else "it is empty")
