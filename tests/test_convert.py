@@ -237,3 +237,44 @@ def test_the_written_config_gives_the_same_batches(folder, mnist, tmp_path):
     photos.transform.transforms.insert(0, lambda image: image)
     with pytest.raises(ConfigError, match="cannot name <lambda>"):
         convert(torch_data.DataLoader(photos), tmp_path / "equal.yaml")
+
+
+@pytest.fixture
+def few(folder):
+    return lambda *steps: torch_data.Subset(datasets.ImageFolder(folder, v1.Compose(steps)), range(16))
+
+
+def test_detail_that_a_resize_took_away_does_not_come_back(few):
+    assert levels_apart(few(v1.Resize((16, 16)), v1.Resize((99, 99)), v1.RandomSolarize(256), *FINISH)) < 1.5
+
+
+def test_albumentations_rounds_an_odd_margin_down(few):
+    library = pytest.importorskip("albumentations")
+    chain = library.Compose([library.Resize(67, 71), library.CenterCrop(64, 64), library.ToTensorV2()])
+    assert levels_apart(few(lambda image: chain(image=np.array(image))["image"]), 1) < 1.5
+
+
+def test_one_trial_that_came_out_grey_does_not_make_all_grey(few):
+    steps = v1.Resize((8, 8)), v1.RandomApply([v1.Grayscale()], 0.6), lambda image: image.convert("RGB"), v1.ToTensor()
+    for seed in range(4):
+        torch.manual_seed(seed)
+        images = torch.cat([images for images, _ in convert(torch_data.DataLoader(few(*steps), 16))])
+        assert (images[:, 0] != images[:, 1]).any()
+
+
+def test_labels_that_are_no_class_numbers_are_kept(few, capsys):
+    dataset = few(v1.Resize((8, 8)), v1.ToTensor())
+    dataset.dataset.samples = [(path, label + 0.5) for path, label in dataset.dataset.samples]
+    assert levels_apart(dataset) == 0 and "not class numbers" in capsys.readouterr().err
+
+
+def test_settings_for_masks_are_honoured(coco):
+    mask, image = torchvision.tv_tensors.Mask, torchvision.tv_tensors.Image
+    for step in (
+        v2.Pad(3, {image: 0, mask: 255}),
+        v2.ToDtype({image: torch.float32, mask: torch.int64, "others": None}, True),
+    ):
+        plain = datasets.CocoDetection(coco["images"], coco["annotations"], transforms=v2.Compose([v2.ToImage(), step]))
+        dataset = torch_data.Subset(datasets.wrap_dataset_for_transforms_v2(plain, ("boxes", "masks")), [0])
+        ((_, ours),), theirs = next(iter(convert(torch_data.DataLoader(dataset, collate_fn=list)))), dataset[0][1]
+        assert ours["masks"].dtype == theirs["masks"].dtype and ours["masks"].max() == theirs["masks"].max()

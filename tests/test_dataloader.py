@@ -252,3 +252,11 @@ def test_a_dataset_from_an_unguarded_main_script_works(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     output = run(sys.executable, tmp_path / "train.py", env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert output.splitlines() == ["True [100, 101, 102] worker 0", "True [103, 104] worker 0"]
+
+
+def test_a_dataset_whose_repr_fails_is_read():
+    class Shy(list):
+        def __repr__(self):
+            raise AttributeError("root")
+
+    assert [batch.tolist() for batch in DataLoader(Shy(range(4)), 2, num_workers=1)] == [[0, 1], [2, 3]]

@@ -96,6 +96,14 @@ def test_repeats_stand_side_by_side_within_a_step_with_draws_of_their_own(photos
     assert decodes_a_sample(settings, 2) == 3 / 8 and len(Loader(settings)) == len(Loader(config(photos, 8, **keys)))
 
 
+def test_repeats_are_not_mixed_with_their_own_copies(photos):
+    crop = {"type": "center_crop", "size": 32}
+    settings = config(photos, 6, order=SHUFFLE | {"repeats": 3}, transforms=[crop, {"type": "mixup"}])
+    for batch in Loader(settings).steps(2):
+        assert batch.indices.tolist() == batch.indices[:2].tolist() * 3 and len(set(batch.indices)) == 2
+    assert decodes_a_sample(settings, 2) == 1 / 3
+
+
 def test_views_come_from_one_decode_and_each_has_its_own_targets(painted):  # noqa: F811
     def crops(count, size):
         return {"count": count, "transforms": [{"type": "random_crop", "size": size}]}

@@ -45,6 +45,11 @@ class Batching:
 
 class Order(Settings, frozen=True, tag_field="type"):
     follows_world_size: ClassVar[bool] = False  # whether another world size gives other steps
+
+    def paired(self, count: int) -> Array:
+        """A step's positions, in the order in which they pair up to be mixed."""
+        return np.arange(count)
+
     needs_labels: ClassVar[bool] = False
 
     @property
@@ -102,6 +107,11 @@ class Shuffle(Order, frozen=True, tag="shuffle"):
         is_new[0] = True
         distinct = self._grouped(samples, population, -(-size // self.repeats), draws, int(is_new[:lead].sum()))
         return np.asarray(distinct[np.cumsum(is_new) - 1])
+
+    def paired(self, count: int) -> Array:
+        """AAABBB becomes ABABAB, so that no sample is mixed with its own copy."""
+        places = np.arange(count)
+        return np.lexsort((places % self.repeats, places // (2 * self.repeats)))
 
     def _grouped(self, samples: Array, population: Population, size: int, draws: Draws, lead: int) -> Array:
         portrait = self.kind(population)

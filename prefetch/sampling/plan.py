@@ -100,10 +100,11 @@ class Plan:
         """With `in_pairs` it grows at either end to whole pairs of the step's positions, 2k and 2k + 1."""
         schedule, size = self.schedule, self._batching.shard_size
         first, stop = rank * size, (rank + 1) * size
+        start = schedule.lead(epoch) + step * schedule.batch_size
+        count = min(schedule.batch_size, schedule.length - start) if schedule.tail == "short" else schedule.batch_size
         if in_pairs:
-            first, stop = first - first % 2, min(stop + stop % 2, schedule.batch_size)
-        positions = schedule.lead(epoch) + step * schedule.batch_size + np.arange(first, stop)
-        return self.at(epoch, positions[positions < schedule.length] if schedule.tail == "short" else positions)
+            return self.at(epoch, start + self._order.paired(count)[first - first % 2 : stop + stop % 2])
+        return self.at(epoch, start + np.arange(first, min(stop, count)))
 
     def at(self, epoch: int, positions: Array) -> Rows:
         schedule = self.schedule

@@ -132,6 +132,7 @@ class CenterCrop(_ToSize, frozen=True, tag="center_crop"):
     """Crops the middle, and pads a smaller picture."""
 
     fill: Level = 0
+    rounding: Literal["torchvision", "down"] = "torchvision"  # of half an odd margin; Albumentations rounds down
 
     @property
     def is_random(self) -> bool:
@@ -140,7 +141,7 @@ class CenterCrop(_ToSize, frozen=True, tag="center_crop"):
     def place(self, geometry: Geometry, draws: Draws) -> Geometry:
         size = width_height(self.size)
         half = (geometry.size - size) / 2
-        start = np.where(half > 0, np.rint(half), np.ceil(half))  # torchvision's rounding
+        start = np.where(half > 0, np.floor(half) if self.rounding == "down" else np.rint(half), np.ceil(half))
         return geometry.window(start.astype(np.int64), size, self.fill)
 
 

@@ -28,8 +28,8 @@ _ONLY_CHANGE_THE_FORM = (
     "ToNumpy",
 )
 _REMARKS = {
-    "ColorJitter": ", in a fixed order",
-    "RandomPhotometricDistort": ", in a fixed order",
+    "ColorJitter": ", in a fixed order, and any fill keeps its colour",
+    "RandomPhotometricDistort": ", in a fixed order, and any fill keeps its colour",
     "RandomErasing": ", with the ratio as width to height",
 }
 
@@ -65,8 +65,8 @@ def called(step: Any, image: Any) -> Any:
 
 
 def _in_its_place(step: Any, example: Any, image: Array, target: dict[str, Any]) -> tuple[Array, dict[str, Any]]:
-    channels = pixels_of(example).shape[2]
-    image = image[..., :1] if channels == 1 else np.ascontiguousarray(np.broadcast_to(image, (*image.shape[:2], 3)))
+    is_grey = pixels_of(example).shape[2] == 1 and (image == image[..., :1]).all()  # it may have been so by chance
+    image = image[..., :1] if is_grey else np.ascontiguousarray(np.broadcast_to(image, (*image.shape[:2], 3)))
     return pixels_of(called(step, like(example, image))), target
 
 
@@ -90,6 +90,22 @@ def _within(step: Any, image: Any) -> Any:
     is_equal = all(map(agrees, range(16)))
     pipeline.set_random_seed(own_seed)
     return pipeline if is_equal else None
+
+
+def _area(image: Any) -> int:
+    return int(pixels_of(image)[..., 0].size)
+
+
+def _dtypes(target: dict[str, Any]) -> dict[str, Any]:
+    return {name: getattr(value, "dtype", None) for name, value in target.items()}
+
+
+def _resizes(entries: list[Any]) -> bool:
+    return any(
+        entry["type"] in ("resize", "random_resized_crop") or any(map(_resizes, entry.get("choices", ())))
+        for entry in entries
+        if isinstance(entry, dict)
+    )
 
 
 def _flattened(step: Any) -> Iterator[Any]:
@@ -130,7 +146,12 @@ class Reading:
             before = np.asarray(before)
         after, target = (called(step, before), None) if self.target is None else step(before, self.target)
         form, known = form_of(before), name if library_of(step) else ""
+        if target is not None and _dtypes(target) != _dtypes(self.target):
+            return False
         entries = translated(step, form) if form and form_of(after) else None
+        # Our resizes join into one, which would bring back the detail that an earlier one took away.
+        if entries and _resizes(entries) and _resizes(self.transforms) and _area(after) > _area(before):
+            entries = None
         if entries is not None:
             self.transforms += entries
             outcome = (", ".join(entry["type"] for entry in entries) or "not needed") + _REMARKS.get(known, "")

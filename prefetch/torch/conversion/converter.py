@@ -22,6 +22,10 @@ from prefetch.trainer.ranks import Ranks
 T = TypeVar("T")
 
 _DECIDED_BY_A_BATCH_SAMPLER = ("batch_size", "shuffle", "sampler", "drop_last")
+_OF_OBJECTS = [
+    "  Objects with nothing left in the image are dropped, and an image without any has empty boxes and labels.",
+    "  After a turn, a box fits its object's mask, if there is one.",
+]
 
 
 class _Conversion:
@@ -43,7 +47,7 @@ class _Conversion:
             return None
         lines = [f"prefetchd reads {type(self._dataset).__name__} itself. The steps become:"]
         lines += [f"  {name:<34} {outcome}" for name, outcome in path.reading.report]
-        self._say(lines + ["  Objects with nothing left in the image are dropped."] * (known.kind == "coco"))
+        self._say(lines + _OF_OBJECTS * (known.kind == "coco"))
         return path
 
     def _say(self, lines: list[str]) -> None:

@@ -20,13 +20,22 @@ class UnknownDatasetError(Exception):
     """The message says why."""
 
 
+def _need_classes(labels: Any) -> None:
+    if isinstance(labels, torch.Tensor | np.ndarray):
+        labels = labels.tolist()
+    if not all(isinstance(label, int | np.integer) and not isinstance(label, bool) and label >= 0 for label in labels):
+        raise UnknownDatasetError("its labels are not class numbers")
+
+
 def _kind(dataset: Any) -> str:
     name, home = type(dataset).__name__, type(dataset).__module__
     if home.startswith("torchvision.") and name == "ImageFolder":
         if not dataset.loader.__module__.startswith("torchvision.datasets.folder"):
             raise UnknownDatasetError("ImageFolder has a loader of your own")
+        _need_classes(label for _, label in dataset.samples)
         return "files"
     if home.startswith("torchvision.") and name in _ARRAYS:
+        _need_classes(dataset.targets)
         return "arrays"
     wrapped = vars(dataset).get("_dataset") if hasattr(dataset, "__dict__") else None
     if name == "WrappedCocoDetection" and type(wrapped).__module__.startswith("torchvision."):

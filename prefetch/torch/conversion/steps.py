@@ -68,6 +68,7 @@ def _warping(mode: Any) -> str:
 
 def _colour(fill: Any) -> Any:
     if isinstance(fill, dict):  # by the type of input
+        _need(not any(np.any(value) for kind, value in fill.items() if "Mask" in str(kind)))
         fill = next((value for kind, value in fill.items() if "Image" in str(kind)), fill.get("others"))
     levels = np.ravel(fill or 0)
     _need(len(levels) in (1, 3) and (levels == levels.astype(np.uint8)).all())
@@ -181,6 +182,7 @@ def _blur(step: Any, form: Form) -> Entries:
 
 
 def _solarize(step: Any, form: Form) -> Entries:
+    _need(0 <= step.threshold <= 255)
     return by_chance([{"type": "solarize", "threshold": int(np.ceil(step.threshold))}], step.p)
 
 
@@ -249,11 +251,11 @@ _TORCHVISION: dict[str, Translation] = {
 _TIMM: dict[str, Translation] = {"RandomResizedCropAndInterpolation": _resized_crop, "RandAugment": _timms_policy}
 
 
-def _sized(kind: str) -> Translation:
+def _sized(kind: str, **settings: str) -> Translation:
     def entries(step: Any, form: Form) -> Entries:
         _need(not getattr(step, "pad_if_needed", False) and not getattr(step, "area_for_downscale", None))
         kernel = {"interpolation": _OPENCV_KERNELS[step.interpolation]} if kind == "resize" else {}
-        return [{"type": kind, "size": [step.height, step.width], **kernel}]
+        return [{"type": kind, "size": [step.height, step.width], **kernel, **settings}]
 
     return entries
 
@@ -288,7 +290,7 @@ def _rotate(step: Any, form: Form) -> Entries:
 
 _ALBUMENTATIONS: dict[str, Translation] = {
     "Resize": _sized("resize"),
-    "CenterCrop": _sized("center_crop"),
+    "CenterCrop": _sized("center_crop", rounding="down"),
     "RandomCrop": _sized("random_crop"),
     "SmallestMaxSize": _smallest,
     "RandomResizedCrop": _resized_crop,
