@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from prefetch.config.loading import load_config
+from prefetch.config.sections import Output
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.geometry import LINEAR
@@ -19,6 +20,7 @@ from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.pixels import reference, reference_tones, tones
 from prefetch.workers.pixels.program import Place
+from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.recorder import Recorder
 from tests.chains import affine, geometric, mixing, mosaic, photometric, policies, with_choices
 from tests.kit import RAW, config, each_sample, epoch, noise, npz, whole
@@ -92,6 +94,7 @@ def is_plain(program):
     return len(steps) <= 1 and all(getattr(step, "interpolation", None) == LINEAR for step in steps)
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(kinds, chains, outputs, st.integers(0, 100))
 def test_every_fast_path_gives_what_the_reference_does(sources, kind, chain, output, seed):
@@ -125,6 +128,14 @@ def test_a_sample_is_the_same_whichever_others_share_its_shard(sources, kind, ch
     stream = config(sources[kind], 6, transforms=chain, output=output)
     split = [batch for rank in range(ranks) for batch in epoch(stream, rank=rank, world_size=ranks)]
     assert each_sample(split) == each_sample(epoch(stream))
+
+
+def test_every_width_is_normalised_to_the_same_last_bit():
+    writer = PixelWriter(Output(channels="gray"), [0.449], [0.226])
+    for width in range(1, 200):
+        plane, out = noise(64, width), np.empty((64, 200), np.float32)[:, :width]
+        writer.write_plane(plane, 0, out)
+        assert np.array_equal(out, writer.levels[plane, 0]), width
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from prefetch.system.arrays import Array
 from prefetch.workers.pixels.resample import flipped
 from prefetch.workers.pixels.scratch import Scratch
 
+_NARROW = 64  # OpenCV rounds the last bit differently in rows too short for its vector code
+
 
 class PixelWriter:
     """Writes `level * gain + bias`. Every destination is an (h, w, C) view, whatever the layout in memory."""
@@ -37,7 +39,10 @@ class PixelWriter:
         return planes[::-1] if self.output.channels == "BGR" else planes
 
     def _to_float(self, plane: Array, channel: int, out: Array) -> None:
-        cv2.addWeighted(plane, self._gain[channel], plane, 0, self._bias[channel], dst=out, dtype=cv2.CV_32F)
+        if plane.shape[1] < _NARROW:
+            out[...] = self.levels[:, channel][plane]
+        else:
+            cv2.addWeighted(plane, self._gain[channel], plane, 0, self._bias[channel], dst=out, dtype=cv2.CV_32F)
 
     def write_plane(self, plane: Array, channel: int, out: Array) -> None:
         """`plane` and `out` are two-dimensional, with contiguous rows."""
