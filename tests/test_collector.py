@@ -151,7 +151,7 @@ class World:
         assert self.collector.reserved == 0 and not self.memory, "memory is left behind"
 
 
-@pytest.mark.parametrize("seeds", [range(first, first + 750) for first in range(0, 3000, 750)], ids=str)
+@pytest.mark.parametrize("seeds", [range(750), pytest.param(range(750, 3000), marks=pytest.mark.slow)], ids=str)
 def test_no_schedule_of_deaths_delays_seeks_and_releases_gives_a_wrong_shard_or_a_hang(seeds):
     for seed in seeds:
         World(seed).run()

@@ -194,6 +194,7 @@ def test_preview_draws_it_and_check_passes(settings, tmp_path):
     assert found["samples"] >= 9 and not found["errors"]
 
 
+@pytest.mark.slow
 def test_local_and_remote_workers_change_no_byte(streams, spawn, tmp_path):
     assert cli("keys", tmp_path / "keys").code == 0
     remote = {"listen": f"127.0.0.1:{free_port()}", "keys": str(tmp_path / "keys")}

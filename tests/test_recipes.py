@@ -212,7 +212,7 @@ def test_the_manual_names_every_figure(photos):
 
 def test_every_link_in_the_manual_leads_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[bt]*/README.md")]:
-        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)(?!`)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
