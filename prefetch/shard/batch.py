@@ -53,6 +53,12 @@ class Batch:
         corners = np.asarray(as_list(boxes), np.float64).reshape(-1, 4)
         return self._mapping[i].inverse().boxes(corners).astype(np.float32)
 
+    def _set_legend(self, legend: Legend) -> None:
+        self._legend = legend
+        for views in self.views.values():
+            for view in views:
+                view._legend = legend
+
     def show(self) -> "Image":
         """Draws the samples with all that lies on them. A notebook displays the picture, and it has a `save` method."""
         from prefetch.shard.drawing import sheet

@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
-from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from prefetch.config.loading import ConfigLike, load_config
@@ -213,8 +212,7 @@ class Loader(Generic[BatchType]):
         self._position = self._ahead[0] if self._ahead[0].epoch == position.epoch else Position(position.epoch + 1, 0)
         self._resuming = False
         if isinstance(value := shard.unpack(), Batch):
-            for batch in (value, *chain(*value.views.values())):
-                batch._legend = self._info.legend()
+            value._set_legend(self._info.legend())
         return value
 
     def _warn(self, note: str) -> None:

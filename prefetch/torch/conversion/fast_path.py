@@ -64,7 +64,7 @@ class BatchMaker:
         for note in shard.notes:
             warnings.warn(note, DataWarning, stacklevel=1)
         batch: Batch = shard.unpack()
-        batch._legend = self.info.legend()
+        batch._set_legend(self.info.legend())
         return batch
 
 
