@@ -127,17 +127,17 @@ def _classes(folder: Path) -> Sources:
 
 
 def _candidates(folder: Path) -> Iterator[tuple[str, Sources]]:
-    readers = {
-        "yolo": _yolo,
-        "detection": _coco,
-        "voc": _voc,
-        "segmentation": _segmentation,
-        "cifar": _cifar,
-        "mnist": _mnist,
-    }
-    for preset, read in (readers | {"classification": _classes}).items():
+    for preset, read in (
+        ("yolo", _yolo),
+        ("detection", _coco),
+        ("detection", _voc),
+        ("segmentation", _segmentation),
+        ("cifar", _cifar),
+        ("mnist", _mnist),
+        ("classification", _classes),
+    ):
         with suppress(OSError):
-            yield preset.replace("voc", "detection"), read(folder)
+            yield preset, read(folder)
 
 
 def recognised(folder: Path) -> tuple[str, Sources]:

@@ -25,6 +25,12 @@ PILLOWS_LINEAR, PILLOWS_CUBIC = 4, 5  # what ANTIALIAS and CUBIC come close to, 
 FILTERED = (ANTIALIAS, CUBIC, PILLOWS_LINEAR, PILLOWS_CUBIC)
 
 
+def number_of(interpolation: str) -> int:
+    if interpolation not in get_args(Interpolation):
+        raise ValueError(f"interpolation is {interpolation!r}, and not one of {get_args(Interpolation)}")
+    return get_args(Interpolation).index(interpolation)
+
+
 def rounded(values: Array) -> Array:
     return np.floor(values + 0.5).astype(np.int64)
 
@@ -36,6 +42,10 @@ def twice(pairs: Array) -> Array:
 
 def clipped(rectangles: Array, window: Array) -> Array:
     return np.asarray(np.minimum(np.maximum(rectangles, twice(window[..., :2])), twice(window[..., 2:])))
+
+
+def areas(rectangles: Array) -> Array:
+    return np.asarray((rectangles[..., 2] - rectangles[..., 0]) * (rectangles[..., 3] - rectangles[..., 1]))
 
 
 def ordered(rectangles: Array) -> Array:
@@ -168,9 +178,7 @@ class Geometry:
         start = np.clip(shown[:, :2], self.crop[:, :2], self.crop[:, 2:] - 1)
         stop = np.clip(shown[:, 2:], start + 1, self.crop[:, 2:])
         visible = rounded(self.visible * twice(size / self.size))
-        if interpolation not in get_args(Interpolation):
-            raise ValueError(f"interpolation is {interpolation!r}, and not one of {get_args(Interpolation)}")
-        wanted = get_args(Interpolation).index(interpolation)
+        wanted = number_of(interpolation)
         stays_filtered = (self.interpolation != LINEAR) & (self.interpolation != NEAREST) & (wanted not in FILTERED)
         return replace(
             self,

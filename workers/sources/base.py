@@ -125,6 +125,11 @@ def images_under(folder: Path, census: Census, companions: tuple[str, ...] = ())
     return names
 
 
+def folder_cuts(folder: str) -> list[int]:
+    """Where a name in `folder` starts after cutting none of its leading folders, then one, and so on up to all."""
+    return [0, *(place + 1 for place, letter in enumerate(f"{folder}/") if letter == "/" and folder)]
+
+
 def found_under(root: Path, names: list[str], census: Census) -> list[str]:
     """Tools write the folders of the labeller's machine. If no file is found, leading folders are cut."""
     by_folder = defaultdict(list)
@@ -133,7 +138,7 @@ def found_under(root: Path, names: list[str], census: Census) -> list[str]:
     cuts = {}
     for folder, own in by_folder.items():
         census.recorder.progress()
-        starts = [0, *(place + 1 for place, letter in enumerate(f"{folder}/") if letter == "/" and folder)]
+        starts = folder_cuts(folder)
         found = (start for start in starts if any(os.path.exists(on_disk(root, name[start:])) for name in own[:8]))
         cuts[folder] = next(found, None)
     if 0 in cuts.values():  # the names fit this root, so the others are missing, and no other file may stand in

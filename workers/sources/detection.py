@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from prefetch.shard.geometry import ordered
+from prefetch.shard.geometry import areas, ordered
 from prefetch.system.arrays import Array
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import ObjectTable, Ragged, Table
@@ -50,7 +50,7 @@ class Detection(BuiltInSource, frozen=True, kw_only=True):
         image_of = np.array(images, np.int64)
         order = np.argsort(image_of, kind="stable")
         boxes = ordered(np.array(columns["boxes"], np.float32).reshape(-1, 4))
-        box_areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+        box_areas = areas(boxes)
         stated_areas = np.array(columns.get("area", box_areas), np.float32)
         columns = columns | {
             "boxes": boxes,

@@ -10,7 +10,7 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Table, text_column, texts
-from prefetch.workers.sources.base import BuiltInSource, is_image, stem_of
+from prefetch.workers.sources.base import BuiltInSource, folder_cuts, is_image, stem_of
 from prefetch.workers.targets.maps import Map
 
 
@@ -62,7 +62,7 @@ def _paired(images: list[str], paths: list[str], folder: Path, settings: Map, ce
             files[spelling].append(file)
     # A list may name images/train/a.jpg for the map masks/train/a.png, so folders that all images share may be cut.
     shared = os.path.commonprefix(images).rpartition("/")[0]  # noqa: RUF071 (cut to a whole folder)
-    for start in [0, *(place + 1 for place, letter in enumerate(f"{shared}/") if letter == "/" and shared)]:
+    for start in folder_cuts(shared):
         paired = []
         for image, path in zip(images, paths, strict=True):
             wanted = _wanted(image[start:], settings)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.shard.geometry import Affine, Homography, clipped, twice
+from prefetch.shard.geometry import Affine, Homography, areas, clipped, twice
 from prefetch.shard.masks import PackedMasks, Patch
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
@@ -17,8 +17,10 @@ from prefetch.workers.targets.mask_shapes import Bitmap, Outlines, outline_of, r
 _THINNEST = 1e-3  # pixels; rounding can leave a sliver of a box that only touches the edge
 
 
-def _areas(boxes: Array) -> Array:
-    return np.asarray((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]))
+def keypoints_at(points: Array, visibility: Array, window: Array) -> Array:
+    """(n, K, 3) from their new places. Those that were invisible, or now lie outside `window`, are all 0."""
+    seen = (visibility > 0) & ((points >= window[:2]) & (points <= window[2:])).all(axis=-1)
+    return np.where(seen[..., None], np.dstack([points, visibility]), 0)
 
 
 def mirrored(names: Sequence[object], count: int) -> list[int]:
@@ -77,7 +79,7 @@ class Objects:
             "boxes": boxes,
             "labels": zeros if labels is None else labels,
             "iscrowd": zeros,
-            "area": _areas(boxes),
+            "area": areas(boxes),
         }
         if sample.keypoints is not None:
             keypoints = np.asarray(sample.keypoints, np.float32)
@@ -139,7 +141,7 @@ class Objects:
         boxes = boxes.astype(np.float32)
         kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2] > _THINNEST).all(axis=1))
         columns: dict[str, Array] = {name: column[kept] for name, column in (self.columns | {"boxes": boxes}).items()}
-        share = _areas(columns["boxes"]) / _areas(whole[kept])
+        share = areas(columns["boxes"]) / areas(whole[kept])
         columns["area"] = (columns["area"] * abs(mapping.growth) * share).astype(np.float32)
         if "keypoints" in columns:
             keypoints = columns["keypoints"]
@@ -147,9 +149,7 @@ class Objects:
                 mirrors = self.mirrors.take(columns["labels"], axis=0, mode="clip")  # one row may serve all classes
                 keypoints = np.take_along_axis(keypoints, mirrors[..., None], axis=1)
             points = mapping.points(keypoints[..., :2])
-            seen = (keypoints[..., 2] > 0) & ((points >= window[:2]) & (points <= window[2:])).all(axis=-1)
-            keypoints = np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0)
-            columns["keypoints"] = keypoints.astype(np.float32)
+            columns["keypoints"] = keypoints_at(points, keypoints[..., 2], window).astype(np.float32)
         shares = share if self.shares is None else share * self.shares[kept]
         dropped = self.dropped + len(self) - len(kept)
         return Objects(columns, outlines and outlines[kept], shares, self.mirrors, self.has_masks, dropped)
@@ -199,7 +199,7 @@ class Objects:
         if missing := {"boxes", "labels", *["masks"] * self.has_masks} - set(target):
             raise ValueError(f"the target that it returned lacks {' and '.join(sorted(missing))}")
         count = len(columns["boxes"])
-        columns.setdefault("area", _areas(columns["boxes"]))
+        columns.setdefault("area", areas(columns["boxes"]))
         for name, column in self.columns.items():
             columns.setdefault(name, np.zeros((count, *column.shape[1:]), column.dtype))
         lengths = {name: len(column) for name, column in columns.items()}

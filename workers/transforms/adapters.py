@@ -11,6 +11,7 @@ import numpy as np
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import UserCodeError
+from prefetch.workers.targets.objects import keypoints_at
 
 Target = dict[str, Any]
 UserFunction = Callable[[Array, Target], Any]
@@ -98,8 +99,7 @@ def _moved_keypoints(keypoints: Array, points: Array, image: Array) -> Array:
     if np.size(points) != keypoints[..., :2].size:
         raise UserCodeError("the transform has changed the number of keypoints, as reflecting the border does")
     points = np.reshape(points, (*keypoints.shape[:2], 2))
-    seen = (keypoints[..., 2] > 0) & ((points >= 0) & (points <= image.shape[1::-1])).all(axis=-1)
-    return np.where(seen[..., None], np.dstack([points, keypoints[..., 2]]), 0)
+    return keypoints_at(points, keypoints[..., 2], np.array([0, 0, *image.shape[1::-1]]))
 
 
 def _torchvision_v2(transform: Any, image: Array, target: Target) -> tuple[Array, Target]:

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
-from prefetch.shard.geometry import clipped
+from prefetch.shard.geometry import areas, clipped
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance, Positive
 from prefetch.workers.pixels.draft import Draft
@@ -75,8 +75,7 @@ class IouCrop(BuiltInTransform, frozen=True, tag="iou_crop"):
         starts = ((size - sides) * tries[1]).astype(np.int64)
         crops, centres = np.hstack([starts, starts + sides])[:, None], (boxes[:, :2] + boxes[:, 2:]) / 2
         holds = ((crops[..., :2] < centres) & (centres < crops[..., 2:])).all(axis=-1)
-        both = clipped(boxes, crops)
-        shared, own = ((one[..., 2] - one[..., 0]) * (one[..., 3] - one[..., 1]) for one in (both, boxes))
+        shared, own = areas(clipped(boxes, crops)), areas(boxes)
         fits = (holds & (shared >= least * (own + sides.prod(axis=1)[:, None] - shared))).any(axis=1)
         fits &= (self.ratio[0] * sides[:, 1] <= sides[:, 0]) & (sides[:, 0] <= self.ratio[1] * sides[:, 1])
         return (crops[fits.argmax(), 0], np.flatnonzero(holds[fits.argmax()])) if fits.any() else None

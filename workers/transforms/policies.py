@@ -7,11 +7,12 @@ import numpy as np
 from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
+from prefetch.shard.geometry import number_of
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Tone
 from prefetch.workers.transforms.base import BuiltInTransform, Colour, Context
-from prefetch.workers.transforms.warps import WarpInterpolation, matrices, number_of, rotations, shifts
+from prefetch.workers.transforms.warps import WarpInterpolation, matrices, rotations, shifts
 
 
 class Move(NamedTuple):
@@ -47,7 +48,7 @@ TORCHVISION: dict[str, Operation] = _shared(0.3, 30, 0.9) | {
     "translate_x": lambda s, w, h: Move(x=int(150 / 331 * w * s)),
     "translate_y": lambda s, w, h: Move(y=int(150 / 331 * h * s)),
     "posterize": lambda s, w, h: Tone("posterize", (round(8 - 4 * abs(s)),)),
-    "solarize": lambda s, w, h: Tone("solarize", (255 * (1 - abs(s)),)),
+    "solarize": lambda s, w, h: Tone("solarize", (round(255 * (1 - abs(s)), 6),)),  # 68 must not be 68.00000000000001
 }
 TRIVIAL: dict[str, Operation] = (
     TORCHVISION

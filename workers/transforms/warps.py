@@ -1,12 +1,12 @@
 """Transforms that turn, shear or tilt the picture."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
-from prefetch.shard.geometry import NEAREST, Interpolation
+from prefetch.shard.geometry import NEAREST, number_of
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.transforms.base import BuiltInTransform, Colour, Context, between, check_ranges
@@ -60,10 +60,6 @@ def distortions(degrees: Span, shear: Span, perspective: Span, zoom: Array, draw
     return np.asarray(
         turns @ matrices(count, yx=along_y) @ matrices(count, xy=along_x) @ matrices(count, wx=tilt[0], wy=tilt[1])
     )
-
-
-def number_of(interpolation: str) -> int:
-    return get_args(Interpolation).index(interpolation)
 
 
 class Affine(BuiltInTransform, frozen=True, tag="affine"):
