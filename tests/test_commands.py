@@ -24,7 +24,6 @@ HOSTILE = "\x1b]0;owned\x07[red]x"
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_the_demo_leaves_a_picture_and_a_next_command_that_works(tmp_path):
     for _ in range(2):
         output = run(*PREFETCHD, "demo", "--steps", 5, cwd=tmp_path)

@@ -30,6 +30,7 @@ from tests.kit import (
 )
 
 
+@pytest.mark.slow
 def test_eight_ranks_at_one_instant_start_one_daemon_which_goes_after_the_last(photos, runtime_folder):
     settings, barrier = config(photos, 8, workers=1), threading.Barrier(8)
 
@@ -92,6 +93,7 @@ def test_a_signal_stops_a_foreground_daemon_cleanly(photos, tmp_path, spawn, run
     assert [line.split()[2] for line in daemon.stderr] == ["Starting", "Serving", "Stopped."]
 
 
+@pytest.mark.slow
 def test_run_gives_its_command_the_daemon_and_the_overrides_and_passes_on_its_status(photos, tmp_path):
     file = saved(config(photos, workers=1), tmp_path)
     script = f"import prefetch, sys; loader = prefetch.Loader({str(file)!r}); sys.exit(len(next(iter(loader))))"

@@ -33,6 +33,7 @@ def test_workers_and_transports_change_no_byte(shapes, workers, transport):
         assert take(loader, 30) == undisturbed(settings, 30)
 
 
+@pytest.mark.slow
 def test_two_separate_trainers_read_their_shards_of_real_photos_from_one_daemon(coco, spawn):
     transforms = [{"type": "resize", "short_edge": 800, "max_size": 1333}, {"type": "flip"}]
     settings = config(coco, workers=2, **AUGMENTED | {"transforms": transforms})

@@ -84,10 +84,12 @@ def test_suspending_the_whole_job_trips_no_deadline(spawn):
     time.sleep(3)
     for process in processes:
         process.resume()
-    assert (first + job.communicate("\n")[0]).split()[:20] == undisturbed(settings, 20)
+    # The job is still waiting for its line, since the daemon would end soon after it.
+    assert (first + "".join(job.stdout.readline() for _ in range(19))).split() == undisturbed(settings, 20)
     assert len(processes) == 3 and all(process.is_running() for process in processes[1:])
 
 
+@pytest.mark.slow
 def test_a_trainer_that_pauses_far_beyond_the_deadline_loses_nothing(photos):
     settings = config(photos, workers=1, runtime={"timeout": 0.5}, **AUGMENTED)
     with Loader(settings) as loader:
@@ -217,6 +219,7 @@ def test_a_stopped_daemon_is_an_error_and_no_hang(photos):
             os.kill(daemon, signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_after_kill_9_of_everything_nothing_is_left_and_a_restart_works(photos, spawn, runtime_folder):
     settings = config(photos, workers=1)
     job = spawn(*trainer(settings, 1))

@@ -99,6 +99,8 @@ def test_each_operation_is_torchvisions_within_two_levels(ours, photo, v2, monke
             their_name, magnitudes, is_signed = theirs[name.replace("_", "")]
             values = magnitudes(31, 160, 200)
             magnitude = 0 if values is None else float(values[abs(step)]) * (-1 if is_signed and step < 0 else 1)
+            if name == "solarize":  # its table is float32, whose last bit depends on the processor
+                magnitude = round(magnitude * 510) / 510
             arguments = their_name, magnitude, policy.interpolation, policy._fill
             expected = through(lambda image, own=arguments: policy._apply_image_or_video_transform(image, *own), photo)
             only(monkeypatch, table, name, step / 30)

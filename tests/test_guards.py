@@ -149,6 +149,7 @@ def test_a_shard_that_cannot_fit_is_refused_with_its_size_and_the_setting_to_low
 
 
 @pytest.mark.filterwarnings("ignore:.*duplicate boxes")
+@pytest.mark.slow
 def test_a_workers_memory_does_not_grow_with_the_annotations(shapes, tmp_path):
     def private_mb(objects):
         annotations = ",".join(f'{{"image_id":{n // 8},"category_id":1,"bbox":[1,1,9,9]}}' for n in range(objects))

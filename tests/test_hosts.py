@@ -78,6 +78,7 @@ def test_a_limit_on_file_sizes_is_named_with_its_remedy(photos):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.slow
 def test_deep_queues_for_many_gpus_take_no_descriptors():
     with SplitLoader(config(python_source("Numbers", size=8), 8, workers=1, runtime={"depth": 128}), gpus=8) as loader:
         before = len(os.listdir("/proc/self/fd"))

@@ -136,7 +136,8 @@ def test_voc_gives_its_segmentation_masks(tmp_path, keys):
 @settings(max_examples=40)
 @given(st.booleans(), st.lists(with_choices(geometric(st.integers(48, 200), st.just(0))), max_size=3))
 def test_maps_stay_on_their_pixels_through_any_chain(mapped, has_mosaic, chain):
-    chain = [{"type": "mosaic", "size": 128, "fill": 0}] * has_mosaic + chain
+    # Tiles take the nearest pixel, as maps do, so that the bound is for one resampling.
+    chain = [{"type": "mosaic", "size": 128, "fill": 0, "interpolation": "nearest"}] * has_mosaic + chain
     with Loader(config(mapped, 3, transforms=chain, output=RAW)) as loader:
         batch = next(iter(loader))
     red, (mask, depth, twin) = batch.images[..., 0].astype(int), batch.maps.values()

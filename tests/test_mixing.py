@@ -139,6 +139,7 @@ def test_views_and_soft_labels_arrive_as_tensors(photos):
 
 
 @pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.slow
 def test_a_mosaic_of_recent_samples_decodes_about_one_picture_a_sample(photos, tmp_path, workers):
     files = sorted(Path(photos["path"]).glob("*/*")) * 30
     (tmp_path / "list.txt").write_text("\n".join(map(str, files)))

@@ -118,6 +118,7 @@ def test_cached_features_arrive_beside_their_images(photos):
     assert len(list(Path("cache").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_users_class_and_the_list_source_give_the_same_dicts(photos):
     Path("train.txt").write_text("\n".join(map(str, sorted(Path(photos["path"]).rglob("*.jpg")))))
     (from_class,), (from_list,) = follow("A dataset that does its own work", "python")
@@ -165,7 +166,7 @@ def test_the_tutorial_runs():
 
 
 @pytest.mark.slow
-def test_the_programs_for_pytorch_and_its_trainers_run(many_photos, like_coco, demo):
+def test_the_programs_for_pytorch_and_its_trainers_run(many_photos, like_coco, demo, monkeypatch):
     lightning, transformers = map(pytest.importorskip, ("lightning", "transformers"))
     torch, ultralytics = map(pytest.importorskip, ("torch", "ultralytics"))
 
@@ -193,6 +194,7 @@ def test_the_programs_for_pytorch_and_its_trainers_run(many_photos, like_coco, d
     follow("Hugging Face's Trainer", page="docs/frameworks.md", model=transformers.ResNetForImageClassification(small))
     assert Path("runs/checkpoint-2").exists()
     shutil.copy(as_yolo(demo.parent, Path("shapes").absolute(), 16), "data.yaml")
+    monkeypatch.setattr("ultralytics.cfg.TESTS_RUNNING", False)  # or it writes beside its own package
     ultralytics.settings.update(runs_dir=str(Path("runs").absolute()))
     follow("Ultralytics", page="docs/frameworks.md")
     assert list(Path("runs").rglob("last.pt"))

@@ -80,6 +80,7 @@ def test_listening_needs_keys(photos, remote, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["masks", "python"])
+@pytest.mark.slow
 def test_remote_workers_join_and_leave_and_change_no_byte(shapes, remote, lend, kind):
     stream = {"source": python_source("Nested")} if kind == "python" else {"source": shapes | {"targets": ["masks"]}}
     stream |= AUGMENTED if kind == "masks" else {}

@@ -108,6 +108,7 @@ def test_a_source_subclass_is_named_in_a_config_and_gets_checked_arguments(photo
             whole(listed | keys)
 
 
+@pytest.mark.slow
 def test_the_labelme_example_reads_its_shapes(tmp_path):
     shapes = [
         {"label": "dog", "shape_type": "rectangle", "points": [[30, 20], [10, 5]]},

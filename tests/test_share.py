@@ -54,6 +54,7 @@ def test_a_job_goes_on_alone_after_the_wait_and_a_late_one_starts_from_its_own_b
             assert together([early, late], 20) == [expected[380:], expected[:20]]
 
 
+@pytest.mark.slow
 def test_a_job_may_seek_or_stall(photos):
     settings = shared(photos, 3, wait=0.5, **AUGMENTED)
     expected = undisturbed(settings, 60)

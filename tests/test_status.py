@@ -87,12 +87,14 @@ def slow_storage(monkeypatch, photos):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_the_verdict_names_the_bottleneck(cost, step_seconds, code, words):
     with training(config(python_source("Costly", **cost), workers=1), *step_seconds) as status:
         verdict = settled_verdict(status)
     assert verdict["code"] == code and words in verdict["text"]
 
 
+@pytest.mark.slow
 def test_the_verdict_names_slow_storage(photos, slow_storage):
     slow_storage(300)
     with training(config(photos, 1, workers=1), 0.001) as status:
