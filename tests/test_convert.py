@@ -55,17 +55,9 @@ def timms(**options):
     return pytest.importorskip("timm.data").create_transform(224, **options)
 
 
-def albumentations():
+def albumentations(steps):
     library = pytest.importorskip("albumentations")
-    chain = library.Compose(
-        [
-            library.Resize(100, 120),
-            library.HorizontalFlip(p=1),
-            library.CenterCrop(90, 90),
-            library.Normalize(),
-            library.ToTensorV2(),
-        ]
-    )
+    chain = library.Compose([*steps(library), library.Normalize(), library.ToTensorV2()])
     return lambda image: chain(image=np.array(image))["image"]
 
 
@@ -82,7 +74,11 @@ DETERMINISTIC = {
         ]
     ),
     "timm": lambda: timms(interpolation="bicubic"),
-    "albumentations": albumentations,
+    "albumentations": lambda: albumentations(lambda A: [A.Resize(100, 120), A.HorizontalFlip(1), A.CenterCrop(90, 90)]),
+    "resized and turned": lambda: albumentations(lambda A: [A.Resize(100, 120), A.Rotate((20, 20), p=1)]),
+    "turned and resized": lambda: albumentations(lambda A: [A.Rotate((20, 20), p=1), A.Resize(100, 120)]),
+    "resized twice": lambda: albumentations(lambda A: [A.Resize(200, 200), A.Resize(70, 90)]),
+    "padded and resized": lambda: v1.Compose([v1.Pad(30, 255), v1.Resize((32, 32)), *FINISH]),
     "turned": lambda: v1.Compose(
         [
             v1.Resize((99, 99)),

@@ -3,7 +3,6 @@
 import json
 import sys
 from contextlib import suppress
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,13 +133,21 @@ def test_ultralytics_own_loader_is_used_for_a_setting_that_is_not_honoured(train
     )
 
 
-def test_ultralytics_ranks_share_each_step(train, monkeypatch):
-    """Ultralytics starts several processes only on GPUs, so here its loader is made for each of two ranks."""
-    trainer, _ = train("yolo11n.yaml", epochs=1)
-    loader, epochs = trainer.train_loader, []
+@pytest.mark.parametrize("model", ["yolo11n.yaml", "yolo11n-seg.yaml"])
+def test_ultralytics_on_two_ranks_shares_each_epoch_and_resumes(demo, tmp_path, model):
+    pytest.importorskip("ultralytics")
+    data = as_yolo(demo.parent, tmp_path / "data", 24)
+    for phase in ("whole", "first", "rest"):
+        launcher = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2]
+        run(*launcher, "-m", "tests.yolo_ranks", model, data, tmp_path, phase)
+    whole, first, rest = (
+        [json.loads((tmp_path / f"{phase}{rank}.json").read_text()) for rank in range(2)]
+        for phase in ("whole", "first", "rest")
+    )
     for rank in range(2):
-        monkeypatch.setenv("RANK", str(rank))
-        monkeypatch.setenv("WORLD_SIZE", "2")
-        own = type(loader)(SimpleNamespace(args=trainer.args, world_size=2, epoch=0), loader.dataset, 4)
-        epochs.append([batch["im_file"] for batch in own])
-    assert np.shape(epochs) == (2, 3, 4) and len(np.unique(epochs)) == 24
+        assert len(first[rank]["pixels"]) == 3 and first[rank]["pixels"] + rest[rank]["pixels"] == whole[rank]["pixels"]
+        assert whole[rank]["loaders"] == ["prefetch", "prefetch"]
+    names = np.array([own["names"] for own in whole]).reshape(2, 3, 12)  # ranks, epochs and their samples
+    assert all(len(np.unique(names[:, epoch])) == 24 for epoch in range(3))
+    assert whole[0]["weights"] == whole[1]["weights"]
+    assert whole[0]["validated"] == 24 > whole[1]["validated"] > 0  # rank 0 gathers the other's

@@ -27,6 +27,9 @@ _ONLY_CHANGE_THE_FORM = (
     "ToTensorV2",
     "ToNumpy",
 )
+_RESAMPLING = ("resize", "random_resized_crop", "affine")
+# It moves no pixel. Without it our steps would join into one, whose result is sharper than the library's.
+_KEEP_APART = {"type": "affine", "interpolation": "nearest"}
 _REMARKS = {
     "ColorJitter": ", in a fixed order, and any fill keeps its colour",
     "RandomPhotometricDistort": ", in a fixed order, and any fill keeps its colour",
@@ -92,17 +95,13 @@ def _within(step: Any, image: Any) -> Any:
     return pipeline if is_equal else None
 
 
-def _area(image: Any) -> int:
-    return int(pixels_of(image)[..., 0].size)
-
-
 def _dtypes(target: dict[str, Any]) -> dict[str, Any]:
     return {name: getattr(value, "dtype", None) for name, value in target.items()}
 
 
-def _resizes(entries: list[Any]) -> bool:
+def _holds(entries: list[Any], *types: str) -> bool:
     return any(
-        entry["type"] in ("resize", "random_resized_crop") or any(map(_resizes, entry.get("choices", ())))
+        entry["type"] in types or any(_holds(choice, *types) for choice in entry.get("choices", ()))
         for entry in entries
         if isinstance(entry, dict)
     )
@@ -149,10 +148,9 @@ class Reading:
         if target is not None and _dtypes(target) != _dtypes(self.target):
             return False
         entries = translated(step, form) if form and form_of(after) else None
-        # Our resizes join into one, which would bring back the detail that an earlier one took away.
-        if entries and _resizes(entries) and _resizes(self.transforms) and _area(after) > _area(before):
-            entries = None
         if entries is not None:
+            if _holds(entries, *_RESAMPLING) and _holds(self.transforms, *_RESAMPLING, "pad"):
+                self.transforms.append(dict(_KEEP_APART))
             self.transforms += entries
             outcome = (", ".join(entry["type"] for entry in entries) or "not needed") + _REMARKS.get(known, "")
         elif known in _ONLY_CHANGE_THE_FORM and (form is None) == (form_of(after) is None):
