@@ -45,7 +45,9 @@ def test_the_loaders_and_their_checkpoint(spawn):
     next(iter(loaders[0]))
     exec(block("faults", "state_dict"), names := {"loader": loaders[0]})
     assert names["state"]["step"] == 1 and len(list(loaders[0])) == 5
-    watch = spawn("sh", "-c", "exec " + block("tuning", "--watch"))
+    watch = spawn(
+        "sh", "-c", "exec " + block("tuning", "--watch"), env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}
+    )
     assert any("coco" in line for line in watch.stdout)
 
 
