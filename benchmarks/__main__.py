@@ -78,6 +78,7 @@ def main() -> None:
         referee = Referee(options.rounds, options.seconds)
         with tempfile.TemporaryDirectory(prefix="pf", dir="/tmp") as folder:
             os.environ[FOLDER_VARIABLE] = f"{folder}/run"
+            os.environ["PREFETCH_CACHE_DIR"] = f"{folder}/home"
             try:
                 results |= BENCHMARKS[name](referee, Path(folder)) or {}
             finally:

@@ -46,6 +46,8 @@ def runtime_folder(monkeypatch):
     """Each test has a folder of sockets to itself, so it sees, and ends, only the daemons that it started."""
     folder = Path(tempfile.mkdtemp(prefix="pf", dir="/tmp"))
     monkeypatch.setenv("PREFETCH_RUNTIME_DIR", str(folder))
+    monkeypatch.setenv("PREFETCH_CACHE_DIR", f"{folder}.cache")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or it asks PyPI for its latest release
@@ -60,6 +62,7 @@ def runtime_folder(monkeypatch):
         with suppress(ProcessLookupError):
             os.kill(report["pid"], signal.SIGKILL)
     shutil.rmtree(folder)
+    shutil.rmtree(f"{folder}.cache", ignore_errors=True)
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ from tests.kit import (
     wait_for,
     write,
 )
+from tests.packed import listed, parquet, shards
 from tests.test_exports import xml
 
 STEPS = 5
@@ -59,7 +60,18 @@ def streams(photos, mapped, shapes, tmp_path_factory):
     described = python_source("Described", images=shapes["images"], annotations=shapes["annotations"])
     small = npz(folder, noise(24, 16, 16, 3), labels=np.arange(24) % 4)
     jitter = {"contrast": 0.4, "hue": 0.1}
+    tars, table = (
+        shards(folder / "tars", listed(photos["path"]), 5),
+        parquet(folder / "a.parquet", listed(photos["path"]), 4),
+    )
     rows = {
+        "tar": (tars, SHUFFLE | {"window": 2}, chain("flip")),
+        "table": (table | {"part": [0.2, 1]}, {"type": "weighted", "weights": {"a": 2}}, chain("mixup")),
+        "mix": (
+            {"type": "mix", "sources": {"loose": photos, "packed": tars}},
+            {"type": "weighted", "by": "source"},
+            chain(resize={"size": 48}, materialize={}, flip={}),
+        ),
         "maps": (mapped, SHUFFLE, chain("flip", scale_jitter={"size": 80}, color_jitter=jitter, erase={})),
         "cached_maps": (mapped, SHUFFLE, chain(letterbox={"size": 64}, materialize={}, mosaic={"size": 72})),
         "coco": (
@@ -141,6 +153,7 @@ def streams(photos, mapped, shapes, tmp_path_factory):
 
 
 NAMES = [
+    "tar", "table", "mix",
     "maps", "cached_maps", "coco", "voc", "yolo", "list", "hdf5", "npz", "triplets", "mnist", "cifar", "samples",
     "cached_samples", "classification", "ssd", "recent", "turned", "views", "subclasses",
 ]  # fmt: skip

@@ -32,9 +32,9 @@ class Recorder:
             self.sample, self.index = sample, index
             self._show(sample)
 
-    def progress(self) -> None:
-        """Counts a file, a folder or a line of a long listing, as a sign of life."""
-        self._entries += 1
+    def progress(self, entries: int = 1) -> None:
+        """Counts files, folders or lines of a long listing, as a sign of life."""
+        self._entries += entries
         if (now := time.monotonic()) - self._shown_at > 0.05:
             self._shown_at = now
             self._show(f"{self.sample} ({self._entries:,} entries so far)")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from prefetch.commands import bench, cache, check, daemons, demo, init, preview, remote, schema, status, tune
+from prefetch.commands import bench, cache, check, daemons, demo, index, init, preview, remote, schema, status, tune
 from prefetch.commands.screen import complain
 from prefetch.errors import PrefetchError
 from prefetch.version import VERSION
@@ -18,7 +18,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
     "Get started": [demo.demo, init.init, schema.schema],
     "Look at the data": [check.check, preview.preview],
     "Run a daemon": [daemons.start, daemons.stop, daemons.run, status.status],
-    "Make it faster": [bench.bench, tune.tune, daemons.scale, cache.cache],
+    "Make it faster": [bench.bench, tune.tune, daemons.scale, cache.cache, index.index],
     "Use other machines": [remote.keys, remote.worker],
 }
 for panel, commands in _PANELS.items():

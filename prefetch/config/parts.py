@@ -23,7 +23,7 @@ class Part:
 class SourcePart(Part):
     __slots__ = ()
 
-    _catalogue, _code_key, _common_keys = "prefetch.sources", "factory", ("exif", "maps")
+    _catalogue, _code_key, _common_keys = "prefetch.sources", "factory", ("exif", "maps", "part")
 
     def files(self) -> list[Path]:
         """The files that the index is made from. If they hold the pixels too, they must not change while in use."""

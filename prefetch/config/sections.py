@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta
 
+from prefetch.system.object_storage import is_url
 from prefetch.system.settings import AnyPath, Chance, Count, Pixels, Positive, Settings
 
 Address = Annotated[str, Meta(pattern=r"^[\w.-]+:\d{1,5}$")]  # host:port
@@ -91,3 +92,8 @@ class Cache(Settings, frozen=True):
     path: AnyPath
     max_gb: Positive = 100.0  # for all caches in the folder together
     version: str | int = 0  # change it to discard what an undetected change has made stale
+    holds: Literal["decoded", "encoded"] = "decoded"  # pixels, or the files as they are
+
+    def __post_init__(self) -> None:
+        if is_url(self.path):
+            raise ValueError("path must be a local folder")

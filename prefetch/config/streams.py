@@ -14,9 +14,10 @@ from prefetch.config.sections import Cache, Output, Runtime
 from prefetch.config.validation import choose_stream
 from prefetch.errors import ConfigError
 from prefetch.sampling.identity_orders import Identity, Pairs, Triplets
-from prefetch.sampling.orders import RepeatFactor, Sequential, Shuffle
+from prefetch.sampling.orders import RepeatFactor, Sequential, Shuffle, Weighted
 from prefetch.sampling.plan import Tail
 from prefetch.system.inputs import digest, stamp
+from prefetch.system.object_storage import is_url
 from prefetch.system.settings import Natural, Seed, Settings, default, stated
 from prefetch.system.user_code import UserCode
 from prefetch.version import VERSION
@@ -37,7 +38,7 @@ class Stream(Settings, frozen=True):
     source: AnySource
     batch_size: Annotated[int, Meta(ge=1, le=1 << 20)]
     seed: Seed = 0
-    order: Sequential | Shuffle | RepeatFactor | Identity | Pairs | Triplets = Sequential()
+    order: Sequential | Shuffle | RepeatFactor | Weighted | Identity | Pairs | Triplets = Sequential()
     tail: Tail | None = None
     on_error: Literal["fail", "substitute"] = "fail"
     error_budget: Natural = 100  # distinct bad samples that a Loader accepts stand-ins for
@@ -53,6 +54,9 @@ class Stream(Settings, frozen=True):
                 f"on_error: substitute would score a stand-in under tail: {self.resolved_tail}, which is for "
                 "evaluation. Use on_error: fail, or tail: drop or wrap"
             )
+        is_fixed = any(stated(transform)["type"] == "materialize" for transform in self.transforms)
+        if is_fixed and self.cache and self.cache.holds == "encoded":
+            raise ValueError("cache.holds: encoded does not go with materialize, whose results the cache holds")
         for place, transform in enumerate(self.transforms):
             transform.check_place(self.transforms[:place], in_view=False)
         for view in self.views.values():
@@ -82,8 +86,8 @@ class Stream(Settings, frozen=True):
         except (OSError, ConfigError):  # building the index reports it
             return []
         return [
-            [(path, stamp(path)) for path in paths],
-            list(self.views),
+            [(path, stamp(path)) for path in paths if not is_url(path)],
+            [*self.views, *getattr(self.source, "sources", ())],  # their order matters
             bool(self.user_code()) and (os.getcwd(), sys.prefix),
         ]
 
@@ -94,7 +98,7 @@ class Stream(Settings, frozen=True):
             key: value
             for key, value in _flatten(settings, "").items()
             if key.split(".")[0] not in ("cache", "on_error", "error_budget")
-            and not (isinstance(value, str) and os.path.isabs(value))
+            and not (isinstance(value, str) and (os.path.isabs(value) or (is_url(value) and ".args." not in key)))
         }
 
 

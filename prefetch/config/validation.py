@@ -17,6 +17,7 @@ from msgspec import inspect
 from prefetch.config.parts import Part, built_in
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import as_list
+from prefetch.system.paths import configured
 from prefetch.system.pickling import Pickled, unpickled
 from prefetch.system.settings import Settings, stated, values_of
 
@@ -128,7 +129,7 @@ def convert(data: Any, kind: type[T], where: str, base: Path) -> T:
             return value
         if isinstance(value, bool) or not isinstance(value, str | int):
             raise ValueError("Expected a path")
-        return Path(os.path.abspath(base / os.path.expanduser(str(value))))
+        return configured(str(value), base, where or "The config")
 
     info, data = _type_info(kind), dict(_as_dict(data))
     assert isinstance(info, inspect.StructType)

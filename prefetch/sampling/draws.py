@@ -4,14 +4,17 @@ The arithmetic (SplitMix64's finaliser) is spelled out because checkpoints rely 
 its generators give the same numbers in its next release.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 
+from prefetch.sampling.pieces import Pieces
 from prefetch.system.arrays import Array
 
 _CHUNK = 1 << 15  # so that temporary arrays stay small
+_PIECE = 1 << 20
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = [tuple(np.array(one, np.uint64)) for one in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]]
 
@@ -25,6 +28,7 @@ class Topic(IntEnum):
     TABLES = 3
     SUBSET = 4
     STEP = 5
+    PART = 6
 
 
 def _absorb(state: Array, value: int | Array) -> Array:
@@ -88,3 +92,29 @@ class Draws:
         numbers.sort()
         numbers &= low
         return numbers.view(np.int64)
+
+    def permutation_in_pieces(self, count: int) -> Pieces:
+        """The same shuffle. A piece is the places whose random numbers begin with the same bits."""
+        low, bits = np.uint64((1 << int(count).bit_length()) - 1), (count // _PIECE).bit_length()
+        if not bits:
+            return Pieces.of(self.permutation(count))
+
+        def chunks() -> Iterator[tuple[Array, Array]]:
+            for first in range(0, count, _CHUNK):
+                places = np.arange(first, min(first + _CHUNK, count), dtype=np.uint64)
+                yield places, _absorb(self.keys, places)
+
+        def piece(number: int) -> Array:
+            found = np.empty(sizes[number], np.uint64)
+            end = 0
+            for places, numbers in chunks():
+                own = np.flatnonzero(numbers >> shift == number)
+                found[end : (end := end + len(own))] = places[own] | numbers[own] & ~low
+            found.sort()
+            found &= low
+            return found
+
+        shift, sizes = np.uint64(64 - bits), np.zeros(1 << bits, np.int64)
+        for _, numbers in chunks():
+            sizes += np.bincount((numbers >> shift).view(np.int64), minlength=len(sizes))
+        return Pieces(sizes, piece)

@@ -3,6 +3,7 @@
 An order sees only a `Population`, and numbers samples by their place in it. Its epochs all have one length.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, ClassVar
@@ -11,8 +12,11 @@ import numpy as np
 from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
+from prefetch.sampling.pieces import Pieces
 from prefetch.system.arrays import Array
-from prefetch.system.settings import Chance, Settings
+from prefetch.system.settings import Chance, Count, Given, Settings, default
+
+_PIECE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Population:
     labels: Array | None = None  # (count,)
     portrait: Array | None = None  # (count,) bool
     object_classes: Array | None = None  # (2, objects): each object's sample and its class
+    packs: Array | None = None  # (packs + 1,): where the samples of each tar or row group start, and the last end
+    groups: Array | None = None  # (count,) each sample's place among `group_names`, for an order that has a `column`
+    group_names: tuple[str, ...] = ()
 
     @cached_property
     def identities(self) -> tuple[Array, Array]:
@@ -56,6 +63,11 @@ class Order(Settings, frozen=True, tag_field="type"):
     def needs_sizes(self) -> bool:
         return False
 
+    @property
+    def column(self) -> str | None:
+        """By which the population has to be grouped: `class`, or one of the extras."""
+        return None
+
     def check(self, shard_size: int) -> None:
         """Raises ValueError if shards of this size cannot be made."""
 
@@ -63,7 +75,7 @@ class Order(Settings, frozen=True, tag_field="type"):
         """Positions in an epoch or, if the order follows the world size, shards. Raises ValueError for unfit data."""
         return population.count
 
-    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
+    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array | Pieces:
         """The epoch. Its first `lead` positions complete the last step of the epoch before."""
         raise NotImplementedError
 
@@ -79,8 +91,11 @@ class Order(Settings, frozen=True, tag_field="type"):
 class Sequential(Order, frozen=True, tag="sequential"):
     """The source's own order."""
 
-    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
-        return np.arange(population.count)
+    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Pieces:
+        return Pieces(
+            [_PIECE] * (population.count // _PIECE + 1),
+            lambda n: np.arange(n * _PIECE, min((n + 1) * _PIECE, population.count)),
+        )
 
 
 class Shuffle(Order, frozen=True, tag="shuffle"):
@@ -88,6 +103,16 @@ class Shuffle(Order, frozen=True, tag="shuffle"):
 
     group_by_aspect: bool = False
     repeats: Annotated[int, Meta(ge=1, le=1024)] = 1  # copies of each sample, side by side. The epoch gets no longer.
+    window: Count | None = None  # shuffles the tars or row groups, and then the samples of that many at a time
+
+    def __post_init__(self) -> None:
+        if self.window and (self.group_by_aspect or isinstance(self, RepeatFactor)):
+            raise ValueError("window does not go with group_by_aspect or repeat_factor, which shuffle all samples")
+
+    def length(self, population: Population, batch_size: int) -> int:
+        if self.window and population.packs is None:
+            raise ValueError("window needs a source of tars, or of tables that hold their images")
+        return population.count
 
     @property
     def needs_sizes(self) -> bool:
@@ -96,11 +121,24 @@ class Shuffle(Order, frozen=True, tag="shuffle"):
     def kind(self, population: Population) -> Array | None:
         return population.portrait if self.group_by_aspect else None
 
-    def shuffled(self, population: Population, draws: Draws) -> Array:
-        return draws.permutation(population.count)
+    def shuffled(self, population: Population, draws: Draws) -> Pieces:
+        if not self.window or population.packs is None:
+            return draws.permutation_in_pieces(population.count)
+        starts, sizes = population.packs[:-1], np.diff(population.packs)
+        # Each window takes the packs that lie side by side in this shuffle.
+        windows = np.split(packs := draws.child(0).permutation(len(sizes)), range(self.window, len(packs), self.window))
 
-    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
-        samples, size = self.shuffled(population, draws.child(0)), batching.batch_size
+        def piece(number: int) -> Array:
+            samples = np.concatenate([starts[pack] + np.arange(sizes[pack]) for pack in windows[number].tolist()])
+            return np.asarray(samples[draws.child(1 + number).permutation(len(samples))])
+
+        return Pieces([sizes[window].sum() for window in windows], piece)
+
+    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array | Pieces:
+        pieces, size = self.shuffled(population, draws.child(0)), batching.batch_size
+        if self.repeats == 1 and not self.group_by_aspect:
+            return pieces
+        samples = pieces.whole()
         if self.repeats == 1:
             return self._grouped(samples, population, size, draws, lead)
         is_new = (np.arange(len(samples)) - lead) % size % self.repeats == 0  # copies never reach into the next step
@@ -143,11 +181,59 @@ class RepeatFactor(Shuffle, frozen=True, tag="repeat_factor"):
     def length(self, population: Population, batch_size: int) -> int:
         return int(self._factors(population).sum() + 0.5)
 
-    def shuffled(self, population: Population, draws: Draws) -> Array:
+    def shuffled(self, population: Population, draws: Draws) -> Pieces:
         # Rounding the running total of a shuffle rounds each factor up or down by chance, and keeps the length fixed.
         factors = self._factors(population)
         samples = draws.child(0).permutation(population.count)
         ends = (np.cumsum(factors[samples]) + 0.5).astype(np.int64)
         ends[-1] = int(factors.sum() + 0.5)
         repeated = np.repeat(samples, np.diff(ends, prepend=0))
-        return repeated[draws.child(1).permutation(len(repeated))]
+        return Pieces.of(repeated[draws.child(1).permutation(len(repeated))])
+
+
+Weight = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Weighted(Order, frozen=True, tag="weighted"):
+    """Gives each class, source or value of a column its share of the epoch. By default the shares are equal."""
+
+    by: str = "class"
+    weights: Given[dict[int | str, Weight], Mapping[int | str, float]] = default({})  # the others have 1
+    samples: Count | None = None  # an epoch; by default as many as there are
+
+    @property
+    def column(self) -> str:
+        return self.by
+
+    def kind(self, population: Population) -> Array | None:
+        return population.groups
+
+    def _shares(self, population: Population) -> Array:
+        names, weights = population.group_names, {str(name): weight for name, weight in self.weights.items()}
+        for name in weights.keys() - set(names):
+            raise ValueError(
+                f"weights names {name!r}, and no sample has that {self.by}. They have {', '.join(names[:20])}"
+            )
+        shares = np.array([weights.get(name, 1.0) for name in names])
+        if not shares.any():
+            raise ValueError("all weights are 0")
+        return np.asarray(shares / shares.sum())
+
+    def length(self, population: Population, batch_size: int) -> int:
+        self._shares(population)
+        return self.samples or population.count
+
+    def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
+        """A group goes through a shuffle of its samples, and repeats none before it has shown all."""
+        assert population.groups is not None
+        length, sizes = self.samples or population.count, np.bincount(population.groups)
+        totals = np.cumsum(self._shares(population))
+        # One random shift rounds each group's count up or down by chance, and keeps the length fixed.
+        ends = np.minimum(totals / totals[-1] * length + draws.child(0).uniform(1)[0], length).astype(np.int64)
+        counts = np.diff(ends, prepend=0)
+        shuffled = draws.child(1).permutation(population.count)
+        by_group = shuffled[np.argsort(population.groups[shuffled], kind="stable")]
+        turns = (np.arange(length) - np.repeat(ends - counts, counts)) % np.repeat(sizes, counts)
+        return np.asarray(
+            by_group[np.repeat(np.cumsum(sizes) - sizes, counts) + turns][draws.child(2).permutation(length)]
+        )

@@ -13,6 +13,7 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.sampling.orders import Batching, Order, Population
+from prefetch.sampling.pieces import Pieces
 from prefetch.system.arrays import Array
 
 Tail = Literal["drop", "short", "pad", "wrap"]
@@ -91,10 +92,10 @@ class Plan:
         self._batching = Batching(schedule.batch_size, world_size)
         self._epoch = lru_cache(maxsize=2)(self._arrange)  # ranks straddle the boundary between two epochs
 
-    def _arrange(self, epoch: int) -> Array:
+    def _arrange(self, epoch: int) -> Pieces:
         draws = Draws.keyed(self._seed, epoch, Topic.ORDER)
         samples = self._order.arrange(self._population, self._batching, draws, self.schedule.lead(epoch))
-        return samples.astype(np.min_scalar_type(self._population.count))
+        return samples if isinstance(samples, Pieces) else Pieces.of(samples)
 
     def shard(self, epoch: int, step: int, rank: int, in_pairs: bool = False) -> Rows:
         """With `in_pairs` it grows at either end to whole pairs of the step's positions, 2k and 2k + 1."""

@@ -85,7 +85,8 @@ def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, scale: float
     for x, y, seen in np.reshape(target.get("keypoints", ()), (-1, 3)):
         if seen:
             pen.circle((x * scale, y * scale), 2.5, "white", "black")
-    caption = [] if batch.labels is None else [f"{names.get(label := int(batch.labels[i]), label)}:"]
+    own = np.empty(0) if batch.labels is None else _array(batch.labels[i : i + 1])[0]
+    caption = [f"{names.get(label, label)}:" for label in (np.flatnonzero(own) if own.ndim else own[None]).tolist()]
     if batch.soft_labels is not None:
         shares = _array(batch.soft_labels[i])
         caption = [

@@ -36,6 +36,7 @@ class StreamInfo:
     settings: dict[str, Any]  # all that decides the bytes, by dotted key, without paths
     data_hash: str
     inputs: Inputs  # all that the index was built from
+    listed_at: float  # on the monotonic clock, before any of them was looked at
     pinned: Inputs  # those that must not change while it is in use
     tallies: dict[str, Tally]
     notes: list[str]

@@ -8,24 +8,38 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-Stamp = tuple[int, int] | None  # a file's size and time of last change, or None if it is absent
+from prefetch.errors import ConfigError
+from prefetch.system import object_storage
+from prefetch.system.object_storage import Stamp as Stamp
+from prefetch.system.threads import overlapped
 
 _LARGEST_HASHED = 32 << 20
+_TOUCHED = (-1, -1)
 
 
-def stamp(path: str | Path | None) -> Stamp:
+def stamp(path: str | Path | None, since: int | None = None) -> Stamp:
+    """A folder in object storage ends with a slash. A file whose inode has changed `since` then matches no stamp."""
     try:
+        if object_storage.is_url(path):
+            url = str(path)
+            return (
+                object_storage.folder_stamp(object_storage.listing(url)) if url[-1] == "/" else object_storage.head(url)
+            )
         status = os.stat(path or "")
-    except OSError:
+    except (OSError, ConfigError):  # reading it will tell why
         return None
-    return status.st_size, status.st_mtime_ns
+    return _TOUCHED if since and status.st_ctime_ns > since else (status.st_size, status.st_mtime_ns)
+
+
+def stamps(paths: Iterable[str], since: int | None = None) -> Iterator[Stamp]:
+    return overlapped(lambda path: stamp(path, since), paths)
 
 
 def digest(*values: object) -> str:
@@ -78,8 +92,9 @@ class Inputs:
 
     def changes(self, environment: Mapping[str, str]) -> dict[str, object]:
         """The present state of each input that has changed, by its path or by `$NAME`."""
-        stamps = {path: now for path, before in self.stamps.items() if (now := stamp(path)) != before}
+        pairs = zip(self.stamps.items(), stamps(self.stamps), strict=True)
+        changed = {path: now for (path, before), now in pairs if now != before}
         touched = {path: hashed for path, (before, hashed) in self.contents.items() if stamp(path) != before}
         contents = {path: content for path, before in touched.items() if (content := _content(path)) != before}
         values = {name: digest(environment.get(name)) for name in self.variables}
-        return {**stamps, **contents, **{f"${k}": v for k, v in values.items() if v != self.variables[k]}}
+        return {**changed, **contents, **{f"${k}": v for k, v in values.items() if v != self.variables[k]}}

@@ -1,5 +1,6 @@
 """How many cores and how much memory this process may really use. Both obey cgroups, version 1 and 2."""
 
+import ctypes
 import math
 import os
 import sys
@@ -51,3 +52,9 @@ def available_memory(root: Path = Path("/")) -> int:
                 cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
                 available = min(available, limit - usage + cache)
     return max(available, 0)
+
+
+def give_back_free_memory() -> None:
+    """Our processes tell glibc to keep what they free."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

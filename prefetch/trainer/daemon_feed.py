@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -19,6 +20,7 @@ from prefetch.ipc.discovery import dial, dial_or_start, runtime_folder
 from prefetch.ipc.protocol import Hello, Launch, Want
 from prefetch.ipc.status import Status
 from prefetch.shard.contents import Shard
+from prefetch.shard.stream_info import StreamInfo
 from prefetch.system.clock import WakingClock
 from prefetch.system.differences import differences
 from prefetch.system.inputs import Surroundings, digest
@@ -66,6 +68,12 @@ class _Route:
     def __init__(self, config: Config, key: str) -> None:
         self._config, self._key, self.here = config, key, Surroundings.here()
         self.is_own = False  # whether this Loader started the daemon
+        self._made_at = time.monotonic()
+
+    def changes_to(self, info: StreamInfo) -> dict[str, object]:
+        """An index that is younger than this Loader has seen the files as they are."""
+        inputs = replace(info.inputs, stamps={}) if info.listed_at > self._made_at else info.inputs
+        return inputs.changes(self.here.variables)
 
     def __call__(self) -> socket.socket:
         connection, self.is_own = reach_daemon(self._config, self._key, self.here)
@@ -128,7 +136,7 @@ class DaemonFeed:
             except DaemonGoneError:
                 self._count_death()
                 continue
-            if not (route and route.passes_over(session.info.inputs.changes(route.here.variables))):
+            if not route or route.is_own or not route.passes_over(route.changes_to(session.info)):
                 return session
             session.close()
 

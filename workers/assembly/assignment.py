@@ -43,6 +43,13 @@ class Assignment:
         """Other positions of the same epoch."""
         return _in_the_source(self.plan().at(self.want.epoch, positions), self.members)
 
+    def later(self, positions: Array) -> Array:
+        """The samples at positions that may lie in the next epoch."""
+        laps, places = np.divmod(positions, self.plan().schedule.length)
+        return _in_the_source(
+            self.plan().at(self.want.epoch + int(laps[0]), places[laps == laps[0]]), self.members
+        ).samples
+
     def alone(self, row: int, epoch: int) -> "Assignment":
         """One of its samples by itself, as in that epoch."""
         return replace(self, want=Want(epoch, 0, [row]), rows=self.rows.part(np.array([row])), own=np.arange(1))

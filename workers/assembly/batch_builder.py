@@ -120,6 +120,9 @@ class BatchBuilder:
         soft = np.full((len(draft), classes), smoothing / max(classes, 1), np.float32)
         for row in range(len(draft)):
             for own, share in draft.mixture(row).items():
+                if isinstance(own, tuple):
+                    soft[row] += np.multiply(own, share * (1 - smoothing))
+                    continue
                 if not 0 <= own < classes:
                     raise UserCodeError(
                         f"soft labels need labels below the number of classes, {classes}, and one is {own}. "
@@ -129,6 +132,8 @@ class BatchBuilder:
         return soft
 
     def _labels(self, draft: Draft) -> Array | None:
+        if (rows := self._table.label_rows) is not None:
+            return np.array(draft.labels, np.float32).reshape(-1, rows.shape[1])
         missing = draft.labels.count(None)
         if missing == len(draft) and (missing or self._table.labels is None):
             return None
@@ -157,23 +162,21 @@ class BatchBuilder:
         draft = self.drafter.fetch(indices, Draws(indices))
         reduces = any(value in ("antialias", "cubic") for value in self._info.settings.values())
         for row, index in enumerate(draft.indices.tolist()):
-            self._reader.pictures.at("decode", index)
+            self._reader.at("decode", index)
             picture = draft.picture(row)
             for reduction in (1, 2, 4, 8) if reduces and picture.reducible else (1,):
                 picture.pixels(reduction)
 
     def inspect(self, index: int, found: Inspection) -> memoryview:
         """Reads one sample whole, and counts what it has. Gives its pixels."""
-        self._reader.pictures.at("read", index)
+        self._reader.at("read", index)
         draft = self._reader.read(np.array([index]), np.array([index]))
         content = np.ascontiguousarray(draft.picture(0).pixels()).data
         if (objects := draft.placed_objects()[0]) is not None:
             found.labels.update(objects.columns["labels"].tolist())
-            found.dropped_boxes.update(
-                {self._reader.pictures.describe(index): objects.dropped} if objects.dropped else {}
-            )
-        elif draft.labels[0] is not None:
-            found.labels[draft.labels[0]] += 1
+            found.dropped_boxes.update({self._reader.describe(index): objects.dropped} if objects.dropped else {})
+        elif (label := draft.labels[0]) is not None:
+            found.labels.update(np.flatnonzero(label).tolist() if isinstance(label, tuple) else [label])
         for name, plane in draft.maps[0].items():
             if plane.kind == "labels":
                 labels, counts = np.unique(plane.picture.pixels(), return_counts=True)

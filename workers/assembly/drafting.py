@@ -63,10 +63,10 @@ class Drafter:
         return self._table.used()
 
     def working_on(self, index: int) -> None:
-        self._reader.pictures.at("transform", index)
+        self._reader.at("transform", index)
 
     def _decode(self, index: int, picture: Picture, reduction: int, rows: int | None) -> Array:
-        self._reader.pictures.at("decode", index)
+        self._reader.at("decode", index)
         pixels = next((array for *key, array in self._decoded if key[0] is picture and key[1] == reduction), None)
         if pixels is None:
             pixels = picture.pixels(reduction, None if self._has_copies else rows)
@@ -93,11 +93,15 @@ class Drafter:
         rows = self._assignment.at(np.maximum(positions - count, 0) + draws.integers(count)[:, 0])
         return replace(self.fetch(rows.samples, rows.draws), positions=rows.positions)
 
+    def expect(self, indices: Array) -> None:
+        self._reader.expect(indices, self._cache.has if self._cache else None)
+
     def fetch(self, indices: Array, draws: Draws) -> Draft:
         indices = self.substitutes(indices)
         if self.fixed is None or not len(indices):
             draft = self._read(indices, draws.keys)
         else:
+            self.expect(indices)
             draft = draft_of(list(map(self._fixed_sample, indices.tolist())), indices, self._table)
         self._recorder.at("transform", "")
         return draft
@@ -108,7 +112,7 @@ class Drafter:
         return draft
 
     def _fixed_sample(self, index: int) -> Fixed:
-        self._reader.pictures.at("read", index)
+        self._reader.at("read", index)
         stamp = self._reader.stamp(index) if self._cache else None
         if self._cache and (hit := self._cache.get(index, 0, stamp)) and (sample := Fixed(*hit[0])).is_current():
             return sample

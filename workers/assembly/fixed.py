@@ -73,7 +73,7 @@ class Fixed(NamedTuple):
 
 def _from_the_table(indices: Array, table: Table) -> dict[str, Any]:
     """What the index knows of one sample is stored only where it differs, since labels follow the reference stream."""
-    label = None if table.labels is None else int(table.labels[indices[0]])
+    label = table.labels_of(indices)[0]
     return {"names": table.names_of(indices)[0], "ids": table.ids_of(indices)[0], "labels": label}
 
 

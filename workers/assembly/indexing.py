@@ -1,5 +1,6 @@
 """Builds the index: all that a worker knows about the streams before it reads a picture. It is made once a machine."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,8 +29,8 @@ from prefetch.workers.index.census import Census, summary
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
-from prefetch.workers.sources.labels import numbered, with_subset
-from prefetch.workers.sources.map_files import with_maps
+from prefetch.workers.sources.labels import numbered
+from prefetch.workers.sources.scanning import scanned
 from prefetch.workers.transforms.chain import all_within, chain_of, final_size, split_chain
 
 
@@ -43,7 +44,7 @@ class StreamIndex:
     cache_key: str  # empty without a cache
 
 
-class _Scan(NamedTuple):
+class Scan(NamedTuple):
     table: Table
     census: Census
     file_stamps: list[Stamp]  # of `source.files()`, from before they were read
@@ -85,9 +86,10 @@ def _set_up(transform: TransformPart, here: Surroundings, recorder: Recorder) ->
     return {code: inputs | trace.inputs(here.variables) for code, inputs in read.items()}
 
 
-def _scan(name: str, stream: Stream, here: Surroundings, recorder: Recorder) -> _Scan:
+def scan_stream(name: str, stream: Stream, here: Surroundings, recorder: Recorder, stores_beside: bool = False) -> Scan:
     transforms = stream.every_transform()
-    source, census = source_of(stream), Census(recorder, any(one.turns for one in all_within(transforms.values())))
+    source = source_of(stream)
+    census = Census(recorder, any(one.turns for one in all_within(transforms.values())), stores_beside)
     read: dict[UserCode | None, Inputs] = {}
     with suppress(OSError):  # before any listing, which it might change. The cache reports a failure.
         if stream.cache:
@@ -98,48 +100,40 @@ def _scan(name: str, stream: Stream, here: Surroundings, recorder: Recorder) -> 
             read |= _set_up(transform, here, recorder) if transform.user_code() else {}
     with _about(f"streams.{name}.source"):
         recorder.at("index", source.origin())
-        files = source.files()
-        for file in files:
-            census.inputs.add_stamp(file)
         if source.user_code():
             read |= _imported(source, here, recorder)
             with traced(recorder.progress) as trace:
-                table = source.scan(census)
+                table = scanned(source, census)
             read[None] = trace.inputs(here.variables)
             table = with_samples_known(stream, table, recorder)
         else:
-            table = source.scan(census)
-        table = with_maps(with_subset(table, source, census), source, census)
-        if not len(table.used()):
-            reasons = f" It found {summary(census.tallies)}." if census.tallies else ""
-            raise ConfigError(f"{source.origin()} gives no samples.{reasons}")
-    if table.root is None:
-        census.pinned |= Inputs({str(file): census.inputs.stamps[str(file)] for file in files})
+            table = scanned(source, census)
     for code in stream.user_code():  # modules that are imported by a computed name
         for file in code.loaded_files():
             census.inputs.add_content(file)
-    return _Scan(table, census, [census.inputs.stamps[str(file)] for file in dict.fromkeys(files)], read)
+    return Scan(table, census, list(map(census.stamp, dict.fromkeys(source.files()))), read)
 
 
 def build_index(
     config: Config, here: Surroundings, recorder: Recorder, names: Iterable[str] = ()
 ) -> dict[str, StreamIndex]:
     """For the named streams, or for all."""
+    began = time.monotonic()
 
     @cache
-    def scanned(name: str) -> _Scan:
-        return _scan(name, config.streams[name], here, recorder)
+    def scan_of(name: str) -> Scan:
+        return scan_stream(name, config.streams[name], here, recorder)
 
     @cache
     def moments(name: str) -> tuple[Array, Array]:
-        stream, table = config.streams[name], scanned(name).table
+        stream, table = config.streams[name], scan_of(name).table
         if stream.source.user_code() and not marked(stream, table, recorder).gives_samples:
             raise ConfigError(f"normalize: dataset cannot measure the reference stream {name}, a python source.")
         return pixel_moments(stream, table, recorder)
 
     def indexed(name: str) -> StreamIndex:
         stream, reference = config.streams[name], config.reference or name
-        scan, reference_scan = scanned(name), scanned(reference)
+        scan, reference_scan = scan_of(name), scan_of(reference)
         inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
         warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
         with _about(f"streams.{name}.source"):
@@ -167,6 +161,7 @@ def build_index(
             normalization=normalization(stream.output, lambda: moments(reference)),
             settings=stream.portable(),
             data_hash=table.hash(),
+            listed_at=began,
             inputs=reduce(or_, [inputs, reference_scan.census.inputs, *reference_scan.code_inputs.values()]),
             pinned=scan.census.pinned | Inputs(contents=inputs.contents),
             summary=stream.summary(),
@@ -190,7 +185,7 @@ def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:
     return None if size is None else stream.output.shape(int(size[1]), int(size[0]))
 
 
-def _cache_key(stream: Stream, info: StreamInfo, scan: _Scan) -> str:
+def _cache_key(stream: Stream, info: StreamInfo, scan: Scan) -> str:
     """Released caches are found by it, so it must stay the same for what they could hold."""
     assert stream.cache
     fixed = split_chain(stream.transforms)[0]

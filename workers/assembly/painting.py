@@ -70,7 +70,7 @@ class Painter:
         """Each map's dtype, or None for an image."""
         usual = {"labels": "uint8", "values": "float32", "image": None}
         if not len(draft):
-            return {name: usual[settings.kind] for name, settings in source_of(self._stream).maps.items()}
+            return {name: usual[settings.kind] for name, settings in source_of(self._stream).all_maps.items()}
         types = {name: usual[plane.kind] for name, plane in draft.maps[0].items()}
         for row, maps in enumerate(draft.maps) if any(draft.maps) else ():
             if {name: plane.kind for name, plane in maps.items()} != {n: p.kind for n, p in draft.maps[0].items()}:

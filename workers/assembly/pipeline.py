@@ -13,19 +13,22 @@ from functools import cache, partial
 import cv2
 
 from prefetch.config.streams import Stream
-from prefetch.errors import PrefetchError, SampleError
+from prefetch.errors import ConfigError, PrefetchError, SampleError
 from prefetch.ipc.arena import NoRoomError
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.serialize import Memory
+from prefetch.sampling.orders import Sequential
 from prefetch.sampling.plan import Plan
 from prefetch.shard.contents import Inspection, Shard
 from prefetch.system.inputs import Inputs, digest
+from prefetch.system.object_storage import changed
 from prefetch.system.user_code import with_torch_seeded
 from prefetch.workers.assembly.assignment import Assignment
 from prefetch.workers.assembly.batch_builder import BatchBuilder
 from prefetch.workers.assembly.collating_builder import CollatingBuilder, GivesSamplesError
 from prefetch.workers.assembly.indexing import StreamIndex
-from prefetch.workers.assembly.reading import DatasetReader, no_cache, reader_for
+from prefetch.workers.assembly.mix_reading import reader_for
+from prefetch.workers.assembly.reading import FILES, DatasetReader, no_cache
 from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.faults import is_bad_sample, reason
 from prefetch.workers.recorder import Recorder
@@ -34,12 +37,13 @@ from prefetch.workers.storage.cache import CacheFile
 from prefetch.workers.storage.recent import RecentPictures
 from prefetch.workers.transforms.chain import schedule_edges, split_chain
 
+_FORESEEN = 16  # samples of each shard
 _PAUSES = (0.05, 0.25, 1.0)  # seconds before each new try after a passing I/O error
 
 
 def _require_unchanged(inputs: Inputs) -> None:
     for path in inputs.changes({}):
-        raise SampleError(f"{path} has changed while in use. Make a new Loader, or restart the daemon.")
+        raise changed(path)
 
 
 @contextmanager
@@ -78,11 +82,19 @@ class Pipeline:
             else self._batch_builder()
         )
         order, schedule = stream.order, index.info.schedule
+        self._window = getattr(order, "window", None)
+        for reader in self.reader.readers:
+            if reader.pictures.packs:
+                reader.pictures.packs.downloads = bool(self._window)
         self._plan = cache(lambda ranks: Plan(order, index.population, schedule(ranks), stream.seed, ranks))
 
     def _cache(self, purpose: str) -> CacheFile | None:
         key = self._index.cache_key
-        if key and self._stream.cache and purpose not in self._caches:
+        if not self._stream.cache or (
+            self._stream.cache.holds == "encoded" and not purpose.endswith(FILES) and "map " not in purpose
+        ):
+            return None
+        if key and purpose not in self._caches:
             key = digest(key, purpose) if purpose else key
             self._caches[purpose] = CacheFile(self._stream.cache, key, self._index.table.count, self._recorder)
         return self._caches.get(purpose)
@@ -95,13 +107,12 @@ class Pipeline:
     @property
     def is_slow(self) -> bool:
         """Whether storage is slow enough to read ahead."""
-        return self.reader.pictures.files.is_slow
+        return self.reader.pictures.ahead.is_slow
 
     def record(self, index: int, key: int) -> object:
         """What the cache would hold of the user's results, with `key` as their seed."""
         if self._is_fixed and isinstance(self.builder, BatchBuilder):
             return self.builder.drafter.fixed_afresh(index, key).record()
-        assert isinstance(self.reader, DatasetReader)
         return self.reader.afresh(index, key)
 
     def assignment(self, want: Want, rank: int, world_size: int) -> Assignment:
@@ -109,17 +120,27 @@ class Pipeline:
 
     def expect(self, want: Want, rank: int, world_size: int) -> None:
         """Starts to read a later shard's files, if storage is slow."""
-        if self.is_slow and not self._index.cache_key:
+        if self.is_slow and isinstance(self.builder, BatchBuilder):
             with suppress(Exception):  # the task reports it when its turn comes
-                self.reader.pictures.expect(self.assignment(want, rank, world_size).rows.samples)
+                self.builder.drafter.expect(self.assignment(want, rank, world_size).rows.samples)
+
+    def _foresee(self, assignment: Assignment) -> None:
+        """Starts to fetch the packs of the next window or, in the source's own order, the next pack."""
+        packs, positions = self._index.population.packs, assignment.rows.positions
+        is_local = self._window or isinstance(self._stream.order, Sequential)
+        if is_local and packs is not None and assignment.want.indices is None and len(positions):
+            self.reader.foresee(assignment.rows.samples)
+            reach = packs[-1] * min(self._window or 1, len(packs) - 1) // (len(packs) - 1)
+            self.reader.foresee(assignment.later(positions[:_FORESEEN] + reach))
 
     def make_shard(self, want: Want, rank: int, world_size: int, memory: Memory) -> Shard:
         recorder = self._recorder
         recorder.begin()
         recorder.at("transform", "")
-        self.reader.pictures.paths.clear()
+        self.reader.next_shard()
         assignment = self.assignment(want, rank, world_size)
         rows = assignment.rows
+        self._foresee(assignment)
         substitutes = Substitutes(self._stream, self._index, want.epoch)
 
         def attempt() -> Shard:
@@ -156,9 +177,10 @@ class Pipeline:
             except GivesSamplesError:
                 self.builder = self._batch_builder()
             except Exception as error:
-                self.reader.pictures.files.forget()
                 name, index = self._recorder.sample or f"A shard of {self._index.info.name}", self._recorder.index
-                if index is not None and is_bad_sample(error, isinstance(self.reader, DatasetReader)):
+                if index is not None and is_bad_sample(
+                    error, any(isinstance(one, DatasetReader) for one in self.reader.readers)
+                ):
                     remedy = self._why_not_substituted(substitutes)
                     if remedy:
                         raise SampleError(f"{name}: {reason(error, name)}. {remedy}") from error
@@ -180,15 +202,15 @@ class Pipeline:
         found = Inspection(Counter(), {}, {}, {}, Counter())
         transforms = self._stream.every_transform().values()
         for row, index in enumerate(assignment.rows.samples.tolist()):
-            name = self.reader.pictures.describe(index)
+            name = self.reader.describe(index)
             try:
                 content = self.builder.inspect(index, found)
-                found.contents[hashlib.sha1(content).digest()[:8]] = self.reader.pictures.describe(index)
+                found.contents[hashlib.sha1(content).digest()[:8]] = self.reader.describe(index)
                 for epoch in schedule_edges(transforms) if transforms else ():
                     self.builder.make(
                         assignment.alone(row, epoch), Substitutes(self._stream, self._index, epoch), Memory()
                     )
-            except GivesSamplesError:
+            except (GivesSamplesError, ConfigError):
                 raise
             except Exception as error:
                 name = self._recorder.sample or name  # a mosaic fails on its partner

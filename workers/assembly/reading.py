@@ -1,9 +1,10 @@
 """Reads samples into drafts: from a built-in source's table, or from the `Sample`s of the user's dataset."""
 
 import copy
+import io
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -12,11 +13,11 @@ from PIL import Image
 
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array, as_list
-from prefetch.system.inputs import stamp
+from prefetch.system.object_storage import is_url
 from prefetch.system.tracing import traced
 from prefetch.workers.faults import BadSampleError, UserCodeError, is_bad_sample
 from prefetch.workers.index.table import Table, texts
-from prefetch.workers.pixels.decode import eight_bits
+from prefetch.workers.pixels.decode import eight_bits, read_header
 from prefetch.workers.pixels.draft import Draft, sizes_of
 from prefetch.workers.pixels.planes import plane_of, stored_values
 from prefetch.workers.pixels.program import Decoded, Picture, Plane
@@ -24,6 +25,7 @@ from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.sources.python import Dataset, PythonSource
 from prefetch.workers.storage.cache import CacheFile
+from prefetch.workers.storage.files import Job
 from prefetch.workers.storage.pictures import PictureReader
 from prefetch.workers.targets.objects import Objects
 
@@ -31,12 +33,11 @@ from prefetch.workers.targets.objects import Objects
 OpenCache = Callable[[str], CacheFile | None]
 
 
+FILES = "files"  # the purpose of a cache that holds the images as they are encoded
+
+
 def no_cache(purpose: str) -> None:
     return None
-
-
-def reader_for(source: BuiltInSource, table: Table, recorder: Recorder, caches: OpenCache = no_cache) -> "TableReader":
-    return (DatasetReader if isinstance(source, PythonSource) else TableReader)(source, table, recorder, caches)
 
 
 class TableReader:
@@ -47,17 +48,63 @@ class TableReader:
         self.pictures = PictureReader(
             table,
             source.origin(),
-            source.reader(table, recorder),
+            source.with_local_files(table.version, recorder).reader(table, recorder),
             source.exif == "apply",
             recorder,
-            lambda: caches(self._pictures_cache),
+            lambda is_decoded: caches(self._pictures_cache if is_decoded else FILES),
         )
         self.files_read: list[str] = []  # beside those that `stamp` knows, for the latest draft
+
+    @property
+    def readers(self) -> Sequence["TableReader"]:
+        """Those that do the reading."""
+        return [self]
+
+    def describe(self, index: int) -> str:
+        return self.pictures.describe(index)
+
+    def at(self, stage: str, index: int) -> None:
+        self.recorder.at(stage, self.describe(index), index)
 
     def stamp(self, index: int) -> object:
         """What changes when the sample's files do."""
         own = self.pictures.stamp(index)
-        return (own, *map(stamp, self._map_paths(index).values())) if self.table.maps else own
+        return (own, *map(self.pictures.file_stamp, self._map_paths(index).values())) if self.table.maps else own
+
+    def size(self, index: int) -> tuple[int, int]:
+        """The picture's width and height, from its header. Any thread may call it."""
+        if self.table.sizes is not None and self.table.sizes[index].all():
+            return tuple(self.table.sizes[index].tolist())
+        is_local = self.pictures.are_files and not is_url(self.table.path(index))
+        with open(self.table.path(index), "rb") if is_local else io.BytesIO(self.pictures.fetch(index)) as file:
+            return read_header(file, self.pictures.upright).size
+
+    def afresh(self, index: Any, key: int) -> Any:
+        """What the user's dataset returns, of any type."""
+        return None
+
+    def next_shard(self) -> None:
+        self.pictures.paths.clear()
+        self.pictures.ahead.next_shard()
+
+    def expect(self, indices: Array, is_held: Callable[[int], bool] | None = None) -> None:
+        """Starts to read, if storage is slow. `is_held` tells the samples that a cache of later results has."""
+
+        def jobs() -> Iterator[Job]:
+            for index in dict.fromkeys(indices.tolist()):
+                yield from self.pictures.jobs_for(index, held := is_held and is_held(index))
+                for name, path in self._map_paths(index).items():
+                    kept = self._caches(f"map {name}")
+                    is_kept = bool(held or (kept and kept.has(index)))
+                    yield from self.pictures.jobs(path, bool(kept or is_held), is_kept) if path else ()
+
+        if self.pictures.are_files or self.pictures.packs:
+            self.pictures.ahead.expect(jobs())
+
+    def foresee(self, indices: Array) -> None:
+        """Starts to fetch the packs that these samples lie in, unless a cache has them."""
+        if self.pictures.packs:
+            self.pictures.packs.foresee(np.array([i for i in indices.tolist() if any(self.pictures.jobs_for(i))], int))
 
     def _map_paths(self, index: int) -> dict[str, str]:
         files = {name: texts(column[index : index + 1])[0] for name, column in self.table.maps.items()}
@@ -65,6 +112,7 @@ class TableReader:
 
     def read(self, indices: Array, keys: Array) -> Draft:
         """`keys` seed the user's dataset."""
+        self.expect(indices)
         table, pictures = self.table, self.pictures.pictures(indices)
         sizes = sizes_of(pictures)
         if table.sizes_bind and table.sizes is not None:
@@ -73,8 +121,8 @@ class TableReader:
                 is_turned = self.pictures.encoded(int(indices[row])).header.orientation >= 5
                 raise BadSampleError(_mismatch(sizes[row].tolist(), stated[row].tolist(), is_turned))
         columns: dict[str, list[Any]] = {"names": table.names_of(indices), "ids": table.ids_of(indices)}
-        if table.labels is not None:
-            columns["labels"] = table.labels[indices].tolist()
+        if table.labels is not None or table.label_rows is not None:
+            columns["labels"] = table.labels_of(indices)
         for index, size in zip(indices.tolist(), sizes, strict=True) if table.objects or table.maps else ():
             self.pictures.at("transform", index)
             objects = table.objects and Objects.of(table.objects, index, size, table.mirrored_keypoints)
@@ -110,10 +158,10 @@ class TableReader:
                 raise BadSampleError("has no file")
             self.recorder.at("read")
             if cache := self._caches(f"map {name}"):
-                seal = given, stamp(given)
+                seal = given, self.pictures.file_stamp(given)
                 if hit := cache.get(index, 0, seal):
                     return Plane(Decoded(hit[0][0]), *hit[0][1:])
-            given = self.pictures.files.read(given)
+            given = self.pictures.read_file(given)
         self.recorder.at("decode")
         if isinstance(given, bytes):
             given = stored_values(given, settings, self.pictures.upright, self.recorder)
@@ -142,7 +190,6 @@ class DatasetReader(TableReader):
         return {name: number for number, name in enumerate(self.table.classes)}
 
     def afresh(self, index: Any, key: int) -> Any:
-        """What the dataset returns, of any type."""
         get = self.dataset.get
         self.pictures.at("transform", index)
         if self.table.records is None:
@@ -164,8 +211,7 @@ class DatasetReader(TableReader):
         samples = list(map(self._sample, indices.tolist(), keys.tolist()))
         given = [one for sample in samples for one in (sample.image, *sample.maps.values())]
         self.files_read = [os.fspath(one) for one in given if isinstance(one, str | os.PathLike)]
-        if not self.pictures.cache:
-            self.pictures.files.expect(self.files_read)
+        self.pictures.ahead.expect(self._jobs(indices, samples))
         pictures, from_path = [], cache(self._picture)  # copies of a sample are one picture
         columns: dict[str, list[Any]] = {name: [] for name in ("names", "ids", "labels", "objects", "maps", "extras")}
         for index, sample in zip(indices.tolist(), samples, strict=True):
@@ -176,6 +222,15 @@ class DatasetReader(TableReader):
                 columns[name].append(value)
             columns["names"].append(str(sample.name or path or index))
         return Draft.of(indices, pictures, **columns)
+
+    def _jobs(self, indices: Array, samples: list[Sample]) -> Iterator[Job]:
+        for index, sample in zip(indices.tolist(), samples, strict=True):
+            if isinstance(sample.image, str | os.PathLike):
+                yield from self.pictures.jobs_for(index, path=os.fspath(sample.image))
+            for name, given in sample.maps.items():
+                if isinstance(given, str | os.PathLike):
+                    kept = self._caches(f"map {name}")
+                    yield from self.pictures.jobs(os.fspath(given), bool(kept), bool(kept and kept.has(index)))
 
     def _sample(self, index: int, key: int) -> Sample:
         sample = self.value(index, key)

@@ -11,11 +11,10 @@ import numpy as np
 from prefetch.config.streams import Stream
 from prefetch.errors import SampleError
 from prefetch.system.arrays import Array
-from prefetch.workers.assembly.reading import reader_for
+from prefetch.workers.assembly.mix_reading import reader_for
 from prefetch.workers.faults import BadSampleError, is_bad_sample, reason
 from prefetch.workers.index.table import Table
 from prefetch.workers.pixels.complaints import muted
-from prefetch.workers.pixels.decode import read_header
 from prefetch.workers.pixels.small import as_one_image
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
@@ -37,16 +36,12 @@ def picture_sizes(stream: Stream, table: Table, recorder: Recorder) -> Array:
     """(count, 2). A picture that cannot be read has size 0, and is reported when its turn comes."""
     sizes = np.zeros((table.count, 2), np.int64) if table.sizes is None else np.array(table.sizes)
     unknown = np.flatnonzero(~sizes.all(axis=1))
-    samples = reader_for(source_of(stream), table, Recorder()).pictures
+    reader = reader_for(source_of(stream), table, Recorder())
 
     def measure(indices: Array) -> None:
         for index in indices.tolist():
             with suppress(BadSampleError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
-                if samples.are_files:
-                    with open(table.path(index), "rb") as file:
-                        sizes[index] = read_header(file, samples.upright).size
-                else:
-                    sizes[index] = samples.encoded(index).size
+                sizes[index] = reader.size(index)
 
     list(_in_chunks(measure, unknown, recorder))
     return sizes
@@ -56,6 +51,7 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
     """The mean and the mean square of R, G, B and grey, in units of 0 to 1, before any transform."""
     reader = reader_for(source_of(stream), table, Recorder())
     samples, is_users = reader.pictures, bool(stream.source.user_code())
+    is_serial = is_users or bool(table.parts)  # the user's code is seeded through global generators
 
     def sums(pixels: Array) -> Array:
         planes = (
@@ -66,13 +62,14 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
     def one(index: int) -> Array:
         try:
             indices = np.array([index])
-            pictures = reader.read(indices, indices).pictures if is_users else samples.pictures(indices)
-            samples.paths.clear()
+            pictures = reader.read(indices, indices).pictures if is_serial else samples.pictures(indices)
+            if is_serial:
+                reader.next_shard()
             return sums(pictures[0] if isinstance(pictures, np.ndarray) else pictures[0].pixels())
         except Exception as error:
             if stream.on_error == "substitute" and is_bad_sample(error, is_users):
                 return np.zeros((4, 3))
-            name = samples.describe(index)
+            name = reader.describe(index)
             raise SampleError(f"{name}: {reason(error, name)}.") from error
 
     def chunk(indices: Array) -> Array:
@@ -80,6 +77,6 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
             return sums(as_one_image(np.asarray(samples.pictures(indices))))
         return np.asarray(sum(map(one, indices.tolist())))
 
-    threads = 1 if is_users else _THREADS  # the user's code is seeded through global generators
+    threads = 1 if is_serial else _THREADS
     count, total, squares = np.sum(list(_in_chunks(chunk, table.used(), recorder, threads)), axis=0).T
     return total / count / 255, squares / count / 255**2

@@ -28,12 +28,18 @@ class Substitutes:
         return np.array([self._stand_in(index) if index in self.bad else index for index in indices.tolist()])
 
     def _stand_in(self, index: int) -> int:
-        candidates, kinds = self.index.table.used(), self.stream.order.kind(self.index.population)
-        if kinds is not None:
-            candidates = candidates[kinds == kinds[np.searchsorted(candidates, index)]]
+        table, population, order = self.index.table, self.index.population, self.stream.order
+        candidates: Array | range = range(table.count) if table.members is None else table.members
+        place = index if table.members is None else int(np.searchsorted(table.members, index))
+        if (kinds := order.kind(population)) is not None:
+            candidates = table.used()[kinds == kinds[place]]
+        elif getattr(order, "window", None) and population.packs is not None:  # from its own pack, which is at hand
+            number = np.searchsorted(population.packs, place, side="right")
+            start, stop = population.packs[number - 1 : number + 1]
+            candidates = candidates[start:stop] if stop - start >= _TRIES else candidates
         draws = Draws.keyed(self.stream.seed, self.epoch, Topic.STAND_IN, index)
-        for candidate in candidates[draws.integers(len(candidates), _TRIES)[0]].tolist():
-            if candidate not in self.bad:
-                return int(candidate)
+        for drawn in draws.integers(len(candidates), _TRIES)[0].tolist():
+            if (candidate := int(candidates[drawn])) not in self.bad:
+                return candidate
         name, why = self.bad[index]
         raise SampleError(f"{name}: {why}. No sound sample of its kind was found to stand in for it.")

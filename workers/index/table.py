@@ -6,12 +6,17 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unicodedata import normalize
 
 import numpy as np
 
 from prefetch.system.arrays import Array
+from prefetch.system.object_storage import Stamp, is_url, number_of
+
+Label = int | tuple[float, ...]  # a class, or a number for each class
+
+_BLOCK = 1 << 14  # rows, so that temporary arrays stay small
 
 
 def text_column(texts: Iterable[str]) -> Array:
@@ -24,8 +29,8 @@ def texts(column: Array) -> list[str]:
 
 def on_disk(root: Path | None, name: str) -> str:
     """macOS writes an accent as a letter of its own (NFD), and most annotation tools do not (NFC)."""
-    start = "" if name.startswith("/") else f"{root}/"
-    forms = () if name.isascii() else (name, normalize("NFD", name), normalize("NFC", name))
+    start = "" if name.startswith("/") or (":" in name and is_url(name)) else f"{root}/"
+    forms = () if name.isascii() or is_url(start + name) else (name, normalize("NFD", name), normalize("NFC", name))
     return start + next((form for form in forms if os.path.exists(start + form)), name)
 
 
@@ -51,6 +56,69 @@ class Ragged:
     def __getitem__(self, row: int) -> Array:
         return self.values[self.bounds[row] : self.bounds[row + 1]]
 
+    @classmethod
+    def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        lengths = np.concatenate([[0], *(np.diff(part.bounds) for part in parts)])
+        return cls(np.concatenate([part.values for part in parts]), np.cumsum(lengths))
+
+    def taken(self, rows: Array) -> "Ragged":
+        starts, lengths = self.bounds[rows], np.diff(self.bounds)[rows]
+        bounds = np.concatenate([[0], np.cumsum(lengths)])
+        values = np.empty(bounds[-1], self.values.dtype)
+        for first in range(0, len(rows), _BLOCK):
+            last = min(first + _BLOCK, len(rows))
+            shifts = np.repeat(starts[first:last] - bounds[first:last], lengths[first:last])
+            values[bounds[first] : bounds[last]] = self.values[shifts + np.arange(bounds[first], bounds[last])]
+        return Ragged(values, bounds)
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A file, or a row group of one, that holds many images."""
+
+    path: str
+    stamp: Stamp
+    size: int  # bytes, when unpacked
+    kind: Literal["plain", "compressed", "column"] = "plain"
+    column: str = ""
+    group: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stamp", self.stamp and tuple(self.stamp))  # JSON makes it a list
+
+
+@dataclass(frozen=True)
+class Packs:
+    """Where each sample's bytes lie. The samples of a pack stand side by side."""
+
+    files: list[Pack]
+    bounds: Array  # (packs + 1,): pack i has the samples bounds[i] to bounds[i + 1]
+    spans: Array  # (count, 2): the offset and the length or, in a column, the row and 0
+
+    def numbers(self, indices: Array | int) -> Array:
+        return np.searchsorted(self.bounds, indices, side="right") - 1
+
+    def span(self, index: int) -> tuple[int, int, int]:
+        start, length = self.spans[index].tolist()
+        return int(self.numbers(index)), start, length
+
+
+@dataclass(frozen=True)
+class Versions:
+    """The stamps that objects in object storage were listed with."""
+
+    keys: Array  # a hash of each URL, sorted
+    stamps: Array  # (objects, 2)
+
+    @classmethod
+    def of(cls, stamps: dict[str, Stamp]) -> "Versions":
+        rows = np.array(sorted((number_of(url), *one) for url, one in stamps.items() if one), np.int64).reshape(-1, 3)
+        return cls(rows[:, 0].copy(), rows[:, 1:].copy())
+
+    def get(self, url: str) -> Stamp:
+        place = int(np.searchsorted(self.keys, key := number_of(url)))
+        return tuple(self.stamps[place].tolist()) if key in self.keys[place : place + 1] else None
+
 
 @dataclass(frozen=True)
 class ObjectTable:
@@ -70,6 +138,7 @@ class Table:
     names: Array | None = None
     ids: Array | None = None
     labels: Array | None = None
+    label_rows: Array | None = None  # (count, classes) float32, where an image has several labels
     classes: list[Any] = field(default_factory=list)  # what each label stands for, if the dataset says
     category_ids: list[Any] = field(default_factory=list)
     named_labels: bool = False  # whether labels are our own numbers for `classes`, and not stored in the dataset
@@ -81,6 +150,9 @@ class Table:
     extras: dict[str, Array] = field(default_factory=dict)  # a row for each sample
     lookups: dict[str, Array] = field(default_factory=dict)  # a row for each label
     pixels: Array | None = None  # (count, H, W, C), for formats that cannot be read in place
+    packs: Packs | None = None  # for images that lie in tars or tables
+    versions: Versions | None = None
+    parts: tuple["Table", ...] = ()  # those that a mix joins
     gives_samples: bool = False  # whether the user's dataset is known to give `Sample`s
     records: Ragged | None = None  # those samples, pickled, if it has listed them
     records_hash: str = ""
@@ -90,26 +162,58 @@ class Table:
     def used(self) -> Array:
         return np.arange(self.count) if self.members is None else self.members
 
+    @property
+    def used_count(self) -> int:
+        return self.count if self.members is None else len(self.members)
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """In a mix, the number of a sample's part and its place there."""
+        for number, part in enumerate(self.parts):
+            if index < part.count:
+                return number, index
+            index -= part.count
+        raise IndexError(index)
+
     def names_of(self, indices: Array) -> list[str]:
+        if self.parts:
+            return [self.parts[n].names_of(np.array([own]))[0] for n, own in map(self.locate, indices.tolist())]
         return list(map(str, indices.tolist())) if self.names is None else texts(self.names[indices])
 
     def ids_of(self, indices: Array) -> list[Any]:
+        if self.parts:
+            return [self.parts[n].ids_of(np.array([own]))[0] for n, own in map(self.locate, indices.tolist())]
         ids = indices if self.ids is None else self.ids[indices]
         return list(map(json.loads, texts(ids))) if ids.dtype.kind == "S" else list(ids.tolist())
+
+    def labels_of(self, indices: Array) -> list[Label | None]:
+        if self.label_rows is not None:
+            return list(map(tuple, self.label_rows[indices].tolist()))
+        return [None] * len(indices) if self.labels is None else list(self.labels[indices].tolist())
 
     def path(self, index: int) -> str:
         assert self.names is not None
         return on_disk(self.root, self.names[index].decode(errors="surrogateescape"))
 
+    def version(self, url: str) -> Stamp:
+        """The stamp that an object in object storage was listed with, if it was."""
+        return self.versions.get(url) if self.versions else None
+
+    def describe(self, index: int) -> str:
+        """Of a sample that is a file, or lies in a pack."""
+        if self.packs is None:
+            return self.path(index)
+        return f"{self.packs.files[self.packs.span(index)[0]].path}: {self.names_of(np.array([index]))[0]}"
+
     def hash(self) -> str:
         """Of the relative names and the annotations: it does not change when the dataset moves."""
         arrays = [self.names, self.ids, self.labels, self.members, *self.extras.values(), *self.lookups.values()]
         arrays += self.maps.values()
+        arrays += [] if self.label_rows is None else [self.label_rows]
         if self.objects:
             arrays += [self.objects.bounds, *self.objects.columns.values()]
             arrays += [self.objects.outlines.values] if self.objects.outlines else []
         hashed = hashlib.sha256(str((self.count, self.classes if self.named_labels else None)).encode())
-        hashed.update(self.records_hash.encode())
+        hashed.update("".join([self.records_hash, *(part.hash() for part in self.parts)]).encode())
         for array in arrays:
             hashed.update(b"-" if array is None else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return hashed.hexdigest()[:16]

@@ -15,6 +15,7 @@ import numpy as np
 
 from prefetch.shard.geometry import LINEAR, Geometry, Homography, twice
 from prefetch.system.arrays import Array
+from prefetch.workers.index.table import Label
 from prefetch.workers.pixels.program import Blank, Decoded, Keep, Paste, Picture, Plane, Program, Step, Warp, places
 from prefetch.workers.targets.objects import Objects
 
@@ -40,8 +41,8 @@ class Draft:
     original_sizes: Array  # (N, 2) width and height
     history: Array  # (N, 3, 3) from original pixels to those of the current picture
     objects: Sequence[Objects | None]  # on the current picture
-    labels: Sequence[int | None]
-    mixtures: Sequence[Mapping[int, float] | None]  # each label's share, once samples are mixed
+    labels: Sequence[Label | None]
+    mixtures: Sequence[Mapping[Label, float] | None]  # each label's share, once samples are mixed
     extras: Sequence[Mapping[str, Any]]  # from the user's code
     positions: Array  # (N,) in the epoch
     partners: Sequence["tuple[Draft, int] | None"]  # a draft and its row, within a transform that mixes samples
@@ -66,7 +67,7 @@ class Draft:
         """Up to the current picture."""
         return Program(int(self.indices[row]), self.picture(row), self.maps[row], self.steps[row])
 
-    def mixture(self, row: int) -> Mapping[int, float]:
+    def mixture(self, row: int) -> Mapping[Label, float]:
         """Each label's share."""
         label = self.labels[row]
         return self.mixtures[row] or ({} if label is None else {label: 1})

@@ -9,6 +9,7 @@ from prefetch.ipc.arena import INDEX_SLOT, STREAMS_SLOT
 from prefetch.ipc.progress import ProgressSlot
 from prefetch.ipc.protocol import Failure
 from prefetch.shard.stream_info import Catalogue
+from prefetch.system.resources import give_back_free_memory
 from prefetch.workers.assembly.prepare import prepare
 from prefetch.workers.process import startup
 from prefetch.workers.process.fingerprint import fingerprint_of
@@ -23,6 +24,7 @@ def main(arguments: list[str]) -> None:
         config = pickle.loads(launch.config)
         recorder = Recorder(ProgressSlot(arena, int(arguments[2])).show)
         index = prepare(config, launch.surroundings, recorder)
+        give_back_free_memory()  # before the copy doubles the index
         arena.writer(INDEX_SLOT).finish(index)
         facts = fingerprint_of(config, index, recorder) if launch.runtime.remote else {}
         result = Catalogue({name: stream.info for name, stream in index.items()}, facts)

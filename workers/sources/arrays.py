@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -20,6 +20,8 @@ def as_text(column: Array) -> Array:
 
 class KeyedArrays(Labelled, frozen=True):
     """A file of named arrays, each with a row for every sample."""
+
+    needs_local_files: ClassVar[bool] = True
 
     path: AnyPath
     images: str = "images"

@@ -1,11 +1,13 @@
 """What every source is: typed settings that can list their samples and read them."""
 
+import io
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, ClassVar, Literal, Self, cast
 
+import msgspec
 import numpy as np
 
 from prefetch.config.parts import SourcePart
@@ -14,11 +16,14 @@ from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
-from prefetch.system.settings import Count, Given, Seed, Settings, default
-from prefetch.workers.index.census import Census
+from prefetch.system.object_storage import Stamp, is_url
+from prefetch.system.paths import path_of
+from prefetch.system.settings import Chance, Count, Given, Seed, Settings, default, values_of
+from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Table, on_disk
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.files import Reader
+from prefetch.workers.storage.packs import local_copy
 from prefetch.workers.targets.maps import Map
 
 IMAGE_SUFFIXES = (
@@ -52,15 +57,36 @@ class Source(SourcePart):
 class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=True):
     """A source with typed settings, which a config names by its `type`. It lists its samples straight into arrays."""
 
+    needs_local_files: ClassVar[bool] = False  # whether a URL has to be downloaded first
+
     exif: Literal["apply", "ignore"] = "apply"
     maps: dict[str, Map] = {}  # noqa: RUF012 (msgspec copies it)
+    part: tuple[Chance, Chance] | None = None  # the same share of every class
+
+    @property
+    def saves_its_index(self) -> bool:
+        """If so, `scan` has to tell the census of all that its result depends on."""
+        return not self.needs_local_files
+
+    def paths(self) -> dict[str, Path]:
+        """By their keys."""
+        return {key: value for key, value, _ in values_of(self) if isinstance(value, Path)}
+
+    def with_local_files(self, stamp_of: Callable[[str], Stamp], recorder: Recorder) -> Self:
+        urls = {key: path for key, path in self.paths().items() if self.needs_local_files and is_url(path)}
+        copies = {key: local_copy(url, stamp_of(str(url)), recorder.progress) for key, url in urls.items()}
+        return msgspec.structs.replace(self, **copies) if copies else self
+
+    @property
+    def all_maps(self) -> dict[str, Map]:
+        return self.maps
 
     def scan(self, census: Census) -> Table:
         """Lists the samples. It runs once a machine. Raises ConfigError."""
         raise NotImplementedError
 
     def reader(self, table: Table, recorder: Recorder) -> Reader | None:
-        """None where each sample is the file `table.path(index)`."""
+        """None where each sample is the file `table.path(index)`, or lies in `table.packs`."""
         pixels = table.pixels
         return None if pixels is None else lambda indices: pixels.take(indices, axis=0)
 
@@ -114,6 +140,22 @@ def stem_of(name: str) -> str:
     return os.path.splitext(name)[0]
 
 
+class ByStem:
+    """Files by their relative path without its suffix or, where that leaves no doubt, by a looser form of it."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.exact = {stem_of(name): name for name in names}
+        self._folded = {folded(stem): name for stem, name in self.exact.items()}
+        counts = Counter(map(os.path.basename, self._folded))
+        self._bare = {bare: name for stem, name in self._folded.items() if counts[bare := os.path.basename(stem)] == 1}
+
+    def get(self, stem: str) -> str | None:
+        name = self.exact.get(stem) or self._folded.get(folded(stem))
+        bare = self._bare.get(folded(os.path.basename(stem)))
+        # day1/a is never matched with day2/a.
+        return name or (bare if bare and not ("/" in stem and "/" in bare) else None)
+
+
 def images_under(folder: Path, census: Census, companions: tuple[str, ...] = ()) -> list[str]:
     """Relative paths, sorted. `companions` are the suffixes of other files that belong there."""
     names = []
@@ -139,7 +181,7 @@ def found_under(root: Path, names: list[str], census: Census) -> list[str]:
     for folder, own in by_folder.items():
         census.recorder.progress()
         starts = folder_cuts(folder)
-        found = (start for start in starts if any(os.path.exists(on_disk(root, name[start:])) for name in own[:8]))
+        found = (start for start in starts if any(census.exists(on_disk(root, name[start:])) for name in own[:8]))
         cuts[folder] = next(found, None)
     if 0 in cuts.values():  # the names fit this root, so the others are missing, and no other file may stand in
         return names
@@ -153,9 +195,10 @@ def found_under(root: Path, names: list[str], census: Census) -> list[str]:
     return shorter
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path | str, data: bytes | None = None) -> str:
+    """`data` are the file's bytes, if they have been read."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(path_of(path).read_bytes() if data is None else data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     if "\0" in text:
@@ -163,10 +206,14 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, stripped, with their numbers. Ctrl-Z, the end mark of DOS, counts as a blank."""
-    lines = (line.strip().strip("\ufeff\x1a").strip() for line in read_text(path).split("\n"))
-    return [(number, line) for number, line in enumerate(lines, 1) if line]
+def stripped(line: str) -> str:
+    """Ctrl-Z, the end mark of DOS, counts as a blank."""
+    return line.strip().strip("\ufeff\x1a").strip()
+
+
+def read_lines(path: Path | str, data: bytes | None = None) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers."""
+    return [(number, line) for number, line in enumerate(map(stripped, read_text(path, data).split("\n")), 1) if line]
 
 
 def clean_path(text: str) -> str:

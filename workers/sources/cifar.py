@@ -5,7 +5,7 @@ import pickle
 import re
 import tarfile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -46,6 +46,8 @@ def _unpickled(data: bytes) -> dict[str, Any]:
 
 class Cifar(Labelled, frozen=True, tag="cifar"):
     """CIFAR-10 or CIFAR-100: the archive or its folder."""
+
+    needs_local_files: ClassVar[bool] = True
 
     path: AnyPath
     split: Literal["train", "test"] = "train"

@@ -1,6 +1,12 @@
 """COCO's JSON, as the dataset and the labelling tools write it."""
 
+import mmap
 import re
+from codecs import BOM_UTF8
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +17,16 @@ from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census, require_folder
-from prefetch.workers.index.table import Table, id_column, text_column
+from prefetch.workers.index.table import Ragged, Table, id_column, text_column
 from prefetch.workers.sources.base import clean_path, found_under, read_text
-from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated
+from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated, with_objects
+from prefetch.workers.storage.packs import local_copy
 from prefetch.workers.targets.mask_shapes import polygon_row, runs_row
 from prefetch.workers.targets.objects import mirrored
 
 Id = int | str
 
+_BLOCK = 1 << 14
 _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 
 
@@ -44,6 +52,9 @@ class _Runs(msgspec.Struct):
     counts: list[int] | str
 
 
+_SHAPES = msgspec.json.Decoder(list[list[float] | float] | _Runs | None)
+
+
 class _Annotation(msgspec.Struct, gc=False):
     image_id: Id
     category_id: Id
@@ -61,8 +72,8 @@ class _Annotation(msgspec.Struct, gc=False):
         return float(degrees) if isinstance(degrees, int | float) or _NUMBER.fullmatch(str(degrees)) else 0.0
 
     def shape(self) -> list[list[float]] | _Runs:
-        shape = msgspec.json.decode(self.segmentation, type=list[list[float] | float] | _Runs | None) or []
-        return [shape] if isinstance(shape, list) and shape and isinstance(shape[0], float) else shape  # type: ignore[list-item]
+        shape = _SHAPES.decode(self.segmentation) or []
+        return [shape] if isinstance(shape, list) and shape and isinstance(shape[0], float) else shape
 
     def box(self) -> tuple[float, ...]:
         if self.bbox:
@@ -81,8 +92,49 @@ class _Annotation(msgspec.Struct, gc=False):
 
 class _File(msgspec.Struct):
     images: list[_Image]
-    annotations: list[_Annotation] | None = None
+    annotations: list[msgspec.Raw] | None = None  # they are parsed a few at a time, to bound the memory
     categories: list[_Category] | None = None
+
+
+class _Places:
+    """Where each id stands among those that the file declares."""
+
+    def __init__(self, file: Path, kind: str, declared: list[Id]) -> None:
+        self._about = f"{file} has an annotation of {kind}"
+        self._places: dict[Id, int] = {key: place for place, key in enumerate(declared)}
+        if len(self._places) < len(declared):
+            repeated = next(key for place, key in enumerate(declared) if self._places[key] != place)
+            raise ConfigError(f"{file} lists the {kind} id {repeated!r} twice.")
+
+    @cached_property
+    def _by_text(self) -> dict[str, int]:
+        """Some tools write 7 here and "7" there."""
+        return {str(key): place for key, place in self._places.items()}
+
+    def of(self, used: Iterable[Id]) -> Array:
+        try:
+            return np.array([self._places[k] if k in self._places else self._by_text[str(k)] for k in used], np.int64)
+        except KeyError as error:
+            raise ConfigError(f"{self._about} {error}, which it does not list.") from None
+
+
+@dataclass
+class _Block:
+    """Some annotations in a row."""
+
+    file: Path
+    first: int
+    annotations: list[_Annotation]
+
+    def each(self, read: Callable[[_Annotation], Any]) -> list[Any]:
+        results: list[Any] = []
+        try:
+            for annotation in self.annotations:
+                results.append(read(annotation))
+        except (ValueError, OverflowError, msgspec.DecodeError) as error:
+            number = self.first + len(results)
+            raise ConfigError(f"{self.file}: annotation {number}, of image {annotation.image_id!r}: {error}.") from None
+        return results
 
 
 class Coco(Detection, frozen=True, tag="coco"):
@@ -94,40 +146,63 @@ class Coco(Detection, frozen=True, tag="coco"):
     def files(self) -> list[Path]:
         return [self.annotations]
 
+    def _parsed(self, census: Census) -> tuple[_File, Callable[[], Iterator[_Block]]]:
+        """The file is mapped, and each page is given back once it has been used."""
+        path = local_copy(self.annotations, census.stamp(self.annotations), census.recorder.progress)
+        with path.open("rb") as opened:
+            data = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) if opened.peek(1) else None
+
+        def decoded(text: Any, decoder: Any, place: str = "") -> Any:
+            try:
+                return decoder.decode(text)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                read_text(self.annotations, path.read_bytes())  # it names a wrong encoding
+                problem = str(error).replace("`$", f"`${place}") + f" - at `${place}`" * (
+                    "`$" not in str(error) and bool(place)
+                )
+                raise ConfigError(f"{self.annotations} is not a COCO annotation file: {problem}.") from None
+
+        text = memoryview(data or b"")
+        file: _File = decoded(text[3 * (bytes(text[:3]) == BOM_UTF8) :], msgspec.json.Decoder(_File, strict=False))
+        decoder = msgspec.json.Decoder(_Annotation, strict=False)
+
+        def blocks() -> Iterator[_Block]:
+            for first in range(0, len(file.annotations or ()) or 1, _BLOCK):
+                census.recorder.progress()
+                if data and hasattr(data, "madvise"):
+                    data.madvise(mmap.MADV_DONTNEED)
+                raws = enumerate((file.annotations or [])[first : first + _BLOCK], first)
+                yield _Block(self.annotations, first, [decoded(raw, decoder, f".annotations[{n}]") for n, raw in raws])
+
+        return file, blocks
+
     def scan(self, census: Census) -> Table:
         require_folder(self.images)
-        try:
-            file = msgspec.json.decode(read_text(self.annotations), type=_File, strict=False)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ConfigError(f"{self.annotations} is not a COCO annotation file: {error}.") from None
+        file, blocks = self._parsed(census)
         if nameless := [image.id for image in file.images if not image.file_name and not image.coco_url]:
             raise ConfigError(
                 f"{self.annotations} is not a COCO annotation file: image {nameless[0]!r} has no file_name."
             )
-        annotations = file.annotations or []
-        categories = file.categories or [_Category(number) for number in {a.category_id for a in annotations}]
+        categories = file.categories or list(map(_Category, {a.category_id for b in blocks() for a in b.annotations}))
         categories.sort(key=lambda category: (isinstance(category.id, str), category.id))
-        images = self._places("image", [image.id for image in file.images], [a.image_id for a in annotations])
-        labels = self._places(
-            "category", [category.id for category in categories], [a.category_id for a in annotations]
-        )
+        images = _Places(self.annotations, "image", [image.id for image in file.images])
+        labels = _Places(self.annotations, "category", [category.id for category in categories])
+        parts: dict[str, list[Any]] = defaultdict(list)
+        for block in blocks():
+            parts["images"].append(images.of(one.image_id for one in block.annotations))
+            parts["labels"].append(labels.of(one.category_id for one in block.annotations))
+            owners = [file.images[place] for place in parts["images"][-1].tolist()]
+            for name, values in self._read(block, owners, census).items():
+                parts[name].append(values)
+        file.annotations = None
 
-        columns: dict[str, Any] = {
-            "boxes": self._each(annotations, _Annotation.box),
-            "labels": labels,
-            "iscrowd": [annotation.iscrowd or 0 for annotation in annotations],
-            "area": [annotation.area or 0 for annotation in annotations],
-        }
+        outlines = Ragged.joined(parts.pop("outlines")) if "outlines" in parts else None
+        keypoints = self._keypoints(parts.pop("keypoints"), categories) if "keypoints" in parts else None
+        columns = {name: np.concatenate(parts.pop(name)) for name in ("boxes", "labels", "iscrowd", "area")}
         mirrors = None
-        if "keypoints" in self.targets:
-            columns["keypoints"] = self._keypoints(annotations, categories)
-            count = columns["keypoints"].shape[1]
+        if keypoints is not None:
+            columns["keypoints"], count = keypoints, keypoints.shape[1]
             mirrors = np.array([mirrored(category.keypoints or [], count) for category in categories], np.int64)
-        owners = [file.images[place] for place in images]
-        for annotation, image in zip(annotations, owners, strict=True):
-            if annotation.attributes and annotation.rotation():
-                census.count(ROTATED, image.name())
-        outlines = self._outlines(annotations, owners, census) if self.needs_outlines(census) else []
         table = Table(
             len(file.images),
             root=self.images,
@@ -139,14 +214,32 @@ class Coco(Detection, frozen=True, tag="coco"):
             sizes_bind=True,
             mirrored_keypoints=mirrors,
         )
-        return self.with_objects(table, census, images, columns, outlines)
+        image_of = np.concatenate(parts["images"])
+        return with_objects(table, census, image_of, columns, outlines, False, self.targets, self.keep_empty)
 
-    def _outlines(self, annotations: list[_Annotation], owners: list[_Image], census: Census) -> list[Array]:
+    def _read(self, block: _Block, owners: list[_Image], census: Census) -> dict[str, Any]:
+        annotations = block.annotations
+        columns: dict[str, Any] = {
+            "boxes": np.array(block.each(_Annotation.box), np.float32).reshape(-1, 4),
+            "iscrowd": np.array([annotation.iscrowd or 0 for annotation in annotations], np.int64),
+            "area": np.array([annotation.area or 0 for annotation in annotations], np.float32),
+        }
+        if "keypoints" in self.targets:
+            decoder = msgspec.json.Decoder(list[float] | None)
+            rows = block.each(lambda a: np.array(decoder.decode(a.keypoints) or [], np.float32).reshape(-1, 3).ravel())
+            columns["keypoints"] = Ragged.of(rows, np.float32)
+        for annotation, image in zip(annotations, owners, strict=True):
+            if annotation.attributes and annotation.rotation():
+                census.count(ROTATED, image.name())
+        if self.needs_outlines(census):
+            columns["outlines"] = Ragged.of(self._outlines(block, owners, census), np.float32)
+        return columns
+
+    def _outlines(self, block: _Block, owners: list[_Image], census: Census) -> list[Array]:
         images = iter(owners)
 
         def outline(annotation: _Annotation) -> Array:
             shape, image = annotation.shape(), next(images)
-            census.recorder.progress()
             if not isinstance(shape, _Runs):
                 if short := sum(len(polygon) < 6 for polygon in shape):
                     census.count("polygons of fewer than 3 points, skipped", image.name(), short)
@@ -160,40 +253,15 @@ class Coco(Detection, frozen=True, tag="coco"):
                 census.warn("masks of another size than their image, not scaled", f"{image.name()}, {sizes}")
             return runs_row(*shape.size, shape.counts)
 
-        return self._each(annotations, outline)
+        return block.each(outline)
 
-    def _places(self, kind: str, declared: list[Id], used: list[Id]) -> list[int]:
-        places = {key: place for place, key in enumerate(declared)}
-        if len(places) < len(declared):
-            repeated = next(key for place, key in enumerate(declared) if places[key] != place)
-            raise ConfigError(f"{self.annotations} lists the {kind} id {repeated!r} twice.")
-        by_text = {str(key): place for key, place in places.items()}  # some tools write 7 here and "7" there
-        try:
-            return [places[key] if key in places else by_text[str(key)] for key in used]
-        except KeyError as error:
-            raise ConfigError(
-                f"{self.annotations} has an annotation of {kind} {error}, which it does not list."
-            ) from None
-
-    def _each(self, annotations: list[_Annotation], read: Any) -> list[Any]:
-        results: list[Any] = []
-        try:
-            for annotation in annotations:
-                results.append(read(annotation))
-        except (ValueError, OverflowError, msgspec.DecodeError) as error:
-            raise ConfigError(
-                f"{self.annotations}: annotation {len(results)}, of image {annotation.image_id!r}: {error}."
-            ) from None
-        return results
-
-    def _keypoints(self, annotations: list[_Annotation], categories: list[_Category]) -> Array:
+    def _keypoints(self, parts: list[Ragged], categories: list[_Category]) -> Array:
         """(objects, K, 3), where K is the most that any class has."""
-        decoder = msgspec.json.Decoder(list[float] | None)
-        rows = self._each(annotations, lambda a: np.array(decoder.decode(a.keypoints) or [], np.float32).reshape(-1, 3))
-        count = max([0, *map(len, rows), *(len(category.keypoints or []) for category in categories)])
+        rows = Ragged.joined(parts)
+        lengths = np.diff(rows.bounds) // 3
+        count = max([int(lengths.max(initial=0)), *(len(category.keypoints or []) for category in categories)])
         if not count:
             raise ConfigError(f"{self.annotations} has no keypoints. Remove them from targets, or use a keypoint file.")
-        keypoints = np.zeros((len(rows), count, 3), np.float32)
-        for padded, row in zip(keypoints, rows, strict=True):
-            padded[: len(row)] = row
+        keypoints = np.zeros((len(lengths), count, 3), np.float32)
+        keypoints[np.arange(count) < lengths[:, None]] = rows.values.reshape(-1, 3)
         return keypoints

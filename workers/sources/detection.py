@@ -37,49 +37,51 @@ class Detection(BuiltInSource, frozen=True, kw_only=True):
     def needs_outlines(self, census: Census) -> bool:
         return "masks" in self.targets or (census.boxes_will_turn and bool(self.targets))
 
-    def with_objects(
-        self,
-        table: Table,
-        census: Census,
-        images: Sequence[int],
-        columns: dict[str, Any],
-        outlines: Sequence[Array] = (),
-        relative: bool = False,
-    ) -> Table:
-        """`images`, `outlines` and the columns have a row for each object."""
-        image_of = np.array(images, np.int64)
-        order = np.argsort(image_of, kind="stable")
-        boxes = ordered(np.array(columns["boxes"], np.float32).reshape(-1, 4))
-        box_areas = areas(boxes)
-        stated_areas = np.array(columns.get("area", box_areas), np.float32)
-        columns = columns | {
-            "boxes": boxes,
-            "labels": np.array(columns["labels"], np.int64),
-            "iscrowd": np.array(columns.get("iscrowd", np.zeros(len(boxes))), np.int64),
-            "area": np.where(stated_areas > 0, stated_areas, box_areas),
-        }
-        objects = ObjectTable(
-            np.searchsorted(image_of[order], np.arange(table.count + 1)),
-            {name: np.asarray(column)[order] for name, column in columns.items()},
-            Ragged.of([outlines[i] for i in order], np.float32) if outlines or "masks" in self.targets else None,
-            "masks" in self.targets,
-            relative,
-        )
-        if self.targets:
-            _count_odd_objects(table, census, image_of[order], objects)
-        members = None
-        if not self.keep_empty:
-            members = np.unique(image_of[(box_areas > 0) & (columns["iscrowd"] == 0)])
-            crowded = set(image_of[columns["iscrowd"] != 0].tolist())
-            for image in np.setdiff1d(np.arange(table.count), members).tolist():
-                kind = "with only crowds (iscrowd)" if image in crowded else "without an object"
-                census.count(f"images {kind}, left out by keep_empty: false", table.path(image))
-        return replace(table, objects=objects if self.targets else None, members=members, named_labels=True)
+
+def with_objects(
+    table: Table,
+    census: Census,
+    images: Sequence[int] | Array,
+    columns: dict[str, Any],
+    outlines: Ragged | None = None,
+    relative: bool = False,
+    targets: Sequence[str] = ("boxes",),
+    keep_empty: bool = True,
+) -> Table:
+    """`images`, `outlines` and the columns have a row for each object."""
+    image_of = np.array(images, np.int64)
+    order = np.argsort(image_of, kind="stable")
+    boxes = ordered(np.array(columns["boxes"], np.float32).reshape(-1, 4))
+    box_areas = areas(boxes)
+    stated_areas = np.array(columns.get("area", box_areas), np.float32)
+    columns = columns | {
+        "boxes": boxes,
+        "labels": np.array(columns["labels"], np.int64),
+        "iscrowd": np.array(columns.get("iscrowd", np.zeros(len(boxes))), np.int64),
+        "area": np.where(stated_areas > 0, stated_areas, box_areas),
+    }
+    objects = ObjectTable(
+        np.searchsorted(image_of[order], np.arange(table.count + 1)),
+        {name: np.asarray(column)[order] for name, column in columns.items()},
+        outlines.taken(order) if outlines and (len(order) or "masks" in targets) else None,
+        "masks" in targets,
+        relative,
+    )
+    if targets:
+        _count_odd_objects(table, census, image_of[order], objects)
+    members = None
+    if not keep_empty:
+        members = np.unique(image_of[(box_areas > 0) & (columns["iscrowd"] == 0)])
+        crowded = set(image_of[columns["iscrowd"] != 0].tolist())
+        for image in np.setdiff1d(np.arange(table.count), members).tolist():
+            kind = "with only crowds (iscrowd)" if image in crowded else "without an object"
+            census.count(f"images {kind}, left out by keep_empty: false", table.path(image))
+    return replace(table, objects=objects if targets else None, members=members, named_labels=True)
 
 
 def _count_odd_objects(table: Table, census: Census, image_of: Array, objects: ObjectTable) -> None:
     boxes, labels = objects.columns["boxes"], objects.columns["labels"]
-    sizes = np.ones(2) if objects.relative or table.sizes is None else table.sizes[image_of]
+    sizes = np.full(2, objects.relative) if objects.relative or table.sizes is None else table.sizes[image_of]
     visible = np.minimum(boxes[:, 2:], np.where(sizes > 0, sizes, np.inf)) - np.maximum(boxes[:, :2], 0)
     useless = ~(visible > 0).all(axis=1)
     rows = np.column_stack([image_of, labels, boxes])
@@ -90,4 +92,4 @@ def _count_odd_objects(table: Table, census: Census, image_of: Array, objects: O
         "duplicate boxes of the same image and class, kept": repeated,
     }.items():
         if len(found):
-            census.warn(what, table.path(image_of[found[0]]), len(found))
+            census.warn(what, table.describe(image_of[found[0]]), len(found))

@@ -10,10 +10,12 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.system.arrays import Array
+from prefetch.system.inputs import stamp
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.base import BuiltInSource, Labelled
 from prefetch.workers.sources.npz import load_numpy
+from prefetch.workers.storage.packs import local_copy
 
 _MOST_CLASSES = 1 << 22  # above this, stored labels are taken for ids and not for class numbers
 _ON_ITS_OWN = "To number each stream by itself, set reference: null"
@@ -25,7 +27,9 @@ def _used(table: Table) -> Array:
         return np.arange(len(table.classes))
     if table.labels is None:
         return np.unique(table.objects.columns["labels"]) if table.objects else np.empty(0, np.int64)
-    return np.unique(table.labels if table.members is None else table.labels[table.members])
+    labels = table.labels if table.members is None else table.labels[table.members]
+    is_small = len(labels) and labels.min() >= 0 and labels.max() < _MOST_CLASSES
+    return np.flatnonzero(np.bincount(labels)) if is_small else np.unique(labels)  # counting is far quicker
 
 
 def with_subset(table: Table, source: BuiltInSource, census: Census) -> Table:
@@ -51,7 +55,9 @@ def with_subset(table: Table, source: BuiltInSource, census: Census) -> Table:
 def numbered(table: Table, reference: Table, source: BuiltInSource) -> Table:
     """`reference` has its subset, and is not yet numbered itself."""
     if table.named_labels and reference.named_labels:
-        table, reference = _renamed(table, reference), _renamed(reference, reference)
+        table, reference = renamed(table, reference), renamed(reference, reference)
+    if table.label_rows is not None and reference.label_rows is not None and table.classes != reference.classes:
+        raise ConfigError(f"its label columns are not those of the reference stream, in that order. {_ON_ITS_OWN}.")
     if not isinstance(source, Labelled) or table.labels is None:
         return table
     alike = reference.labels is not None and reference.named_labels == table.named_labels
@@ -69,7 +75,7 @@ def _told_apart(classes: list[Any]) -> list[tuple[Any, int]]:
     return keys
 
 
-def _renamed(table: Table, reference: Table) -> Table:
+def renamed(table: Table, reference: Table) -> Table:
     known = {key: number for number, key in enumerate(_told_apart(reference.classes))}
     numbers = np.array([known.get(key, -1) for key in _told_apart(table.classes)], np.int64)
     if strangers := [table.classes[label] for label in _used(table) if numbers[label] < 0]:
@@ -91,10 +97,13 @@ def _renamed(table: Table, reference: Table) -> Table:
             mirrors = mirrors[np.argmax(numbers == np.arange(len(known))[:, None], axis=1)]
         columns = objects.columns | {"labels": numbers[objects.columns["labels"]]}
         objects = replace(objects, columns=columns)
-    table = replace(table, renumbered=numbers) if table.gives_samples else table
-    labels = None if table.labels is None else numbers[table.labels]
+    if table.gives_samples:
+        table = replace(table, renumbered=numbers if table.renumbered is None else numbers[table.renumbered])
+    is_same = (numbers == np.arange(len(numbers))).all()
+    labels = table.labels if table.labels is None or is_same else numbers[table.labels]
     return replace(
         table,
+        parts=tuple(renamed(part, reference) if part.classes else part for part in table.parts),
         labels=labels,
         objects=objects,
         mirrored_keypoints=mirrors,
@@ -126,7 +135,7 @@ def _relabelled(table: Table, reference: Table, source: Labelled) -> Table:
 
 
 def _lookup(table: Table, source: Labelled, name: str) -> Array:
-    rows, used = load_numpy(source.lookup[name]), _used(table)
+    rows, used = load_numpy(local_copy(file := source.lookup[name], stamp(file), lambda: None)), _used(table)
     if not isinstance(rows, np.ndarray) or not rows.ndim:
         raise ConfigError(f"{source.lookup[name]} must be an .npy file with a row for each label.")
     if used[0] < 0 or used[-1] >= len(rows):

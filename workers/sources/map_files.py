@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.system.paths import joined, normalized
 from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Table, text_column, texts
 from prefetch.workers.sources.base import BuiltInSource, folder_cuts, is_image, stem_of
@@ -26,7 +27,7 @@ def with_maps(table: Table, source: BuiltInSource, census: Census) -> Table:
     if table.root is None or table.names is None:
         raise ConfigError("maps need a source whose images are files.")
     images, used = texts(table.names), table.used()
-    paths = [os.path.normpath(table.root / image) for image in images]
+    paths = [normalized(joined(table.root, image)) for image in images]
     found, are_maps = {}, set[str]()
     for name, settings in source.maps.items():
         found[name] = _paired(images, paths, source.map_folder(name), settings, census)

@@ -5,6 +5,7 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -41,6 +42,8 @@ def _read_idx(path: Path, dimensions: int, content: str) -> Array:
 
 class Mnist(Labelled, frozen=True, tag="mnist"):
     """The idx files of MNIST and its kin, gzipped or not."""
+
+    needs_local_files: ClassVar[bool] = True
 
     images: AnyPath
     labels: OptionalPath = default(None)

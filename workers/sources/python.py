@@ -72,6 +72,10 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
     def user_code(self) -> list[UserCode]:
         return [UserCode(target, self.path) for target in (self.factory, self.collate) if target]
 
+    @property
+    def saves_its_index(self) -> bool:
+        return False
+
     def origin(self) -> str:
         return str(self.factory)
 

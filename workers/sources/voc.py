@@ -1,8 +1,7 @@
 """Pascal VOC: an XML file for each image."""
 
-import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -11,29 +10,13 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.settings import AnyPath
-from prefetch.workers.index.census import Census, folded
+from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table, id_column, text_column
-from prefetch.workers.sources.base import clean_path, is_image, read_lines, stem_of
-from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated
+from prefetch.workers.sources.base import ByStem, clean_path, is_image, read_lines, stem_of
+from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated, with_objects
 
 
-class _ByStem:
-    """Files by their relative path without its suffix or, where that leaves no doubt, by a looser form of it."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self.exact = {stem_of(name): name for name in names}
-        self._folded = {folded(stem): name for stem, name in self.exact.items()}
-        counts = Counter(map(os.path.basename, self._folded))
-        self._bare = {bare: name for stem, name in self._folded.items() if counts[bare := os.path.basename(stem)] == 1}
-
-    def get(self, stem: str) -> str | None:
-        name = self.exact.get(stem) or self._folded.get(folded(stem))
-        bare = self._bare.get(folded(os.path.basename(stem)))
-        # day1/a is never matched with day2/a.
-        return name or (bare if bare and not ("/" in stem and "/" in bare) else None)
-
-
-def _without_strays(stems: list[str], pictures: _ByStem, folder: Path, census: Census) -> list[str]:
+def _without_strays(stems: list[str], pictures: ByStem, folder: Path, census: Census) -> list[str]:
     """Subfolders also hold backups and other tools' files. An XML file there needs an image of its own."""
     claims = Counter(map(pictures.get, stems))
     kept = []
@@ -66,7 +49,7 @@ class Voc(Detection, frozen=True, tag="voc"):
     def map_folder(self, name: str) -> Path:
         return self.maps[name].path or self.path / "SegmentationClass"
 
-    def _listed(self, annotations: _ByStem, census: Census) -> list[str]:
+    def _listed(self, annotations: ByStem, census: Census) -> list[str]:
         stems: dict[str, None] = {}
         for number, line in read_lines(self.files()[0]):
             # The lists for one class add a column of 1, 0 or -1.
@@ -83,9 +66,9 @@ class Voc(Detection, frozen=True, tag="voc"):
         root = census.subfolder(self.path, "JPEGImages") or self.path
         if root == self.path != folder or (root == self.path and not any(map(is_image, census.listing(root)[1]))):
             root = census.subfolder(self.path, "images") or root
-        annotations = _ByStem(name for name in census.files_under(folder) if name.lower().endswith(".xml"))
+        annotations = ByStem(name for name in census.files_under(folder) if name.lower().endswith(".xml"))
         picture_names = [name for name in census.files_under(root) if is_image(name)]
-        pictures = _ByStem(picture_names)
+        pictures = ByStem(picture_names)
         if self.maps and not self.targets:  # a set for segmentation alone has no XML files
             stems = self._listed(pictures, census) if self.split else sorted(pictures.exact)
             files = text_column(pictures.get(stem) or f"{stem}.jpg" for stem in stems)
@@ -101,8 +84,9 @@ class Voc(Detection, frozen=True, tag="voc"):
                     census.warn("files among the annotations that are no XML, skipped", folder / name)
 
         sizes, images, objects = [], [], []
-        for number, stem in enumerate(stems):
-            size, found = _read(folder / (annotations.get(stem) or f"{stem}.xml"), census)
+        xml = [f"{folder}/{annotations.get(stem) or f'{stem}.xml'}" for stem in stems]
+        for number, (file, data) in enumerate(zip(xml, census.read_all(xml), strict=True)):
+            size, found = _read(file, data, census)
             sizes.append(size)
             images += [number] * len(found)
             objects += found
@@ -121,10 +105,10 @@ class Voc(Detection, frozen=True, tag="voc"):
             sizes=np.array(sizes, np.int64).reshape(-1, 2),
             sizes_bind=True,
         )
-        return self.with_objects(table, census, images, columns)
+        return with_objects(table, census, images, columns, targets=self.targets, keep_empty=self.keep_empty)
 
 
-def _read(file: Path, census: Census) -> tuple[list[float], list[tuple[str, Sequence[float], bool]]]:
+def _read(file: str, data: bytes, census: Census) -> tuple[list[float], list[tuple[str, Sequence[float], bool]]]:
     """The stated size, and each object's class, corners and `difficult`. The parts of an object are no objects."""
 
     def text(element: ElementTree.Element, path: str, default: str = "") -> str:
@@ -143,10 +127,8 @@ def _read(file: Path, census: Census) -> tuple[list[float], list[tuple[str, Sequ
             return around_rotated(corners, degrees)
         return corners
 
-    census.recorder.progress()
-    census.inputs.add_stamp(file)
     try:
-        root = ElementTree.parse(file).getroot()
+        root = ElementTree.fromstring(data)
         for element in root.iter():
             element.tag = element.tag.rpartition("}")[2].lower()  # without any namespace
         size = [float(text(root, f"size/{side}", "0")) for side in ("width", "height")]

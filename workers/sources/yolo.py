@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from prefetch.config.validation import suggestion
 from prefetch.config.yamlfile import read_yaml
 from prefetch.errors import ConfigError
+from prefetch.system.paths import common_folder, joined, normalized, path_of
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census, folded
-from prefetch.workers.index.table import Table, id_column, text_column
+from prefetch.workers.index.table import Ragged, Table, id_column, text_column
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.base import clean_path, found_under, images_under, read_lines
-from prefetch.workers.sources.detection import Detection
+from prefetch.workers.sources.base import clean_path, found_under, images_under, read_lines, stem_of
+from prefetch.workers.sources.detection import Detection, with_objects
 from prefetch.workers.sources.yolo_labels import CLASS_LISTS, LabelFiles, classes_in, read_objects
 from prefetch.workers.targets.mask_shapes import polygon_row
 
@@ -53,8 +55,11 @@ class Yolo(Detection, frozen=True, tag="yolo"):
     def files(self) -> list[Path]:
         return [self._file]
 
-    def _description(self) -> dict[str, Any]:
+    def _description(self, census: Census) -> dict[str, Any]:
         if self._file.suffix in (".txt", ".names"):
+            for folder in (self._home, self._home / "images", self._home / self.split):  # they decide the layout
+                if census.is_folder(folder):
+                    census.listing(folder)
             return {"names": [line for _, line in read_lines(self._file)], self.split.lower(): self._usual_place()}
         description = read_yaml(self._file, as_text=True)  # or the classes no and 010 would be False and 8
         if not isinstance(description, dict):
@@ -75,6 +80,8 @@ class Yolo(Detection, frozen=True, tag="yolo"):
     def _names(self, description: dict[str, Any], census: Census) -> dict[int, str]:
         """By the number that the label files use."""
         names, count = description.get("names"), str(description.get("nc", ""))
+        if names is None:
+            census.listing(self._home)  # in case a list appears
         if names is None and (file := _class_list(self._home, self.split)):
             census.inputs.add_stamp(file)
             names = [line for _, line in read_lines(file)]
@@ -88,7 +95,7 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             raise ConfigError(f"{self._file}: the keys of `names` must be class numbers, and one is {wrong[0]!r}.")
         return dict(sorted((int(key), str(name)) for key, name in names.items()))
 
-    def _places(self, description: dict[str, Any]) -> list[Path]:
+    def _places(self, description: dict[str, Any], census: Census) -> list[Path]:
         """The split's folders and lists."""
         names = self.split, self.split.lower(), _SAME_SPLIT.get(self.split, "")
         entries = next(filter(None, map(description.get, names)), None)
@@ -96,20 +103,26 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             splits = [key for key in _SPLITS if description.get(key)]
             raise ConfigError(f"{self._file} has no split {self.split!r}. {suggestion(self.split, splits)}")
         home, found = self._home, []
-        base = home / clean_path(str(description.get("path") or ""))
+        base = joined(home, clean_path(str(description.get("path") or "")))
         for entry in map(clean_path, map(str, entries if isinstance(entries, list) else [entries])):
             # Roboflow writes ../train/images for ./train/images, and `path` often names another machine's folder.
-            places = [Path(os.path.abspath(p)) for p in (base / entry, home / entry, home / entry.removeprefix("../"))]
-            place = next((place for place in places[:: -1 if entry.startswith("../") else 1] if place.exists()), None)
+            places = [
+                path_of(normalized(joined(*p)))
+                for p in ((base, entry), (home, entry), (home, entry.removeprefix("../")))
+            ]
+            places = places[:: -1 if entry.startswith("../") else 1]
+            place = next((place for place in places if census.is_folder(place) or place.is_file()), None)
             if place is None:
-                raise ConfigError(f"{self._file} puts {self.split} at {entry}, but there is no {places[0]}.")
+                raise ConfigError(
+                    f"{self._file} puts {self.split} at {entry}, but there is no {normalized(joined(base, entry))}."
+                )
             found.append(place)
         return found
 
     def _images(self, description: dict[str, Any], census: Census) -> tuple[list[str], list[str | None]]:
         """The split's images, and the label file of each."""
         label_files, paths = LabelFiles(census), []
-        for place in self._places(description):
+        for place in self._places(description, census):
             if place.is_dir():
                 paths += [
                     f"{place}/{name}"
@@ -119,7 +132,7 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             else:
                 census.inputs.add_stamp(place)
                 lines = found_under(place.parent, [clean_path(line) for _, line in read_lines(place)], census)
-                paths += [os.path.abspath(place.parent / line) for line in lines]
+                paths += [normalized(joined(place.parent, line)) for line in lines]
         return paths, label_files.of(paths)
 
     def _counts_from_zero(self, description: dict[str, Any], last: int, census: Census) -> bool:
@@ -133,7 +146,7 @@ class Yolo(Detection, frozen=True, tag="yolo"):
         return "0" in used and str(last) not in used
 
     def scan(self, census: Census) -> Table:
-        description = self._description()
+        description = self._description(census)
         names = self._names(description, census)
         paths, label_files = self._images(description, census)
         if list(names) == list(range(1, len(names) + 1)) and self._counts_from_zero(description, len(names), census):
@@ -143,15 +156,20 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             numbers = list(names)
         found = read_objects(label_files, numbers, "kpt_shape" in description, census)
         boxes = [(min(p[::2]), min(p[1::2]), max(p[::2]), max(p[1::2])) for p in found.polygons]
-        outlines = [polygon_row([polygon]) for polygon in found.polygons] if self.needs_outlines(census) else []
-        root = Path(os.path.commonpath([os.path.dirname(path) for path in paths] or [str(self._home)]))
+        outlines = (
+            Ragged.of([polygon_row([one]) for one in found.polygons], np.float32)
+            if self.needs_outlines(census)
+            else None
+        )
+        root = common_folder({os.path.dirname(path) for path in paths}) or self._home
+        start = f"{str(root).rstrip('/')}/"
         table = Table(
             len(paths),
             root=root,
-            names=text_column(os.path.relpath(path, root) for path in paths),
-            ids=id_column([Path(path).stem for path in paths]),
+            names=text_column(path.removeprefix(start) for path in paths),
+            ids=id_column([stem_of(os.path.basename(path)) for path in paths]),
             classes=list(names.values()),
             category_ids=[] if list(names) == list(range(len(names))) else list(names),
         )
         columns = {"boxes": boxes, "labels": found.labels}
-        return self.with_objects(table, census, found.images, columns, outlines, relative=True)
+        return with_objects(table, census, found.images, columns, outlines, True, self.targets, self.keep_empty)

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +25,7 @@ class LabelFiles:
         self._census = census
         self._expected: set[str] = set()
         self._folders = cache(self._folders_for)
+        self._is_folder = cache(census.is_folder)
         self._texts = cache(self._texts_in)
         self._stems = cache(lambda folder: {stem_of(name) for name in self._files_in(folder) if is_image(name)})
 
@@ -36,8 +37,7 @@ class LabelFiles:
         return [f"{labels}{match[2]}", images]
 
     def _files_in(self, folder: str) -> list[str]:
-        self._census.inputs.add_stamp(folder)
-        return self._census.listing(folder)[1] if os.path.isdir(folder) else []
+        return self._census.listing(folder)[1] if self._is_folder(folder) else []
 
     def _texts_in(self, folder: str) -> dict[str, str]:
         """By their own names and, less firmly, by their folded ones."""
@@ -62,7 +62,7 @@ class LabelFiles:
     def expect_all_under(self, images: Path) -> None:
         """For a split that is a whole folder, so that label files in other subfolders are noticed too."""
         labels = self._folders(str(images))[0]
-        if os.path.isdir(labels):
+        if self._is_folder(labels):
             self._expected |= {f"{labels}/{name}" for name in self._census.files_under(labels)}
 
     def of(self, images: Sequence[str]) -> list[str | None]:
@@ -125,26 +125,28 @@ def _polygon(values: list[float], place: str) -> list[float]:
 
 def classes_in(files: Sequence[str | None], census: Census) -> set[str]:
     """The class numbers that the files use, as whole numbers in text."""
-    for file in filter(None, files):
-        census.inputs.add_stamp(file)
-    return {line.split()[0].partition(".")[0] for file in files if file for _, line in read_lines(Path(file))}
+    return {line.split()[0].partition(".")[0] for _, _, lines in _read_all(files, census) for _, line in lines}
+
+
+def _read_all(files: Sequence[str | None], census: Census) -> Iterator[tuple[int, str, list[tuple[int, str]]]]:
+    """The number, the file and the lines of each image that has a file."""
+    present = [(image, file) for image, file in enumerate(files) if file]
+    for (image, file), data in zip(present, census.read_all(file for _, file in present), strict=True):
+        yield image, file, read_lines(file, data)
 
 
 def read_objects(files: Sequence[str | None], numbers: list[int], has_keypoints: bool, census: Census) -> Found:
     """`numbers` are those that the classes have in the files."""
     rows = []
-    for image, file in enumerate(files):
-        census.recorder.progress()
-        if file:
-            census.inputs.add_stamp(file)
-            for number, line in read_lines(Path(file)):
-                try:
-                    label, *values = map(float, line.split())
-                except ValueError:
-                    raise ConfigError(
-                        f"{file}, line {number}: {line[:80]!r} is not numbers with spaces between them."
-                    ) from None
-                rows.append((image, label, values, f"{file}, line {number}"))
+    for image, file, lines in _read_all(files, census):
+        for number, line in lines:
+            try:
+                label, *values = map(float, line.split())
+            except ValueError:
+                raise ConfigError(
+                    f"{file}, line {number}: {line[:80]!r} is not numbers with spaces between them."
+                ) from None
+            rows.append((image, label, values, f"{file}, line {number}"))
 
     longer = [(values, place) for _, _, values, place in rows if len(values) > 4]
     only_boxes = has_keypoints

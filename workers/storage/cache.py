@@ -75,11 +75,17 @@ class CacheFile:
     def _entry_offset(index: int, kind: int) -> int:
         return len(_MAGIC) + (index * KINDS + kind) * _ENTRY.size
 
-    def get(self, index: int, kind: int, stamp: object, writable: bool = False) -> tuple[Any] | None:
+    def get(
+        self, index: int, kind: int, stamp: object, writable: bool = False, counts: bool = True
+    ) -> tuple[Any] | None:
         """The value, in a tuple. Its arrays are views of the file unless `writable`."""
         record = self._record(index, kind, stamp)
-        self._recorder.counts["cache.misses" if record is None else "cache.hits"] += 1
+        self._recorder.counts["cache.misses" if record is None else "cache.hits"] += counts
         return None if record is None else (serialize.load(record.copy() if writable else record),)
+
+    def has(self, index: int) -> bool:
+        """Whether there is a record of kind 0, current or not."""
+        return self._fd is not None and any(os.pread(self._fd, _ENTRY.size, self._entry_offset(index, 0)))
 
     def _record(self, index: int, kind: int, stamp: object) -> Array | None:
         if self._fd is None:

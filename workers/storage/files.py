@@ -1,54 +1,83 @@
 """Reads whole files: one by one from fast storage, and ahead of time, many at once, from slow storage."""
 
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
+from prefetch.system import object_storage
 from prefetch.system.arrays import Array
+from prefetch.system.inputs import Stamp
+from prefetch.system.threads import SLOW, THREADS
 from prefetch.workers.faults import BadSampleError
 
 MAX_FILE_BYTES = 1 << 30
 
 # Indices to encoded images, or to a stack of pixels, (N, H, W, C) uint8.
 Reader = Callable[[Array], Sequence[bytes] | Array]
+Job = tuple[Callable[[Any], Any], Hashable]  # a function that waits for storage, and its argument
 
-_SLOW = 0.001  # seconds; a read from the page cache takes a twentieth of this, and a hand-over to a thread a tenth
-_THREADS = 32
-_MOST_AHEAD = 512
+T = TypeVar("T")
+
+_MOST_STARTED = 512
+_LIFE = 10  # shards, after which a result that nobody has taken is dropped
 
 
-class FileReader:
+def read_file(path: str, expected: Stamp = None, any_size: bool = False) -> bytes:
+    """`expected` is the stamp that an object in object storage was listed with."""
+    limit = math.inf if any_size else MAX_FILE_BYTES
+    too_large = f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes"
+    if object_storage.is_url(path):
+        if expected and expected[0] > limit:
+            raise BadSampleError(too_large)
+        return object_storage.read(path, expected)
+    with open(path, "rb", buffering=0) as file:
+        if file.seekable() and (file.seek(0, 2) > limit or file.seek(0)):
+            raise BadSampleError(too_large)
+        return file.readall()
+
+
+class ReadAhead:
     def __init__(self) -> None:
         self._latency = 0.0
-        self._threads = ThreadPoolExecutor(_THREADS, "read")  # it starts them only when needed
-        self._ahead: dict[str, Future[bytes]] = {}
+        self._threads = ThreadPoolExecutor(THREADS, "read")  # it starts them only when needed
+        self._waiting: dict[Job, int] = {}  # with the number of the shard in which each was announced
+        self._started: dict[Job, tuple[Future[Any], int]] = {}
+        self._shards = 0
 
     @property
     def is_slow(self) -> bool:
-        return self._latency > _SLOW
+        return self._latency > SLOW
 
-    def _read(self, path: str) -> bytes:
-        start = time.perf_counter()
-        with open(path, "rb", buffering=0) as file:
-            if file.seekable() and (file.seek(0, 2) > MAX_FILE_BYTES or file.seek(0)):
-                raise BadSampleError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
-            data = file.readall()
+    def _timed(self, function: Callable[[Any], T], argument: Hashable) -> T:
+        start, cpu = time.perf_counter(), time.thread_time()
+        result = function(argument)
+        waited = time.perf_counter() - start - (time.thread_time() - cpu)
         # Capped, so that one lost time slice does not pass for slow storage.
-        self._latency += (min(time.perf_counter() - start, 4 * _SLOW) - self._latency) / 8
-        return data
+        self._latency += (min(waited, 4 * SLOW) - self._latency) / 8
+        return result
 
-    def expect(self, paths: Iterable[str]) -> None:
-        """Says what will be read soon."""
-        for path in paths if self.is_slow else ():
-            if len(self._ahead) >= _MOST_AHEAD:
-                return
-            if path not in self._ahead:
-                self._ahead[path] = self._threads.submit(self._read, path)
+    def expect(self, jobs: Iterable[Job]) -> None:
+        """Says what will be needed soon."""
+        for job in jobs if self.is_slow else ():
+            if job not in self._started:
+                self._waiting[job] = self._shards
+        self._start()
 
-    def read(self, path: str) -> bytes:
-        started = self._ahead.pop(path, None)
-        return started.result() if started else self._read(path)
+    def _start(self) -> None:
+        while self._waiting and len(self._started) < _MOST_STARTED:
+            job = next(iter(self._waiting))
+            self._started[job] = self._threads.submit(self._timed, job[0], job[1]), self._waiting.pop(job)
 
-    def forget(self) -> None:
-        """Drops what was expected, after a failure has left it unread."""
-        self._ahead.clear()
+    def get(self, function: Callable[[Any], T], argument: Hashable) -> T:
+        self._waiting.pop((function, argument), None)
+        started = self._started.pop((function, argument), None)
+        self._start()
+        result: T = started[0].result() if started else self._timed(function, argument)
+        return result
+
+    def next_shard(self) -> None:
+        self._shards += 1
+        self._started = {job: one for job, one in self._started.items() if self._shards - one[1] < _LIFE}
+        self._waiting = {job: shard for job, shard in self._waiting.items() if self._shards - shard < _LIFE}

@@ -12,6 +12,7 @@ from prefetch.sampling.draws import Draws
 from prefetch.shard.geometry import Affine, Geometry
 from prefetch.system.user_code import seed_globals
 from prefetch.workers.faults import BadSampleError, UserCodeError
+from prefetch.workers.index.table import Label
 from prefetch.workers.pixels.draft import Draft, sizes_of
 from prefetch.workers.pixels.planes import plane_of
 from prefetch.workers.pixels.program import Decoded, Plane
@@ -36,7 +37,7 @@ class _Result(NamedTuple):
     pictures: Decoded
     objects: Objects | None
     maps: dict[str, Plane]
-    labels: int | None
+    labels: Label | None
     extras: dict[str, Any]
 
 
@@ -85,7 +86,8 @@ def _checked(result: object, given: dict[str, Any], draft: Draft, row: int) -> _
         )
     picture = Decoded(np.array(image, order="C"))  # a copy, since the function may reuse its buffer
     objects, label = draft.objects[row], target.get("label", draft.labels[row])
-    is_label = np.ndim(label) == 0 and np.asarray(label).dtype.kind in "iu"
+    is_row = isinstance(draft.labels[row], tuple) and np.shape(label) == np.shape(draft.labels[row])  # type: ignore[arg-type]
+    is_label = is_row or (np.ndim(label) == 0 and np.asarray(label).dtype.kind in "iu")
     maps = target.get("maps", {})
     if not draft.maps[row] and not _has_a_map(maps, picture):  # then it is just the name of an extra
         maps = {}
@@ -96,7 +98,7 @@ def _checked(result: object, given: dict[str, Any], draft: Draft, row: int) -> _
         picture,
         None if objects is None else objects.from_user(target, np.array(picture.size)),
         _maps(maps, draft.maps[row], picture),
-        whole_number(label) if is_label else draft.labels[row],
+        tuple(map(float, label)) if is_row else whole_number(label) if is_label else draft.labels[row],
         {name: copy.deepcopy(value) for name, value in target.items() if name not in own},
     )
 

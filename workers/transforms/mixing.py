@@ -16,6 +16,7 @@ from prefetch.shard.masks import Patch
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance
 from prefetch.workers.faults import UserCodeError
+from prefetch.workers.index.table import Label
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Blend, Paste, Place, Step
 from prefetch.workers.targets.covering import covered, union
@@ -50,11 +51,11 @@ class _Mixing(BuiltInTransform, frozen=True):
         return draft.where(partners.positions != draft.positions, mix)
 
 
-def _mixtures(draft: Draft, partners: Draft, shares: Array) -> list[Mapping[int, float] | None]:
+def _mixtures(draft: Draft, partners: Draft, shares: Array) -> list[Mapping[Label, float] | None]:
     """`shares` are the partners'."""
-    mixtures: list[Mapping[int, float] | None] = []
+    mixtures: list[Mapping[Label, float] | None] = []
     for row, share in enumerate(shares.tolist()):
-        mixture: dict[int, float] = defaultdict(float)
+        mixture: dict[Label, float] = defaultdict(float)
         for one, weight in ((draft, 1 - share), (partners, share)):
             for label, part in one.mixture(row).items():
                 mixture[label] += weight * part

@@ -37,6 +37,10 @@ class _Arrays(BuiltInSource, frozen=True, kw_only=True):
 
     table: Any
 
+    @property
+    def saves_its_index(self) -> bool:
+        return False
+
     def origin(self) -> str:
         return "The dataset"
 

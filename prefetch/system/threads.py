@@ -1,0 +1,40 @@
+"""Runs many small jobs that may each wait for storage."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+THREADS = 64
+SLOW = 0.001  # seconds; a read from the page cache takes a twentieth of this, and a hand-over to a thread a tenth
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count: int = THREADS) -> Iterator[Result]:
+    """Like `map`, with few results held at a time."""
+    threads = ThreadPoolExecutor(count, "storage")
+    started: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            started.append(threads.submit(function, item))
+            if len(started) > 2 * count:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`. Once three calls in a row have been slow the rest go to threads, which only pay on slow storage."""
+    rest, slow = iter(items), 0
+    for item in rest:
+        start = time.perf_counter()
+        result = function(item)
+        slow = (slow + 1) * (time.perf_counter() - start > SLOW / 4)
+        yield result
+        if slow == 3:
+            yield from in_threads(function, rest)

@@ -1,0 +1,271 @@
+"""URLs, against MinIO and a web server on loopback."""
+
+import itertools
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import h5py
+import pytest
+
+from prefetch import ConfigError, DataWarning, Loader, SampleError
+from tests.kit import (
+    PREFETCHD,
+    cli,
+    config,
+    epoch,
+    fingerprint,
+    free_port,
+    noise,
+    npz,
+    picture,
+    saved,
+    take,
+    undisturbed,
+    wait_for,
+    whole,
+    write,
+)
+from tests.object_server import KEY, MINIO, SECRET, object_storage
+from tests.packed import listed, parquet, shards
+from tests.test_exports import xml
+from tests.test_saved_index import YOLO, without_a_scan
+
+SHUFFLED = {"order": {"type": "shuffle"}, "transforms": [{"type": "random_resized_crop", "size": 32}]}
+KINDS = ["folder", "maps", "list", "csv", "coco", "voc", "yolo", "tar", "tgz", "parquet", "hdf5", "npz"]
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def home(photos, mapped, shapes, tmp_path_factory):
+    """A folder with a dataset of each kind, and their sources."""
+    folder, rows = tmp_path_factory.mktemp("home"), listed(photos["path"])
+    for name, origin in {
+        "photos": photos["path"],
+        "masks": mapped["maps"]["mask"]["path"],
+        "coco": shapes["images"],
+    }.items():
+        shutil.copytree(origin, folder / name)
+    shutil.copy(shapes["annotations"], folder / "coco.json")
+    lines = "".join(f"photos/{name},{label}\n" for name, label, _ in rows)
+    write(
+        folder,
+        {
+            "list.txt": lines,
+            "a.csv": f"image,label\n{lines}",
+            "voc/a b+é.jpg": None,
+            "voc/a b+é.xml": xml([1, 9, 60, 70]),
+        },
+    )
+    with h5py.File(folder / "a.h5", "w") as file:
+        file["images"] = noise(9, 8, 8, 3)
+    in_folder = {"type": "folder", "path": f"{folder}/photos"}
+    return folder, {
+        "folder": in_folder,
+        "maps": in_folder | {"maps": {"mask": {"path": f"{folder}/masks"}}},
+        "list": {"type": "list", "path": f"{folder}/list.txt"},
+        "csv": {"type": "table", "path": f"{folder}/a.csv", "label": "label"},
+        "coco": {"type": "coco", "images": f"{folder}/coco", "annotations": f"{folder}/coco.json"},
+        "voc": {"type": "voc", "path": f"{folder}/voc"},
+        "yolo": {"type": "yolo", "path": write(folder / "yolo", YOLO)},
+        "tar": shards(folder / "tars", rows, 5),
+        "tgz": shards(folder / "tgz", rows, 5, "tgz"),
+        "parquet": parquet(folder / "tables/a.parquet", rows, 5),
+        "hdf5": {"type": "hdf5", "path": f"{folder}/a.h5"},
+        "npz": npz(folder, noise(9, 8, 8, 3)),
+    }
+
+
+def moved(home, kind, url):
+    return json.loads(json.dumps(home[1][kind]).replace(str(home[0]), url))
+
+
+@pytest.fixture(scope="module")
+def server(home, tmp_path_factory):
+    pytest.importorskip("s3fs")
+    if not MINIO:
+        pytest.skip("needs MinIO's server, `minio`, on the path")
+    with object_storage(tmp_path_factory.mktemp("minio") / "disk") as storage:
+        storage.upload(home[0], "home")
+        yield storage
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    from prefetch.system.object_storage import _client
+
+    for name, value in server.variables.items():
+        monkeypatch.setenv(name, value)
+    _client.cache_clear()
+    server.proxy.latency, server.proxy.fault, server.proxy.requests = 0, lambda line: None, []
+    return server
+
+
+@slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_source_gives_the_same_from_s3_and_resumes_a_local_checkpoint(s3, home, kind):
+    local, far = (
+        config(source, 4, tail="wrap", **SHUFFLED) for source in (home[1][kind], moved(home, kind, "s3://data/home"))
+    )
+    s3.proxy.latency, here = 0.003, Loader(local)
+    first, state, rest = take(here, 3), here.state_dict(), take(here, 5)
+    assert undisturbed(far, 3) == first
+    with Loader(far | {"runtime": {"workers": 1}}) as loader:
+        loader.load_state_dict(state)
+        assert take(loader, 5) == rest and SECRET not in str(loader.stats())
+
+
+@slow
+@pytest.mark.parametrize(("kind", "window"), [("folder", None), ("tar", None), ("tar", 2), ("parquet", 2)])
+def test_503s_and_cut_connections_are_retried_and_never_substituted(s3, home, kind, window):
+    tries = {}
+
+    def fault(line):
+        return next(tries.setdefault(line, itertools.cycle(["busy", None, None, "cut", None, None, None])))
+
+    s3.proxy.fault, stream = (
+        fault,
+        SHUFFLED | {"order": {"type": "shuffle", "window": window}, "on_error": "substitute"},
+    )
+    with Loader(config(moved(home, kind, "s3://data/home"), workers=2, **stream)) as loader:
+        assert take(loader, 10) == undisturbed(config(home[1][kind], **stream), 10)
+
+
+@slow
+def test_storage_that_stays_away_is_an_error_and_a_missing_object_a_bad_sample(s3, tmp_path):
+    url = s3.upload(write(tmp_path, {"list.txt": "a.jpg\nb.jpg", "a.jpg": None}), "gaps")
+    settings = config({"type": "list", "path": f"{url}/list.txt"}, 2, on_error="substitute", tail="drop")
+    with pytest.warns(DataWarning, match=r"s3://data/gaps/b\.jpg"):
+        assert epoch(settings)[0].substituted.tolist() == [False, True]
+    loader, s3.proxy.fault = Loader(settings), lambda line: "busy"
+    with pytest.raises(SampleError, match=r"a\.jpg.*storage fails"):
+        list(loader)
+
+
+@slow
+def test_a_listing_has_all_its_pages(s3):
+    s3.client.pipe({f"data/many/{number:04}.jpg": b"" for number in range(1100)}, batch_size=16)
+    assert len(Loader(config({"type": "folder", "path": "s3://data/many"}, 1))) == 1100
+    assert any("continuation-token" in line for line in s3.proxy.requests)
+
+
+@slow
+@pytest.mark.parametrize("how", ["rewritten", "deleted"])
+@pytest.mark.parametrize(
+    ("kind", "file"), [("list", "photos/c/20.jpg"), ("tar", "tars/part-003.tar"), ("parquet", "tables/a.parquet")]
+)
+def test_an_object_that_changes_during_a_run_is_an_error(s3, home, kind, file, how):
+    url = s3.upload(home[0], f"{kind}-{how}")
+    loader = Loader(config(moved(home, kind, url), 21, on_error="substitute", **SHUFFLED))
+    content = (home[0] / file).read_bytes()
+    s3.client.pipe(f"{url}/{file}", content[:-1] + b"x") if how == "rewritten" else s3.client.rm_file(f"{url}/{file}")
+    with pytest.raises(SampleError, match=f"{file} has changed while in use"):
+        list(loader)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["folder", "list", "tar", "hdf5"])
+@pytest.mark.parametrize("secret", ["not-the-secret", None])
+def test_wrong_or_missing_credentials_are_named_at_once_and_never_shown(s3, home, monkeypatch, kind, secret):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret or "")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY if secret else "")
+    with pytest.raises(ConfigError, match="credentials are missing or wrong") as caught:
+        Loader(config(moved(home, kind, "s3://data/home"), workers=1))
+    logs = [file.read_text() for file in Path(os.environ["PREFETCH_RUNTIME_DIR"]).glob("*.log")]
+    assert len(s3.proxy.requests) <= 8 and not any(
+        word in str([caught.value, logs]) for word in (KEY, "not-the-secret")
+    )
+
+
+@slow
+@pytest.mark.parametrize("holds", ["encoded", "decoded"])
+@pytest.mark.parametrize("kind", ["maps", "tar"])
+def test_with_a_cache_only_the_first_epoch_uses_the_network(s3, home, tmp_path, kind, holds):
+    stream = SHUFFLED | {
+        "batch_size": 7,
+        "transforms": [{"type": "random_resized_crop", "size": 8, "interpolation": "antialias"}],
+    }
+    s3.proxy.latency = 0.005
+    loader = Loader(
+        config(moved(home, kind, "s3://data/home"), cache={"path": str(tmp_path), "holds": holds}, **stream)
+    )
+    first = take(loader, 3 if holds == "encoded" else 30)
+    s3.proxy.requests.clear()
+    assert first + take(loader, 6) == undisturbed(config(home[1][kind], **stream), len(first) + 6)
+    assert not s3.proxy.requests
+
+
+@slow
+def test_a_changed_object_is_seen_by_the_next_run_and_its_cache(s3, tmp_path):
+    source = {
+        "type": "list",
+        "path": s3.upload(write(tmp_path / "a", {"l.txt": "a.png", "a.png": None}), "next") + "/l.txt",
+    }
+    assert whole(source, cache={"path": str(tmp_path / "cache")}).sizes.tolist() == [[80, 100]]
+    picture(tmp_path / "a/a.png", 7, 5)
+    s3.upload(tmp_path / "a", "next")
+    assert whole(source, cache={"path": str(tmp_path / "cache")}).sizes.tolist() == [[5, 7]]
+
+
+@slow
+def test_a_window_reads_each_tar_whole_and_an_index_beside_them_spares_the_scan(s3, home, tmp_path, monkeypatch):
+    source = {"type": "tar", "path": s3.upload(home[0] / "tars", "indexed") + "/*.tar"}
+    assert "s3://data/indexed/.prefetchd/" in cli("index", saved(config(source), tmp_path), "--beside-data").out
+    monkeypatch.setenv("PREFETCH_CACHE_DIR", str(tmp_path / "another machine"))
+    assert without_a_scan(source) == fingerprint(whole(home[1]["tar"]))
+    s3.proxy.requests.clear()
+    assert len(epoch(config(source, 3, order={"type": "shuffle", "window": 2}))) == 7
+    assert sorted(line[-12:] for line in s3.proxy.requests if "part-" in line) == [f"part-00{n}.tar" for n in range(5)]
+
+
+@slow
+def test_a_remote_worker_reads_object_storage_too(s3, home, spawn, tmp_path):
+    assert cli("keys", tmp_path / "keys").code == 0
+    remote = {"listen": f"127.0.0.1:{free_port()}", "keys": str(tmp_path / "keys")}
+    with Loader(
+        config(moved(home, "tar", "s3://data/home"), workers=1, runtime={"remote": remote}, **SHUFFLED)
+    ) as loader:
+        spawn(*PREFETCHD, "worker", remote["listen"], "--keys", remote["keys"], "--workers", 1)
+        seen = []
+        wait_for(
+            lambda: seen.extend(take(loader, 1)) or any(w["shards"] > 2 for w in loader.stats()["workers"][1:]), 60
+        )
+    assert seen == undisturbed(config(home[1]["tar"], **SHUFFLED), len(seen))
+
+
+@slow
+@pytest.mark.parametrize("kind", ["list", "tar", "parquet", "coco"])
+def test_a_web_server_gives_the_same(s3, home, kind):
+    statement = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": "arn:aws:s3:::data/home/*"}
+    s3.client.call_s3(
+        "put_bucket_policy", Bucket="data", Policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]})
+    )
+    source = moved(home, kind, f"http://127.0.0.1:{s3.proxy.port}/data/home")
+    assert fingerprint(whole(source)) == fingerprint(whole(home[1][kind]))
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("ftp://a/b.tar", "ftp:// is not known"),
+        ("s3://me:secret@a/b.tar", "no password"),
+        ("https://a/b.tar?key=secret", "no password or query"),
+    ],
+)
+def test_a_url_that_cannot_be_used_is_refused_without_its_secret(path, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        Loader(config({"type": "tar", "path": path}))
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "hf"])
+def test_the_absence_of_a_client_names_the_extra(scheme, monkeypatch):
+    from prefetch.system.object_storage import _client
+
+    _client.cache_clear()
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(ConfigError, match=rf"prefetchd\[{scheme}\]"):
+        Loader(config({"type": "tar", "path": f"{scheme}://a/b.tar"}))

@@ -1,0 +1,107 @@
+"""A table's column as what a source needs: texts, numbers, or a filter. A CSV's cells arrive as they were typed."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from prefetch.errors import ConfigError
+from prefetch.system.arrays import Array
+from prefetch.workers.index.table import text_column
+from prefetch.workers.storage.arrow import pyarrow
+
+_TRUTH = {"true": 1.0, "false": 0.0}
+_DECIMAL_COMMA, _THOUSANDS = re.compile(r"[-+]?\d+,\d+"), re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,17})?([.,]\d*)?([eE][-+]\d+)?|(?i:nan)")  # 007 is a name
+
+
+def _meaning(value: object) -> object:
+    """Equal for 1, "1.0" and "TRUE", and for "Train" and "train"."""
+    text = str(value).strip().casefold()
+    with suppress(ValueError):
+        return int(text)
+    with suppress(ValueError):
+        return _TRUTH[text] if text in _TRUTH else float(text)
+    return text
+
+
+@dataclass(frozen=True)
+class Cells:
+    name: str
+    values: Any  # a pyarrow array
+    place: Callable[[int], str]  # where a row stands in its file
+
+    @property
+    def _is_text(self) -> bool:
+        return str(self.values.type) in ("string", "large_string", "string_view", "null")
+
+    @property
+    def are_lists(self) -> bool:
+        return hasattr(self.values.type, "value_field")
+
+    def coded(self) -> tuple[list[str], Array]:
+        """The distinct texts, and each row's place among them. An empty cell is ""."""
+        if self.values.type.num_fields:
+            raise ConfigError(f"the column {self.name!r} holds {self.values.type}, and needs one value a row.")
+        encoded = self.values.cast(pyarrow().large_string()).fill_null("").dictionary_encode()
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.int64)
+
+    def matches(self, wanted: Sequence[object]) -> Array:
+        meanings, (distinct, codes) = set(map(_meaning, wanted)), self.coded()
+        return np.asarray(np.array([_meaning(text) in meanings for text in distinct], bool)[codes])
+
+    def numbers(self) -> Array:
+        """float64, with NaN for an empty cell."""
+        if not self._is_text:
+            return np.asarray(self.values.cast(pyarrow().float64(), safe=False).to_numpy(zero_copy_only=False))
+        (distinct, codes), numbers = self.coded(), []
+        commas = list(filter(_DECIMAL_COMMA.fullmatch, distinct))
+        has_decimal_commas = not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in text for text in distinct)
+        for code, text in enumerate(distinct):
+            number = _meaning((text.replace(",", ".") if has_decimal_commas else text) or "nan")
+            if isinstance(number, str):
+                where = self.place(int(np.argmax(codes == code)))
+                raise ConfigError(f"{where}: {self.name} is {text!r:.60}. Write numbers like 1234.5.")
+            numbers.append(number)
+        return np.asarray(np.array(numbers, np.float64)[codes])
+
+    def flattened(self) -> tuple["Cells", Array]:
+        """The items of all lists, and the row of each."""
+        lengths = pyarrow("compute").list_value_length(self.values).fill_null(0).to_numpy()
+        rows = np.repeat(np.arange(len(lengths)), lengths)
+        return Cells(self.name, self.values.flatten(), lambda item: self.place(rows[item])), rows
+
+    def as_lists(self) -> "Cells":
+        """A CSV holds a list as text, such as `[1, 2, 3, 4]` or `1 2 3 4`."""
+        if not self._is_text:
+            return self
+        lists = []
+        for row, text in enumerate(self.values.to_pylist()):
+            text = (text or "").strip().replace("(", "[").replace(")", "]")
+            try:
+                lists.append(json.loads(text) if "[" in text else list(map(float, text.replace(",", " ").split())))
+            except (ValueError, RecursionError):
+                raise ConfigError(f"{self.place(row)}: {self.name} is {text!r:.60}, and no list of numbers.") from None
+        return Cells(self.name, pyarrow().array(lists), self.place)
+
+    def extra(self) -> Array:
+        """Numbers if all are, and else texts."""
+        if self.are_lists:
+            items, rows = self.flattened()
+            if len(set(np.bincount(rows, minlength=len(self.values)).tolist())) > 1:
+                raise ConfigError(f"the column {self.name!r} holds lists of different lengths, which extras cannot.")
+            flat = items.extra()
+            return flat.reshape(len(self.values), -1, *flat.shape[1:])
+        if not self._is_text and (plain := self.values.to_numpy(zero_copy_only=False)).dtype.kind in "biuf":
+            return np.array(plain)
+        distinct, codes = self.coded()
+        if all(re.fullmatch(r"-?(0|[1-9]\d{0,17})", text) for text in distinct):
+            return np.asarray(np.array(list(map(int, distinct)), np.int64)[codes])
+        if any(distinct) and all(map(_PLAIN_NUMBER.fullmatch, distinct)):
+            with suppress(ConfigError):
+                return self.numbers()
+        return np.asarray(text_column(distinct)[codes])

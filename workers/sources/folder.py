@@ -1,0 +1,54 @@
+"""Images in a folder, with a subfolder for each class."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from prefetch.errors import ConfigError
+from prefetch.system.object_storage import is_url
+from prefetch.system.settings import AnyPath
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table, text_column
+from prefetch.workers.sources.base import Labelled, images_under
+from prefetch.workers.sources.label_texts import coded, named_labels
+
+_IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
+
+
+class Folder(Labelled, frozen=True, tag="folder"):
+    """A subfolder for each class, or no subfolders and no labels."""
+
+    path: AnyPath
+    reid_names: bool = False  # take the identity and camera from names like 0002_c1s1_000451_03.jpg
+
+    @property
+    def saves_its_index(self) -> bool:
+        return not is_url(self.path)  # there, to check the index would cost as much as the listing
+
+    def scan(self, census: Census) -> Table:
+        names = images_under(self.path, census)
+        loose = [name for name in names if "/" not in name]
+        columns: dict[str, Any] = {}
+        if self.reid_names:
+            columns = self._identities(names)
+        elif not loose:
+            columns = named_labels(*coded([name.partition("/")[0] for name in names]))
+            for folder in sorted(set(census.listing(self.path)[0]) - set(columns["classes"])):
+                census.warn("subfolders without an image, which are no classes", self.path / folder)
+        elif len(loose) < len(names):
+            raise ConfigError(
+                f"{self.path} has images in subfolders, which are classes, and also {loose[0]}, which has no class. "
+                "Move it, or use a list source."
+            )
+        return Table(len(names), root=self.path, names=text_column(names), **columns)
+
+    def _identities(self, names: list[str]) -> dict[str, Any]:
+        rows = []
+        for name in names:
+            match = _IDENTITY_AND_CAMERA.match(name.rpartition("/")[2])
+            if not match:
+                raise ConfigError(f"{self.path / name} is not named like 0002_c1s1_000451_03.jpg, as reid_names needs.")
+            rows.append((int(match[1]), int(match[2])))
+        identities, cameras = np.array(rows, np.int64).reshape(-1, 2).T.copy()
+        return {"labels": identities, "extras": {"pid": identities, "cid": cameras}}

@@ -1,0 +1,183 @@
+"""A text file that names the images. It is read in blocks, whose plain lines NumPy splits all at once."""
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from prefetch.errors import ConfigError
+from prefetch.sampling.draws import Draws
+from prefetch.system.arrays import Array
+from prefetch.system.settings import AnyPath, OptionalPath, default
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Table, text_column, texts
+from prefetch.workers.sources.base import IMAGE_SUFFIXES, Labelled, clean_path, read_text, stripped
+from prefetch.workers.sources.label_texts import labels_of
+from prefetch.workers.storage.packs import local_copy
+
+_LABEL = r'(?:(?P<separator>\s*[\s,;]\s*)(?P<quote>"?)(?P<label>.*?)"?)?'
+# Names may hold spaces, so the path is what is quoted, or runs to its image suffix, or to a whole number at the end.
+_QUOTED = re.compile(rf'"([^"]+)"{_LABEL}')
+_WITH_SUFFIX = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)})){_LABEL}", re.IGNORECASE)
+_ANY_NAME = re.compile(r"(.+?)(?:(?P<separator>[\s,;])(?P<quote>)(?P<label>[-+]?\d+))?")
+_LONGEST_LINE, _LONGEST_PLAIN_LINE = 4096, 256
+_BLOCK = 1 << 20  # bytes
+
+# What each byte is: part of a word, the end of a line, a separator, or something that needs a closer look.
+_WORD, _END, _SEPARATOR, _ODD = range(4)
+_KINDS = bytes(
+    _END
+    if byte == 10
+    else _SEPARATOR
+    if byte in b" \t,;"
+    else _WORD
+    if 32 < byte < 127 and byte not in b'"\\'
+    else _ODD
+    for byte in range(256)
+)
+
+
+def _cut(data: Array, starts: Array, stops: Array) -> Array:
+    """Those parts of the bytes, as a column of texts. `data` has zeros to spare at its end."""
+    width = int((stops - starts).max(initial=1)) or 1
+    rows = sliding_window_view(data, width)[starts]
+    rows *= np.arange(width, dtype=np.int16) < (stops - starts).astype(np.int16)[:, None]
+    return rows.view(f"S{width}")[:, 0]
+
+
+def _distinct(column: Array) -> tuple[list[str], Array]:
+    is_short = column.itemsize <= 8  # numbers sort far faster than texts
+    values, codes = np.unique(column.astype("S8").view(np.uint64) if is_short else column, return_inverse=True)
+    return texts(values.view("S8") if is_short else values), codes
+
+
+def _plain_lines(block: bytes) -> tuple[Array, Array, Array, Array]:
+    """Where each line ends and whether it is plain, and the names and labels of those that are.
+
+    A plain line is one word, or an image's name, one separator and a word without a dot.
+    """
+    data = np.frombuffer(block + bytes(_LONGEST_PLAIN_LINE), np.uint8)
+    kinds = np.frombuffer(block.translate(_KINDS), np.uint8)
+    marks = np.flatnonzero(kinds.view(bool))
+    last = np.flatnonzero(kinds[marks] == _END)
+    ends, inner = marks[last], np.diff(last, prepend=-1) - 1
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    starts += 2 * ((data[starts] == ord(".")) & (data[starts + 1] == ord("/")))
+    middles = marks[last - (inner == 1)]
+    has_label = (inner == 1) & (kinds[middles] == _SEPARATOR) & (middles + 1 < ends) & (middles - starts > 5)
+    is_plain = ((inner == 0) | has_label) & (starts < ends) & (ends - starts < _LONGEST_PLAIN_LINE)
+    is_plain &= (data[starts] != ord(".")) | (data[starts + 1] != ord("/"))
+
+    rows = np.flatnonzero(is_plain & has_label)
+    tails, codes = _distinct(_cut(data, middles[rows] - 5, middles[rows]))
+    is_plain[rows] = np.array(["." in t and t.rpartition(".")[2].lower() in IMAGE_SUFFIXES for t in tails], bool)[codes]
+    labels = _cut(data, np.minimum(middles + 1, ends)[is_plain], ends[is_plain])
+    has_no_dot = np.strings.find(labels, b".") < 0
+    is_plain[is_plain] = has_no_dot
+    return ends, is_plain, _cut(data, starts[is_plain], middles[is_plain]), labels[has_no_dot]
+
+
+def _blocks(file: Path) -> Iterator[bytes]:
+    """Whole lines, each ending in a line feed."""
+    with file.open("rb") as opened:
+        opened.read(3 * opened.peek(3).startswith(BOM_UTF8))
+        while block := opened.read(_BLOCK) + opened.readline():
+            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+            yield block if block.endswith(b"\n") else block + b"\n"
+
+
+def _repeats(names: Array) -> tuple[int, int]:
+    """How many names have come before, and the row of the first such one."""
+    hashes, width = np.empty(len(names), np.uint64), -(-names.itemsize // 8)
+    for first in range(0, len(names), 1 << 14):
+        words = names[first : first + (1 << 14)].astype(f"S{8 * width}").view(np.uint64).reshape(-1, width)
+        hashes[first : first + len(words)] = Draws.keyed(*words.T).keys
+    ordered = np.sort(hashes)
+    repeated, seen = ordered[1:][ordered[1:] == ordered[:-1]], set()
+    for first in range(0, len(names), 1 << 16) if len(repeated) else ():
+        own = hashes[first : first + (1 << 16)]
+        for row in np.flatnonzero(repeated[np.searchsorted(repeated, own).clip(max=len(repeated) - 1)] == own).tolist():
+            if own[row] in seen:
+                return len(repeated), first + row
+            seen.add(own[row])
+    return 0, 0
+
+
+class List(Labelled, frozen=True, tag="list"):
+    """A text file with one image path a line, and perhaps a label after it."""
+
+    path: AnyPath
+    root: OptionalPath = default(None)  # where relative paths start; by default the list's folder
+
+    def files(self) -> list[Path]:
+        return [self.path, *super().files()]
+
+    def _entry(self, number: int, raw: bytes, census: Census) -> tuple[str, str] | None:
+        """The path and the label of any line."""
+        try:
+            text = stripped(raw.decode())
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            read_text(self.path)  # it names the wrong encoding
+        line = text.rstrip(",; \t")  # empty cells
+        if not line or line.startswith("# "):
+            if text:
+                census.count("comments and empty rows, skipped", f"{self.path}, line {number}")
+            return None
+        if len(line) > _LONGEST_LINE:
+            raise ConfigError(f"{self.path}, line {number} is longer than the limit of {_LONGEST_LINE} characters.")
+        match = _QUOTED.fullmatch(line) or _WITH_SUFFIX.fullmatch(line) or _ANY_NAME.fullmatch(line)
+        assert match
+        label = match["label"] or ""
+        if label and not match["quote"] and (mark := match["separator"].strip(" ")) and mark in label:
+            raise ConfigError(f"{self.path}, line {number} has more than a path and a label. Remove the other columns.")
+        return clean_path(match[1].strip()), label
+
+    def _entries(self, block: bytes, before: int, census: Census) -> tuple[Array, Array, Array]:
+        """The number, the path and the label of each line that has a path. `before` lines precede the block."""
+        ends, is_plain, names, labels = _plain_lines(block)
+        rows = np.flatnonzero(is_plain)
+        entries = {
+            row: entry
+            for row in np.flatnonzero(~is_plain).tolist()
+            if (entry := self._entry(before + row + 1, block[ends[row - 1] + 1 if row else 0 : ends[row]], census))
+        }
+        if entries:
+            order = np.argsort(rows := np.concatenate([rows, list(entries)]))
+            more_names, more_labels = map(text_column, zip(*entries.values(), strict=True))
+            rows, names = rows[order], np.concatenate([names, more_names])[order]
+            labels = np.concatenate([labels, more_labels])[order]
+        return before + rows + 1, names, labels
+
+    def scan(self, census: Census) -> Table:
+        file = local_copy(self.path, census.stamp(self.path), census.recorder.progress)
+        most = sum(block.count(b"\n") for block in _blocks(file))
+        names, lines, codes = np.zeros(most, "S1"), np.empty(most, np.uint32), np.empty(most, np.uint32)
+        places: dict[str, int] = {}
+        count = before = 0
+        for block in _blocks(file):
+            numbers, own_names, labels = self._entries(block, before, census)
+            census.recorder.progress(len(numbers))
+            rows = slice(count, count := count + len(numbers))
+            if count > most:
+                raise ConfigError(f"{self.path} has changed while it was read.")
+            if len(numbers) and own_names.itemsize > names.itemsize:
+                names, narrower = np.zeros(most, own_names.dtype), names
+                names[: rows.start] = narrower[: rows.start]
+                del narrower
+            distinct, own_codes = _distinct(labels)
+            codes[rows] = np.array([places.setdefault(label, len(places)) for label in distinct], int)[own_codes]
+            names[rows], lines[rows], before = own_names, numbers, before + block.count(b"\n")
+
+        def place(row: int) -> str:
+            return f"{self.path}, line {lines[row]}"
+
+        again, first = _repeats(names[:count])
+        if again:
+            census.count("lines that name an image again, used", place(first), again)
+        columns = labels_of(list(places), codes[:count], place, census)
+        return Table(count, root=self.root or self.path.parent, names=names[:count], **columns)

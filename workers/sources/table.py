@@ -1,0 +1,242 @@
+"""A table with a row for each image, or for each box: CSV, TSV, JSON Lines, Parquet or Arrow."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from prefetch.errors import ConfigError
+from prefetch.system.arrays import Array
+from prefetch.system.paths import common_folder
+from prefetch.system.settings import AnyPath, Given, OptionalPath, Settings, default
+from prefetch.system.threads import overlapped
+from prefetch.workers.index.census import Census
+from prefetch.workers.index.table import Packs, Table, text_column
+from prefetch.workers.sources.base import ByStem, Labelled, clean_path, found_under, is_image
+from prefetch.workers.sources.cells import Cells
+from prefetch.workers.sources.detection import with_objects
+from prefetch.workers.sources.label_texts import labels_of
+from prefetch.workers.sources.patterns import files_of
+from prefetch.workers.sources.table_files import Rows, about_table, is_table, read_rows
+from prefetch.workers.storage.arrow import pyarrow
+
+Value = bool | int | float | str
+
+
+class Boxes(Settings, frozen=True):
+    """`columns` names four columns of numbers, or one column of a box or of a list of boxes."""
+
+    columns: str | tuple[str, ...]
+    format: Literal["xyxy", "xywh", "cxcywh"]
+    relative: bool = False  # whether the numbers are shares of the image's size
+
+    def __post_init__(self) -> None:
+        if len(self.names) not in (1, 4):
+            raise ValueError(f"columns has {len(self.names)} names, and needs one or four")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.columns,) if isinstance(self.columns, str) else self.columns
+
+    def read(self, columns: list[Cells]) -> tuple[Array, Array]:
+        """The corners of each box, and its row."""
+        first, rows = columns[0], np.arange(len(columns[0].values))
+        if len(columns) == 4:
+            rows = first.flattened()[1] if first.are_lists else rows
+            numbers = np.column_stack([(one.flattened()[0] if one.are_lists else one).numbers() for one in columns])
+        else:
+            items = first.as_lists()
+            while items.are_lists:
+                items, outer = items.flattened()
+                rows = rows[outer]
+            if len(wrong := np.flatnonzero(np.bincount(rows) % 4)):
+                raise ConfigError(f"{first.place(wrong[0])}: {first.name} needs four numbers for each box.")
+            numbers, rows = items.numbers().reshape(-1, 4), rows[::4]
+        is_box = ~np.isnan(numbers).all(axis=1)  # an image without objects has a row with empty cells
+        limit = 2 if self.relative else 1e9
+        if len(wrong := np.flatnonzero(is_box & ~(abs(numbers) <= limit).all(axis=1))):
+            kind = "shares from 0 to 1" if self.relative else "numbers"
+            raise ConfigError(
+                f"{first.place(rows[wrong[0]])}: the box is {numbers[wrong[0]].tolist()}, not four {kind}."
+            )
+        if not self.relative and is_box.any() and numbers[is_box].max() <= 1:
+            raise ConfigError("no number of any box is above 1. If they are shares of the size, set boxes.relative.")
+        start, sides = numbers[is_box, :2], numbers[is_box, 2:]
+        start = start - sides / 2 if self.format == "cxcywh" else start
+        return np.hstack([start, sides if self.format == "xyxy" else start + np.maximum(sides, 0)]), rows[is_box]
+
+
+class _Selection:
+    """Some rows of all files."""
+
+    def __init__(self, files: list[Rows]) -> None:
+        self.files, self._bounds = files, np.cumsum([0, *(len(file.numbers) for file in files)])
+        self.rows = np.arange(self._bounds[-1])
+
+    def place(self, row: int) -> str:
+        number = int(np.searchsorted(self._bounds, self.rows[row], side="right")) - 1
+        return f"{self.files[number].path}, row {self.files[number].numbers[self.rows[row] - self._bounds[number]]}"
+
+    def __getitem__(self, name: str) -> Cells:
+        arrow = pyarrow()
+        tables = [arrow.table({"": file.columns[name]}) for file in self.files]
+        values = arrow.concat_tables(tables, promote_options="permissive")[""].combine_chunks()
+        values = values.dictionary_decode() if arrow.types.is_dictionary(values.type) else values
+        return Cells(name, values if len(values) == len(self.rows) else values.take(self.rows), self.place)
+
+    def packs(self, rows: Array) -> Packs | None:
+        """Where the images of these selected rows lie, if the files hold them."""
+        files = [file for file in self.files if len(file.numbers)]
+        holders = [(file, file.spans) for file in files if file.spans is not None]
+        if not holders:
+            return None
+        if bare := [file.path for file in files if file.spans is None]:
+            raise ConfigError(f"{holders[0][0].path} holds images, and {bare[0]} only their paths. Use a mix of both.")
+        firsts = np.cumsum([0, *(len(file.packs) for file in files)])
+        spans = np.concatenate(
+            [own + np.array([first, 0, 0]) for (_, own), first in zip(holders, firsts, strict=False)]
+        )
+        spans = spans[self.rows[rows]]
+        bounds = np.searchsorted(spans[:, 0], np.arange(firsts[-1] + 1))
+        return Packs([pack for file in files for pack in file.packs], bounds, np.ascontiguousarray(spans[:, 1:]))
+
+
+class TableSource(Labelled, frozen=True, tag="table"):
+    """A table whose column `image` holds paths, ids without a suffix, bytes, or Hugging Face's images."""
+
+    path: AnyPath
+    image: str = "image"
+    root: OptionalPath = default(None)  # where relative paths start; by default the table's folder
+    label: str | tuple[str, ...] | None = None  # several columns give a row of numbers an image
+    extras: tuple[str, ...] = ()
+    where: Given[dict[str, Value | tuple[Value, ...]], Mapping[str, Value | Sequence[Value]]] = default({})
+    boxes: Given[Boxes | None, Boxes | Mapping[str, Any] | None] = default(None)
+
+    def __post_init__(self) -> None:
+        if self.boxes and isinstance(self.label, tuple | list):
+            raise ValueError("with boxes, label is the one column of their classes")
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return ("boxes",) if self.boxes else ()
+
+    def scan(self, census: Census) -> Table:
+        pyarrow()
+        labels = [self.label] if isinstance(self.label, str) else self.label or ()
+        others = list(dict.fromkeys([*labels, *self.extras, *self.where, *(self.boxes.names if self.boxes else ())]))
+        files = files_of(self.path, is_table, "table", census)
+
+        def read(path: str) -> Rows:
+            census.recorder.progress()
+            return read_rows(path, files[path], self.image, others)
+
+        with about_table(self.path):
+            selection = _Selection(list(overlapped(read, files)))
+            for name, wanted in self.where.items():
+                kept = selection[name].matches(wanted if isinstance(wanted, tuple) else [wanted])
+                if not kept.all():
+                    census.count("rows that where leaves out", selection.place(int(kept.argmin())), int((~kept).sum()))
+                selection.rows = selection.rows[kept]
+            return self._table(selection, census) if len(selection.rows) else Table(0)
+
+    def _table(self, selection: _Selection, census: Census) -> Table:
+        distinct, codes = selection[self.image].coded()
+        firsts = image_of = np.arange(len(codes))
+        if packs := selection.packs(firsts):
+            names = [
+                distinct[code] or os.path.basename(selection.place(row)) for row, code in enumerate(codes.tolist())
+            ]
+            table = Table(len(names), names=text_column(names), packs=packs)
+        else:
+            if "" in distinct:
+                raise ConfigError(
+                    f"{selection.place(int(np.argmax(codes == distinct.index(''))))} has no {self.image}."
+                )
+            if self.boxes:
+                firsts, image_of = np.unique(codes, return_index=True)[1], codes
+            elif len(distinct) < len(codes):
+                again = np.setdiff1d(firsts, np.unique(codes, return_index=True)[1])
+                census.warn("rows that name an image again, used", selection.place(again[0]), len(again))
+            root = self.root or common_folder(os.path.dirname(file.path) for file in selection.files) or Path()
+            table = Table(len(firsts), root=root, names=text_column(_files(distinct, root, census))[codes[firsts]])
+        table = replace(table, extras={name: selection[name].extra()[firsts] for name in self.extras})
+        if self.boxes:
+            return self._with_boxes(table, self.boxes, selection, image_of, census)
+        if isinstance(self.label, str) and not selection[self.label].are_lists:
+            return replace(table, **self._labels(selection[self.label], selection, census))
+        return replace(table, **self._label_rows(selection)) if self.label else table
+
+    def _labels(self, cells: Cells, selection: _Selection, census: Census) -> dict[str, Any]:
+        columns = labels_of(*cells.coded(), cells.place, census)
+        if not (names := selection.files[0].class_names.get(cells.name)) or not columns:
+            return columns
+        for file in selection.files:
+            if file.class_names.get(cells.name) != names:
+                raise ConfigError(f"{file.path} and {selection.files[0].path} name other classes. Use a mix of both.")
+        if (columns["labels"] == -1).all():  # Hugging Face's mark for a split without labels
+            return {}
+        if len(wrong := np.flatnonzero((columns["labels"] < 0) | (columns["labels"] >= len(names)))):
+            raise ConfigError(
+                f"{cells.place(wrong[0])} has the label {columns['labels'][wrong[0]]}, which has no name."
+            )
+        return columns | {"classes": names, "named_labels": True}
+
+    def _label_rows(self, selection: _Selection) -> dict[str, Any]:
+        if isinstance(self.label, str):
+            raise ConfigError(f"the column {self.label!r} holds lists. For the classes of boxes, set boxes too.")
+        names = list(self.label or ())
+        rows = np.column_stack([selection[name].numbers() for name in names]).astype(np.float32)
+        for row, column in np.argwhere(~np.isfinite(rows))[:1]:
+            raise ConfigError(f"{selection.place(row)} has no number for {names[column]}.")
+        return {"label_rows": rows, "classes": names}
+
+    def _with_boxes(self, table: Table, boxes: Boxes, selection: _Selection, image_of: Array, census: Census) -> Table:
+        corners, rows = boxes.read([selection[name] for name in boxes.names])
+        found: dict[str, Any] = {}
+        if isinstance(self.label, str):
+            cells = selection[self.label]
+            if not cells.are_lists:
+                cells = Cells(cells.name, cells.values.take(rows), lambda box: selection.place(rows[box]))
+            else:
+                cells, owners = cells.flattened()
+                counts = [np.bincount(one, minlength=len(image_of)) for one in (owners, rows)]
+                for row in np.flatnonzero(counts[0] != counts[1])[:1]:
+                    raise ConfigError(f"{selection.place(row)} has {counts[1][row]} boxes and {counts[0][row]} labels.")
+            found = self._labels(cells, selection, census)
+        if found and not found.get("named_labels"):  # numbers are ids of categories, as in COCO
+            ids, labels = np.unique(found["labels"], return_inverse=True)
+            found = {"labels": labels, "classes": list(map(str, ids.tolist())), "category_ids": ids.tolist()}
+        labels = found.pop("labels", np.zeros(len(rows), np.int64))
+        table = replace(table, **found or {"classes": ["object"]})
+        return with_objects(table, census, image_of[rows], {"boxes": corners, "labels": labels}, None, boxes.relative)
+
+
+def _files(cells: list[str], root: Path, census: Census) -> list[str]:
+    """The file that each cell names, by its path or by an id that lacks the suffix."""
+    names = list(map(clean_path, cells))
+    if all(is_image(name) or "://" in name for name in names):
+        return found_under(root, names, census)
+    present = census.files_under(root)
+    exact, images = set(present), ByStem(filter(is_image, present))
+    # A spreadsheet drops the leading zeros of an id.
+    unpadded: dict[str, list[str]] = {}
+    for stem, name in images.exact.items():
+        if (bare := os.path.basename(stem)).isdecimal():
+            unpadded.setdefault(bare.lstrip("0"), []).append(name)
+
+    def file_of(name: str) -> str | None:
+        if is_image(name) or name in exact:
+            return name
+        alike = unpadded.get(name.removesuffix(".0").lstrip("0"), [])
+        return images.get(name) or (alike[0] if len(alike) == 1 else None)
+
+    files = list(map(file_of, names))
+    missing = [name for name, file in zip(names, files, strict=True) if file is None]
+    if len(missing) == len(names):
+        raise ConfigError(f"{root} has no image for any id, such as {missing[0]!r:.80}. Set root to their folder.")
+    if missing:
+        census.warn("ids without an image, or with several, which cannot be loaded", missing[0], len(missing))
+    return [file or name for name, file in zip(names, files, strict=True)]

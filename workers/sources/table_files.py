@@ -1,0 +1,235 @@
+"""Reads the wanted columns of one CSV, JSON Lines, Parquet or Arrow file. Images that it holds stay where they are."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from prefetch.config.validation import suggestion
+from prefetch.errors import ConfigError
+from prefetch.system.arrays import Array
+from prefetch.system.inputs import Stamp
+from prefetch.system.object_storage import is_url
+from prefetch.workers.index.census import folded
+from prefetch.workers.index.table import Pack
+from prefetch.workers.sources.base import read_text
+from prefetch.workers.storage.arrow import (
+    arrow_buffer,
+    arrow_table,
+    bytes_of,
+    is_parquet,
+    offsets_in,
+    parquet_file,
+    pyarrow,
+)
+from prefetch.workers.storage.files import read_file
+
+MAX_TITLE_LINES = 100
+
+_TEXT, _LINES, _ARROW = (".csv", ".tsv"), (".jsonl", ".ndjson"), (".arrow", ".feather")
+
+
+@dataclass
+class Rows:
+    path: str
+    columns: dict[str, Any]  # pyarrow's, by the names that the config uses
+    numbers: Array  # of each row, as a spreadsheet shows it for a CSV, and else from 1
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of the columns for which Hugging Face has them
+    packs: list[Pack] = field(default_factory=list)  # if it holds the images
+    spans: Array | None = None  # (rows, 3): the pack, and the span in it
+
+
+def is_table(name: str) -> bool:
+    """Hugging Face keeps the results of `map` beside a dataset, as cache-*.arrow."""
+    is_known = is_parquet(name) or name.lower().endswith((*_TEXT, *_LINES, *_ARROW))
+    return is_known and not os.path.basename(name).startswith("cache-")
+
+
+def _spelling(name: str, known: Sequence[str]) -> str | None:
+    """How the file spells a column's name."""
+    exact = [one for one in known if one.strip() == name.strip()]
+    matches = exact or [one for one in known if folded(one.strip()) == folded(name.strip())]
+    if len(matches) > 1:
+        raise ValueError(f"it has {len(matches)} columns named {name!r}")
+    return matches[0] if matches else None
+
+
+def _route(name: str, known: Sequence[str], path: str) -> list[str]:
+    """The column, and the keys within it, of a name such as `objects.bbox`."""
+    top, *inner = name.split(".")
+    route = [whole] if (whole := _spelling(name, known)) is not None else [_spelling(top, known), *inner]
+    if route[0] is None:
+        raise ConfigError(f"{path} has no column {name!r}. {suggestion(name, [one.strip() for one in known])}")
+    return route  # type: ignore[return-value]
+
+
+def _within(column: Any, keys: Sequence[str]) -> Any:
+    arrow = pyarrow()
+    column = column.combine_chunks() if isinstance(column, arrow.ChunkedArray) and keys else column
+    if keys and arrow.types.is_struct(column.type):
+        return _within(pyarrow("compute").struct_field(column, keys[0]), keys[1:])
+    if keys and not hasattr(column, "offsets"):
+        raise ValueError(f"its column of {column.type} has no key {keys[0]!r}")
+    return type(column).from_arrays(column.offsets, _within(column.values, keys)) if keys else column
+
+
+def _class_names(schema: Any, route: list[str]) -> list[str]:
+    feature = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    for key in (*route, "names"):
+        while isinstance(feature, list) or ("feature" in feature and key not in feature):  # a list of them
+            feature = feature[0] if isinstance(feature, list) else feature["feature"]
+        feature = feature.get(key, {})
+    return list(map(str, feature))
+
+
+def _header(text: str, wanted: Sequence[str], path: str) -> tuple[str, list[str], int, int]:
+    """The separator, the columns, and the lines and the rows up to the first row that names all that is wanted."""
+    nearest: tuple[int, int, list[str]] = (-1, 0, [])
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        for number, cells in enumerate(islice(reader, MAX_TITLE_LINES), 1):
+            found = sum(_spelling(name, cells) is not None for name in wanted)
+            if found == len(wanted) and (len(cells) > 1 or len(wanted) == 1):
+                return separator, cells, reader.line_num, number
+            nearest = max(nearest, (found, len(cells), cells), key=lambda one: one[:2])
+    missing = next(name for name in wanted if _spelling(name, nearest[2]) is None)
+    raise ConfigError(f"{path} has no header with the column {missing!r}. {suggestion(missing, nearest[2])}")
+
+
+def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
+    arrow, compute, arrow_csv = pyarrow(), pyarrow("compute"), pyarrow("csv")
+    text = read_text(path, read_file(path, stamp, any_size=True)).rstrip("\x1a\n") + "\n"
+    separator, cells, lines, before = _header(text[: 1 << 20], wanted, path)
+    own = {name: str(cells.index(_route(name, cells, path)[0])) for name in wanted}
+    skipped: list[int] = []
+
+    def odd_row(row: Any) -> str:
+        if row.text.strip(f'{separator}" \t'):
+            cause = f"{row.actual_columns} cells, and the header {len(cells)}"
+            problems.append(
+                f"{path}, row {before + row.number} has {cause}. Put quotes around a cell with {separator!r}."
+            )
+        skipped.append(row.number)
+        return "error" if problems else "skip"
+
+    problems: list[str] = []
+    try:
+        table = arrow_csv.read_csv(
+            arrow.py_buffer(text.split("\n", lines)[-1].encode() or b"\n"),
+            arrow_csv.ReadOptions(
+                column_names=list(map(str, range(len(cells)))), use_threads=False, block_size=1 << 24
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=odd_row
+            ),
+            arrow_csv.ConvertOptions(
+                column_types=dict.fromkeys(own.values(), arrow.string()), include_columns=list({*own.values()})
+            ),
+        )
+    except arrow.ArrowInvalid:
+        if problems:
+            raise ConfigError(problems[0]) from None
+        raise
+    columns = {name: compute.utf8_trim(compute.utf8_trim_whitespace(table[key]), "\ufeff") for name, key in own.items()}
+    is_empty, is_header = (
+        np.all([compute.equal(columns[name], cells[int(key)].strip() * factor) for name, key in own.items()], axis=0)
+        for factor in (0, 1)
+    )
+    kept = ~is_empty & ~is_header  # files that were joined repeat their header
+    numbers = np.delete(np.arange(len(table) + len(skipped)), np.array(skipped, int) - 1) + before + 1
+    return Rows(path, {name: column.filter(kept) for name, column in columns.items()}, numbers[kept])
+
+
+def _read_json_lines(path: str, stamp: Stamp) -> Any:
+    arrow, text = pyarrow(), read_text(path, read_file(path, stamp, any_size=True))
+    options = pyarrow("json").ReadOptions(use_threads=False, block_size=1 << 26)
+    return pyarrow("json").read_json(arrow.py_buffer(text.encode()), options)
+
+
+def _is_binary(kind: Any) -> bool:
+    types = pyarrow().types
+    return bool(types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind))
+
+
+def _leaves(name: str, kind: Any) -> tuple[str | None, str | None]:
+    """Of an image column, the part that holds bytes and the one that holds paths."""
+    if pyarrow().types.is_struct(kind):
+        return tuple(f"{name}.{key}" if kind.get_field_index(key) >= 0 else None for key in ("bytes", "path"))  # type: ignore[return-value]
+    return (name, None) if _is_binary(kind) else (None, name)
+
+
+def _parquet_packs(file: Any, path: str, stamp: Stamp, name: str, leaf: str) -> tuple[list[Pack], Array] | None:
+    """None if the column holds only paths."""
+    groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    place = [file.schema.column(number).path for number in range(len(file.schema))].index(leaf)
+    chunks = [group.column(place) for group in groups]
+    if all(chunk.statistics and chunk.statistics.null_count == chunk.num_values for chunk in chunks):
+        return None
+    packs = [Pack(path, stamp, chunk.total_uncompressed_size, "column", name, n) for n, chunk in enumerate(chunks)]
+    counts = [group.num_rows for group in groups]
+    rows = np.concatenate(list(map(np.arange, counts)))
+    return packs, np.column_stack([np.repeat(np.arange(len(packs)), counts), rows, 0 * rows])
+
+
+def _arrow_packs(column: Any, data: Any, path: str, stamp: Stamp, name: str) -> tuple[list[Pack], Array] | None:
+    if column.null_count == len(column):
+        return None
+    spans = []
+    for chunk in filter(len, column.chunks):
+        values = None if pyarrow().types.is_binary_view(chunk.type) else chunk.buffers()[2]
+        if values is None or not 0 <= values.address - data.address < data.size:  # it was compressed
+            rows = np.arange(len(column))
+            return [Pack(path, stamp, column.nbytes, "column", name)], np.column_stack([0 * rows, rows, 0 * rows])
+        offsets = offsets_in(chunk) + (values.address - data.address)
+        spans.append(np.column_stack([0 * offsets[1:], offsets[:-1], np.diff(offsets)]))
+    return [Pack(path, stamp, data.size)], np.concatenate(spans)
+
+
+def _read_typed(path: str, stamp: Stamp, image: str, others: Sequence[str]) -> Rows:
+    file = data = packed = None
+    if is_parquet(path):
+        schema = (file := parquet_file(path, stamp)).schema_arrow
+    elif path.lower().endswith(_ARROW):
+        schema = (table := arrow_table(data := arrow_buffer(path, stamp))).schema
+    else:
+        schema = (table := _read_json_lines(path, stamp)).schema
+    routes = {name: _route(name, schema.names, path) for name in (image, *others)}
+    top = routes[image][0]
+    held, named = _leaves(top, schema.field(top).type) if len(routes[image]) == 1 else (None, top)
+    routes[image] = routes[image] if named == top else [top, "path"]
+    if file:
+        table = file.read([*{routes[name][0] for name in others}, *filter(None, [named])], use_threads=not is_url(path))
+        packed = held and _parquet_packs(file, path, stamp, top, held)
+    elif held and data:
+        packed = _arrow_packs(bytes_of(table[top]), data, path, stamp, top)
+    count = file.metadata.num_rows if file else len(table)
+    columns = {name: _within(table[route[0]], route[1:]) for name, route in routes.items() if named or name != image}
+    columns = {image: pyarrow().nulls(count, pyarrow().string())} | columns
+    names = {name: found for name in others if (found := _class_names(schema, routes[name]))}
+    return Rows(path, columns, np.arange(count) + 1, names, *(packed or ([], None)))
+
+
+@contextmanager
+def about_table(path: object) -> Iterator[None]:
+    try:
+        yield
+    except (pyarrow().ArrowException, ValueError, csv.Error, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise ConfigError(f"{path} cannot be read as a table: {str(error).rstrip('.')}.") from None
+
+
+def read_rows(path: str, stamp: Stamp, image: str, others: Sequence[str]) -> Rows:
+    with about_table(path):
+        if is_parquet(path) or path.lower().endswith((*_LINES, *_ARROW, ".json")):
+            return _read_typed(path, stamp, image, others)
+        if path.lower().endswith((".xlsx", ".xls", ".ods")):
+            raise ValueError("it is a workbook. Save it as CSV")
+        return _read_csv(path, stamp, list(dict.fromkeys([image, *others])))
