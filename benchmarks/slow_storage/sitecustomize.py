@@ -1,6 +1,6 @@
 """Imitates a network file system in each Python process that has this folder on its path.
 
-With SLOW_STORAGE=20:/data, opening a file under /data takes 20 ms.
+With SLOW_STORAGE=20:/data, each open, stat and listing under /data takes 20 ms.
 """
 
 import os
@@ -10,9 +10,15 @@ import time
 milliseconds, _, folder = os.environ["SLOW_STORAGE"].partition(":")
 
 
-def _delay(event: str, arguments: tuple[object, ...]) -> None:
-    if event == "open" and str(arguments[0]).startswith(folder):
+def _delay(path: object) -> None:
+    if str(path).startswith(folder):
         time.sleep(float(milliseconds) / 1000)
 
 
-sys.addaudithook(_delay)
+def _slow_stat(path, *, stat=os.stat, **options):
+    _delay(path)
+    return stat(path, **options)
+
+
+os.stat = _slow_stat
+sys.addaudithook(lambda event, arguments: event in ("open", "os.scandir", "os.listdir") and _delay(arguments[0]))
