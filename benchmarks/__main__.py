@@ -14,6 +14,7 @@ from benchmarks import (
     growth,
     learning,
     mosaic,
+    offload,
     packed,
     promptness,
     recipes,
@@ -61,7 +62,9 @@ BENCHMARKS = {
         tuning.tune,
         cluster.share,
         cluster.tcp,
+        offload.offload,
         gpu.gpu,
+        gpu.gpu_offload,
     ]
 }
 

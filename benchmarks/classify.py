@@ -27,20 +27,24 @@ def _stream(source: dict[str, Any], batch_size: int, *transforms: dict[str, Any]
     return {"source": source, "batch_size": batch_size, "order": order, "transforms": transforms, "output": output}
 
 
-def _with_torchvision(read: Any, items: Any, batch_size: int, transforms: list[tuple[Any, ...]]) -> Batches:
+def _with_torchvision(
+    read: Any, items: Any, batch_size: int, transforms: list[tuple[Any, ...]], **options: Any
+) -> Batches:
     """Geometry on uint8, and normalising last, as torchvision recommends."""
     import torch
     from torchvision.transforms import v2
 
     steps = [getattr(v2, name)(*arguments) for name, *arguments in transforms]
     chain = v2.Compose([*steps, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, DEVIATION, inplace=True)])
-    return dataloader(Mapped(lambda item: (chain(read(item)), 0), items), shuffled_batches(len(items), batch_size))
+    return dataloader(
+        Mapped(lambda item: (chain(read(item)), 0), items), shuffled_batches(len(items), batch_size), **options
+    )
 
 
-def _photos_with_torchvision(paths: list[str], batch_size: int, *transforms: tuple[Any, ...]) -> Batches:
+def photos_with_torchvision(paths: list[str], batch_size: int, *transforms: tuple[Any, ...], **options: Any) -> Batches:
     from torchvision.io import decode_image
 
-    return _with_torchvision(partial(decode_image, mode="RGB"), paths, batch_size, list(transforms))
+    return _with_torchvision(partial(decode_image, mode="RGB"), paths, batch_size, list(transforms), **options)
 
 
 def _hdf5_with_torchvision(file: Path) -> Batches:
@@ -82,7 +86,7 @@ def classify(referee: Referee, folder: Path) -> None:
             OURS: partial(prefetchd, stream),
             "warm cache": partial(prefetchd, cached),
             "TurboLoader": partial(_turboloader, folder / "photos.tar"),
-            PEER: partial(_photos_with_torchvision, paths, 32, ("RandomResizedCrop", 224), ("RandomHorizontalFlip",)),
+            PEER: partial(photos_with_torchvision, paths, 32, ("RandomResizedCrop", 224), ("RandomHorizontalFlip",)),
         }
     )
     standings({name: rate for name, rate in rates.items() if name != "warm cache"}, {"floor": 0.9, "TurboLoader": 1.15})
@@ -123,5 +127,5 @@ def frames(referee: Referee, folder: Path) -> None:
     paths = sorted(map(str, public("frames/images").iterdir()))
     resize = {"type": "resize", "size": [360, 640], "interpolation": "antialias"}
     ours = partial(prefetchd, _stream(list_source(folder / "frames.txt", paths * 20), 4, resize))
-    theirs = partial(_photos_with_torchvision, paths, 4, ("Resize", [360, 640]))
+    theirs = partial(photos_with_torchvision, paths, 4, ("Resize", [360, 640]))
     standings(referee.race({OURS: ours, PEER: theirs}), {PEER: 2})

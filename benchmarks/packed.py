@@ -124,7 +124,7 @@ def s3(referee: Referee, folder: Path) -> None:
         storage.client.call_s3(
             "put_bucket_policy", Bucket="data", Policy=json.dumps({"Version": "2012-10-17", "Statement": [public]})
         )
-        os.environ.update(storage.variables)
+        os.environ.update(storage.variables, AWS_ALLOW_HTTP="true")  # the last is for LitData
         storage.proxy.latency, window = 0.05, {"order": {"type": "shuffle", "window": 2}}
         ours = {
             "tars, window": stream | window | {"source": tars | {"path": f"{url}/tars"}},

@@ -149,9 +149,11 @@ def huge_coco(referee: Referee, folder: Path) -> None:
 def slow_starts(referee: Referee, folder: Path) -> None:
     """With 20 ms for each open, stat and listing: `classify` with a cache and without, and 1,000 YOLO images."""
     shutil.copytree(os.path.dirname(coco_photos()[0].path), folder / "slow/photos")
-    paths = sorted(map(str, (folder / "slow/photos").iterdir()))
+    for number in range(2000):  # so that each sample has a path of its own
+        (folder / f"slow/{number}").symlink_to("photos")
+    paths = [f"{folder}/slow/{number}/{name}" for number in range(2000) for name in os.listdir(folder / "slow/photos")]
     yolo, stream = yolo_source(folder / "slow/yolo", coco_photos() * 10, False), classify_stream(folder)
-    few, many = (stream | {"source": list_source(folder / f"{n}.txt", paths * n)} for n in (8, 2000))
+    few, many = (stream | {"source": list_source(folder / f"{n}.txt", paths[:n])} for n in (400, len(paths)))
     variables = {"SLOW_STORAGE": f"20:{folder}/slow", "PYTHONPATH": str(Path(__file__).with_name("slow_storage"))}
     before = dict(os.environ)
     os.environ.update(variables)

@@ -17,13 +17,14 @@ pytestmark = pytest.mark.slow
 LIBRARIES = {"lightning": "lightning", "accelerate": "accelerate", "hugging_face": "transformers"}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("ranks", "offload"), [(1, ""), (2, ""), (1, "decode")])
 @pytest.mark.parametrize(
     "name", ["lightning:loader", "lightning:datamodule", "accelerate", "hugging_face:resnet", "hugging_face:detr"]
 )
 def test_an_interrupted_run_resumes_on_the_next_batch_and_evaluation_counts_each_sample_once(
-    photos, shapes, tmp_path, name, ranks
+    photos, shapes, tmp_path, name, ranks, offload, monkeypatch
 ):
+    monkeypatch.setenv("OFFLOAD", offload)
     pytest.importorskip(LIBRARIES[name.partition(":")[0]])
     launcher = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2] if ranks > 1 else [sys.executable]
     run(*launcher, "-m", "tests.trainers", name, json.dumps(shapes if "detr" in name else photos), tmp_path)
@@ -81,10 +82,12 @@ def train(demo, tmp_path):
     ours = pytest.importorskip("prefetch.integrations.ultralytics")
     data = as_yolo(demo.parent, tmp_path / "data", 24)
 
-    def start(model, stop_after=None, **options):
+    def start(model, stop_after=None, level=None, **options):
         yolo, batches = ultralytics.YOLO(model), []
 
         class Recording(ours.SegmentationTrainer if yolo.task == "segment" else ours.DetectionTrainer):
+            offload = level
+
             def preprocess_batch(self, batch):
                 if self.epoch == stop_after:
                     raise KeyboardInterrupt
@@ -122,6 +125,14 @@ def test_ultralytics_trains_validates_closes_the_mosaic_and_resumes(train, model
     stopped, before = train(model, stop_after=1, mixup=0.3, degrees=5.0, name="stopped")
     after = train(str(stopped.last), resume=True)[1]
     assert all(torch.equal(one["img"], other["img"]) for one, other in zip(before + after, batches, strict=True))
+
+
+def test_ultralytics_takes_offload(train):
+    runs = (
+        train("yolo11n-seg.yaml", level=level, epochs=1, imgsz=96, name=str(level))[1] for level in (None, "resize")
+    )
+    for plain, ours in zip(*runs, strict=True):
+        assert all(torch.equal(plain[key], ours[key].cpu()) for key in ("img", "bboxes", "masks"))
 
 
 def test_ultralytics_own_loader_is_used_for_a_setting_that_is_not_honoured(train, monkeypatch):

@@ -16,10 +16,12 @@ import prefetch.torch
 from tests.kit import config, fingerprint
 
 STOP, EPOCHS = int(os.environ.get("STOP", 7)), 3
+OFFLOAD = os.environ.get("OFFLOAD") or None
+SIDE = 72 if OFFLOAD else 32  # the workers finish smaller images themselves
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 CROP = {
     "order": {"type": "shuffle"},
-    "transforms": [{"type": "random_resized_crop", "size": 32}],
+    "transforms": [{"type": "random_resized_crop", "size": SIDE}],
     "output": {"normalize": "imagenet"},
 }
 
@@ -27,9 +29,10 @@ seen = {"train": [], "val": []}
 
 
 def converted(data, **options):
-    chain = v2.Compose([v2.RandomResizedCrop(32), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+    chain = v2.Compose([v2.RandomResizedCrop(SIDE), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
     return prefetch.torch.convert(
-        torch.utils.data.DataLoader(datasets.ImageFolder(data["path"], chain), 4 // RANKS, num_workers=1, **options)
+        torch.utils.data.DataLoader(datasets.ImageFolder(data["path"], chain), 4 // RANKS, num_workers=1, **options),
+        offload=OFFLOAD,
     )
 
 
@@ -71,7 +74,9 @@ def lightning(data, output, phase, kind):
         "callbacks": [saving],
     }
     trainer = lightning.Trainer(max_epochs=EPOCHS, max_steps=STOP if phase == "first" else -1, **options)
-    loaders = Data() if kind == "datamodule" else prefetch.torch.Loader(config(data, workers=1, **CROP))
+    loaders = (
+        Data() if kind == "datamodule" else prefetch.torch.Loader(config(data, workers=1, **CROP), offload=OFFLOAD)
+    )
     trainer.fit(Model(), loaders, ckpt_path=output / f"step={STOP}.ckpt" if phase == "rest" else None)
 
 
@@ -138,7 +143,13 @@ def hugging_face(data, output, phase, kind):
     )
     dataset = StreamDataset(config(data, **CROP))
     trainer = Trainer(
-        model, arguments, train_dataset=dataset, eval_dataset=dataset, compute_metrics=count, callbacks=[Stop()]
+        model,
+        arguments,
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        compute_metrics=count,
+        callbacks=[Stop()],
+        offload=OFFLOAD,
     )
     trainer.train(str(output / f"checkpoint-{STOP}") if phase == "rest" else None)
     if phase == "whole":

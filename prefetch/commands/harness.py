@@ -17,6 +17,7 @@ from prefetch.ipc.connection import Connection, find_daemon
 from prefetch.ipc.protocol import Pong, Scale, Want
 from prefetch.ipc.status import Status
 from prefetch.sampling.plan import Position
+from prefetch.shard.unfinished import Offload
 from prefetch.trainer.daemon_feed import DaemonFeed
 from prefetch.trainer.loader import wants_from
 
@@ -29,7 +30,14 @@ class Measurement:
 
 
 class Harness:
-    def __init__(self, config: Config, stream: str | None, ranks: int, repeat_samples: int | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        stream: str | None,
+        ranks: int,
+        repeat_samples: int | None = None,
+        offload: Offload | None = None,
+    ) -> None:
         """With `repeat_samples` it gives about that many samples over and over, so that a cache is soon warm."""
         if config.runtime.workers == 0:
             raise ConfigError("runtime.workers is 0, so there is no pipeline to measure. Set it to auto.")
@@ -46,7 +54,7 @@ class Harness:
             self._cycle = repeat_samples and -(-repeat_samples // schedule.batch_size)
 
             def wants() -> Iterable[Want]:
-                endless = wants_from(schedule, Position(0, 0))
+                endless = wants_from(schedule, Position(0, 0), offload)
                 return itertools.cycle(itertools.islice(endless, self._cycle)) if self._cycle else endless
 
             self._shards = [feed.shards(wants()) for feed in self._feeds]

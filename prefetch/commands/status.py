@@ -63,6 +63,11 @@ def _parts(report: Status) -> Iterator[RenderableType]:
         ["ms an image", *STAGES],
         ([name, *(f"{ms:.2f}" for ms in stream["stage_ms"].values())] for name, stream in streams.items()),
     )
+    for name, stream in streams.items():
+        if stream["offload"]:
+            shares = ", ".join(f"{stage} {share:.0%}" for stage, share in stream["device_share"].items())
+            kept = f" In the workers, with all before them: {', '.join(stream['kept_in_workers'])}."
+            yield Text(printable(f"{name} on the device: {shares}.{kept * bool(stream['kept_in_workers'])}"))
     if ranks := [_rank_row(name, rank) for name, stream in streams.items() for rank in stream["ranks"]]:
         yield table(["rank", "process", "steps/s", "waiting", "queue"], ranks)
     yield table(["worker", "process", "busy", "CPU", "private MB"], map(_worker_row, report["workers"]))

@@ -18,6 +18,7 @@ from prefetch.commands.screen import console, progress, say, say_json, table
 from prefetch.commands.yamledit import set_runtime
 from prefetch.config.sections import Cache
 from prefetch.config.streams import Config, Stream
+from prefetch.shard.unfinished import Offload
 from prefetch.system.resources import usable_cores
 from prefetch.trainer.feed import open_feed
 from prefetch.workers.transforms.chain import chain_of
@@ -73,11 +74,11 @@ def _would_freeze_draws(config: Config, name: str, cached: Stream) -> bool:
         return feed.info.freezes_draws
 
 
-def _variants(config: Config, name: str, folder: Path) -> Iterator[tuple[str, Stream]]:
+def _variants(config: Config, name: str, folder: Path) -> Iterator[tuple[str, Stream, Offload | None]]:
     stream = config.streams[name]
     if (stream.transforms or not stream.source.user_code()) and stream.output.dtype != "uint8":
         output = replace(stream.output, dtype="uint8", normalize="none")
-        yield "output.dtype: uint8, normalised on the GPU", replace(stream, output=output)
+        yield "output.dtype: uint8, normalised on the GPU", replace(stream, output=output), None
     transforms = tuple(
         replace(transform, interpolation="antialias")
         if getattr(transform, "interpolation", "") == "linear"
@@ -85,22 +86,24 @@ def _variants(config: Config, name: str, folder: Path) -> Iterator[tuple[str, St
         for transform in chain_of(stream.transforms)
     )
     if transforms != stream.transforms:
-        yield "interpolation: antialias, which decodes less", replace(stream, transforms=transforms)
+        yield "interpolation: antialias, which decodes less", replace(stream, transforms=transforms), None
     cached = replace(stream, cache=Cache(folder))
     if not stream.cache and not _would_freeze_draws(config, name, cached):
-        yield "a warm cache, which needs disk", cached
+        yield "a warm cache, which needs disk", cached, None
+    for level in ("resize", "decode") if stream.transforms else ():
+        yield f'offload="{level}", if the GPU has time to spare', stream, level
 
 
-def _gains(config: Config, name: str, measure: Callable[[Config], float], deadline: float) -> Gains:
+def _gains(config: Config, name: str, measure: Callable[[Config, Offload | None], float], deadline: float) -> Gains:
     """Of the changes that are the user's to decide."""
     gains: Gains = {}
     baseline = 0.0
     with tempfile.TemporaryDirectory() as folder:
-        for text, stream in _variants(config, name, Path(folder)):
+        for text, stream, offload in _variants(config, name, Path(folder)):
             gains[text] = None
             if time.monotonic() < deadline:
-                baseline = baseline or measure(config)
-                gains[text] = measure(replace(config, streams=config.streams | {name: stream})) / baseline
+                baseline = baseline or measure(config, None)
+                gains[text] = measure(replace(config, streams=config.streams | {name: stream}), offload) / baseline
     return gains
 
 
@@ -129,8 +132,8 @@ def tune(
                     break
         choice = search.choice()
 
-        def flat_out(variant: Config) -> float:
-            with Harness(variant, name, ranks, _REPEATED_SAMPLES) as harness:
+        def flat_out(variant: Config, offload: Offload | None) -> float:
+            with Harness(variant, name, ranks, _REPEATED_SAMPLES, offload) as harness:
                 bar.update(task, completed=time.monotonic() - start)
                 return harness.measure(seconds / 30).images_per_s
 

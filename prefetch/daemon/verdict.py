@@ -1,6 +1,6 @@
 """Turns a status report into one sentence: what limits training, and what to try."""
 
-from prefetch.ipc.status import Status, Verdict
+from prefetch.ipc.status import Status, StreamStatus, Verdict
 
 _FED = 0.05  # a trainer that waits for less than this share of its time is fed
 _SATURATED = 0.75
@@ -59,6 +59,16 @@ def _judge(report: Status) -> tuple[str, str]:
             f"{waits} because workers are short of CPU: try `prefetchd scale {report['pid']} {report['cores']}`.",
         )
     return "cpu", (
-        f"{waits} because workers are short of CPU and all {report['cores']} cores are in use: `prefetchd tune` "
-        "measures cheaper settings."
+        f"{waits} because workers are short of CPU and all {report['cores']} cores are in use: {_offloading(stream)}"
+        "`prefetchd tune` measures cheaper settings."
     )
+
+
+def _offloading(stream: StreamStatus) -> str:
+    """The level that would take the largest stage off the workers, unless it is set or cannot help."""
+    stages, level = stream["stage_ms"], stream["offload"]
+    largest = max(stages, key=stages.__getitem__)
+    if level == "decode" or stream["kept_in_workers"] or not stream["decodes"] or largest not in ("decode", "write"):
+        return ""
+    better = "decode" if largest == "decode" or level == "resize" else "resize"
+    return f'offload="{better}" gives that work to the GPU, and '

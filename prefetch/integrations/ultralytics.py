@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from ultralytics.data import build_dataloader
 from ultralytics.models.yolo import detect, segment
 from ultralytics.utils import LOGGER
@@ -17,7 +16,12 @@ from ultralytics.utils.torch_utils import torch_distributed_zero_first
 
 from prefetch import Batch, Config, Loader, Output, Runtime, Sample, Source, Stream, orders
 from prefetch import transforms as T
+from prefetch.shard.contents import Shard
+from prefetch.shard.unfinished import Offload
 from prefetch.torch import DataLoader
+from prefetch.torch.batch import with_tensors
+from prefetch.torch.offload.finisher import OnDevice
+from prefetch.torch.offload.painting import Finish
 
 __all__ = ["DetectionTrainer", "SegmentationTrainer"]
 
@@ -77,6 +81,14 @@ def _transforms(args: Any, dataset: Any, mixes: bool) -> list[Any]:
     return [*steps, jitter, T.Flip(args.fliplr, args.flipud)]
 
 
+class _Unfinished(Loader[Batch]):
+    """Its targets stay on the host, to be put into Ultralytics' form."""
+
+    def __init__(self, config: Config, world_size: int, offload: Offload | None) -> None:
+        self._offload = offload
+        super().__init__(config, world_size=world_size)
+
+
 class _TrainingLoader:
     """It has what Ultralytics' trainer asks of a loader."""
 
@@ -84,7 +96,7 @@ class _TrainingLoader:
         self.dataset, self.batch_size, self.num_workers = dataset, batch_size, trainer.args.workers
         self.drop_last = bool(trainer.args.compile)
         self.sampler = _Sampler(-(-len(dataset) // max(trainer.world_size, 1)))
-        self._trainer = trainer
+        self._trainer, self._finish = trainer, Finish.checked(trainer.offload, None, False)
         self.open(mixes=True)
 
     def open(self, mixes: bool) -> None:
@@ -98,16 +110,18 @@ class _TrainingLoader:
             transforms=_transforms(args, self.dataset, mixes),
             output=Output("uint8"),
         )
-        self._loader = Loader(
-            Config({"train": stream}, Runtime(self.num_workers * ranks), "ultralytics"), world_size=ranks
-        )
+        config = Config({"train": stream}, Runtime(self.num_workers * ranks), "ultralytics")
+        self._loader = _Unfinished(config, ranks, self._finish.offload)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._loader.set_epoch(getattr(self._trainer, "epoch", 0))
-        return map(self._formatted, self._loader)
+        if not self._finish.offload:
+            return map(self._formatted, self._loader)
+        shards = (Shard(self._formatted(batch), len(batch)) for batch in self._loader)
+        return OnDevice(self._finish, self._trainer.device)(shards)
 
     def reset(self) -> None:
         """Nothing is left over from before a change, since `open` makes a new Loader."""
@@ -134,7 +148,7 @@ class _TrainingLoader:
             "ori_shape": batch.original_sizes.tolist(),
             "resized_shape": batch.sizes.tolist(),
         }
-        return {name: torch.from_numpy(array) for name, array in result.items()} | names
+        return {name: with_tensors(array, lambda same: same) for name, array in result.items()} | names
 
     def _with_small_masks(self, target: dict[str, Any]) -> tuple[dict[str, Any], Any, Any]:
         """The objects from the largest down, their masks as the loss takes them, and the class at each pixel."""
@@ -161,6 +175,8 @@ class _Sampler:
 
 
 class _WithOurLoaders:
+    offload: Offload | None = None  # a subclass may set it
+
     def get_dataloader(self: Any, dataset_path: str, batch_size: int = 16, rank: int = 0, mode: str = "train") -> Any:
         with torch_distributed_zero_first(rank):  # so that one rank writes the cache of the labels
             dataset = self.build_dataset(dataset_path, mode, batch_size)

@@ -1,8 +1,8 @@
 """A daemon's shared memory: one sparse memfd, with slots so far apart that each can grow in place.
 
-    0          1 TiB      2 TiB      3 TiB      4 TiB      5 TiB      6 TiB
-    | config   | index    | streams  | progress | pictures | a shard  | a shard  ...
-    |##        |######    |#         |#         |# # # #   |####      |#####
+    0          1 TiB      2 TiB      3 TiB      4 TiB      5 TiB        6 TiB      7 TiB
+    | config   | index    | streams  | progress | pictures | sound files | a shard  | a shard  ...
+    |##        |######    |#         |#         |# # # #   | #           |####      |#####
 
 Only the marked parts take memory. A memfd has no name, so it goes with its last holder even after `kill -9`, and
 the size of /dev/shm does not limit it. Pages are reserved before they are written, so a lack of memory is an
@@ -23,7 +23,7 @@ from prefetch.errors import DaemonError
 from prefetch.ipc import serialize
 from prefetch.system.resources import available_memory
 
-CONFIG_SLOT, INDEX_SLOT, STREAMS_SLOT, PROGRESS_SLOT, RECENT_SLOT, FIRST_SHARD_SLOT = range(6)
+CONFIG_SLOT, INDEX_SLOT, STREAMS_SLOT, PROGRESS_SLOT, RECENT_SLOT, SOUND_FILES_SLOT, FIRST_SHARD_SLOT = range(7)
 
 _STRIDE = 1 << 40
 _SLOTS = 1 << 20

@@ -13,6 +13,7 @@ from msgspec import Meta
 from prefetch.config.sections import MAX_WORKERS, Depth, Runtime
 from prefetch.errors import ConfigError, DaemonError, PrefetchError, SampleError
 from prefetch.ipc.status import Status
+from prefetch.shard.unfinished import Offload
 from prefetch.system.inputs import Surroundings
 from prefetch.system.settings import Count, Natural
 
@@ -88,6 +89,7 @@ class Want(Message, frozen=True):
     step: Natural
     indices: list[Any] | None = None
     job: Job = "batch"
+    offload: Offload | None = None
 
 
 class Ask(Message, frozen=True):

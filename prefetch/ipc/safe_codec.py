@@ -17,10 +17,11 @@ from prefetch.shard.batch import Batch
 from prefetch.shard.contents import Shard
 from prefetch.shard.geometry import Homography
 from prefetch.shard.masks import PackedMasks
+from prefetch.shard.unfinished import Tiles, Unfinished
 from prefetch.system.arrays import Array
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
-_RECORDS = {record.__name__: record for record in (Shard, Batch, Homography, PackedMasks)}
+_RECORDS = {record.__name__: record for record in (Shard, Batch, Homography, PackedMasks, Tiles, Unfinished)}
 _NUMBERS = "biufc"  # the kinds of dtype that hold no pointer
 
 

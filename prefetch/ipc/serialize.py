@@ -91,7 +91,7 @@ class Writer(Memory):
     def finish(self, value: object, remote: bool = False) -> int:
         """Writes `value` and returns the whole size."""
         spans: list[int] = []
-        smallest = min([LARGE, *(len(memory) for memory, _ in self._placed)])
+        smallest = min([LARGE, *(len(memory) for memory, _ in self._placed if len(memory))])
 
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
             if buffer.raw().nbytes < smallest:  # the commonest case, so it comes first

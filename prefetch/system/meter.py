@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TypedDict
 
 STAGES = ("read", "decode", "transform", "write", "transport")
+OFFLOADS = ("normalize", "resize", "decode")
 
 _SECONDS = 5
 _SLOWEST = 5
@@ -30,6 +31,9 @@ class StreamFigures(TypedDict):
     dropped_boxes: int
     bad_samples: int
     slowest: list[SlowSample]
+    offload: str | None  # the level that trainers ask for
+    device_share: dict[str, float]  # of the images, for each stage
+    kept_in_workers: list[str]  # the steps that the device cannot run
 
 
 class Meter:
@@ -79,5 +83,8 @@ class Meter:
             "cache_misses": int(totals["cache.misses"]),
             "dropped_boxes": int(totals["boxes.dropped"]),
             "bad_samples": int(totals["bad_samples"]),
+            "offload": next((level for level in OFFLOADS[::-1] if recent[f"offload.{level}"]), None),
+            "device_share": {stage: recent[f"device.{stage}"] / (recent["samples"] or 1) for stage in OFFLOADS},
+            "kept_in_workers": [name[5:] for name, count in recent.items() if count and name.startswith("kept.")],
             "slowest": [{"file": file, "ms": 1000 * seconds} for file, seconds in self.slowest()],
         }

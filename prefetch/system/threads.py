@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -38,3 +38,26 @@ def overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
         yield result
         if slow == 3:
             yield from in_threads(function, rest)
+
+
+def one_ahead(
+    function: Callable[[Item], Result], items: Iterator[Item], is_worth_it: Callable[[Item], bool] = lambda item: True
+) -> Generator[Result, None, None]:
+    """Like `map`, but a thread works on the next item while the caller uses a result. Errors come in their turn."""
+    with ThreadPoolExecutor(1, "prefetchd") as thread:  # it starts only when needed
+        ahead: list[Future[Result]] = []
+        while True:
+            try:
+                taken = [next(items)]  # in a list, since a name would hold on to it while the caller works
+            except Exception as error:
+                if ahead:
+                    yield ahead.pop().result()
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            if not ahead and not is_worth_it(taken[0]):
+                yield function(taken.pop())
+                continue
+            ahead.append(thread.submit(function, taken.pop()))
+            if len(ahead) > 1:
+                yield ahead.pop(0).result()

@@ -11,15 +11,16 @@ import torch
 import prefetch
 from prefetch.errors import ConfigError
 from prefetch.shard.legend import Legend
+from prefetch.shard.unfinished import Unfinished
 
 ON_DEVICE = ("images", "labels", "targets", "extras", "maps", "soft_labels")
 
 
-def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     """The same nesting, with each array and tensor changed."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return change(torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"])))
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor | Unfinished):
         return change(value)
     if type(value) is dict:
         return {key: with_tensors(item, change) for key, item in value.items()}

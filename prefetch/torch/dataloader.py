@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from functools import partial
 from itertools import chain, islice
@@ -19,9 +18,12 @@ from prefetch.config.streams import Config, Stream
 from prefetch.errors import ConfigError, DataWarning
 from prefetch.ipc import serialize
 from prefetch.ipc.protocol import Want
+from prefetch.shard.contents import Shard
+from prefetch.system.threads import one_ahead
 from prefetch.system.user_code import globals_kept, seed_globals
 from prefetch.torch import accelerate_hook, epoch_state
 from prefetch.torch.epoch import Epoch, Task, checksum
+from prefetch.torch.offload.finisher import OnDevice
 from prefetch.trainer.feed import Feed
 from prefetch.trainer.ranks import Ranks
 from prefetch.workers.sources.inherited import Inherited, InheritedSource
@@ -37,9 +39,14 @@ _NO_LIMIT = 1e9  # seconds
 class Collate:
     """Holds the collate function. Trainers that rebuild a DataLoader pass it on, so it is what marks one as ours."""
 
-    def __init__(self, function: Callable[..., Any], fast_path: Callable[[], Any] | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        fast_path: Callable[[], Any] | None = None,
+        on_device: OnDevice | None = None,
+    ) -> None:
         """`fast_path` gives the `Dataset.make` of a converted loader, or None."""
-        self.function, self.fast_path = function, fast_path
+        self.function, self.fast_path, self.on_device = function, fast_path, on_device
 
     def __call__(self, samples: Any) -> Any:
         return self.function(samples)
@@ -55,12 +62,12 @@ class Collate:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Scripts switch such things as `loader.collate_fn.mixup_enabled`."""
-        object.__setattr__(self, name, value) if name in ("function", "fast_path") else setattr(
+        object.__setattr__(self, name, value) if name in ("function", "fast_path", "on_device") else setattr(
             self.function, name, value
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Collate, (self.function, self.fast_path)
+        return Collate, (self.function, self.fast_path, self.on_device)
 
 
 class DataLoader(torch.utils.data.DataLoader[T]):
@@ -172,8 +179,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             feed = self._feed or self._forked(self._as_dataset(), record["seed"])
             self._feed = feed if self.persistent_workers else None
             make = partial(_in_workers, _Workers(feed, self), record)
+        on_device = self.collate_fn.on_device if isinstance(self.collate_fn, Collate) else None
         pins = self.pin_memory and torch.cuda.is_available()
-        return Epoch(tasks, (lambda own: pinned_ahead(make(own))) if pins else make, self.__len__, record)
+        deliver = on_device or (lambda shards: pinned_ahead(_values(shards)) if pins else _values(shards))
+        return Epoch(tasks, lambda own: deliver(make(own)), self.__len__, record)
 
     def _as_dataset(self) -> Dataset:
         function, fast_path = self.collate_fn, None
@@ -220,8 +229,13 @@ def _set_up_worker(dataset: Any, workers: int, seed: int, init: Callable[[int], 
 def _in_workers(workers: _Workers, record: dict[str, Any], tasks: Iterable[Task]) -> Generator[Any, None, None]:
     wants = (Want(record["epoch"], step, [serialize.dump(keys).tobytes()]) for step, keys in tasks)
     with closing(workers.feed.shards(wants)) as shards:
-        yield from map(lambda shard: shard.value, shards)  # noqa: C417 (a loop's variable would hold the lease)
+        yield from shards
     workers.close()
+
+
+def _values(shards: Generator[Shard, None, None]) -> Generator[Any, None, None]:
+    with closing(shards):
+        yield from map(lambda shard: shard.value, shards)  # noqa: C417 (a loop's variable would hold the lease)
 
 
 def _in_this_process(dataset: Dataset, record: dict[str, Any], tasks: Iterable[Task]) -> Generator[Any, None, None]:
@@ -234,23 +248,14 @@ def _in_this_process(dataset: Dataset, record: dict[str, Any], tasks: Iterable[T
                 batch = dataset.make(keys, serialize.Memory())
             else:
                 batch = dataset.collate(dataset.get_many(keys) if dataset.get_many else list(map(dataset.get, keys)))
-        yield batch
+        yield Shard(batch, len(keys))
 
 
 def pinned_ahead(batches: Iterator[Any], pin: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
     """Copies each batch into pinned memory in a thread, while the trainer works on the one before it."""
-    setting = {} if pin else {"initializer": torch.cuda.set_device, "initargs": (torch.cuda.current_device(),)}
-    with ThreadPoolExecutor(1, "prefetchd pinning", **setting) as thread:  # type: ignore[call-overload]
-        ahead = None
-        try:
-            for batch in batches:
-                ready, ahead = ahead, thread.submit(pin or pin_memory, batch)
-                del batch
-                if ready:
-                    yield ready.result()
-        except Exception:
-            if ahead:  # it comes before the batch that failed
-                yield ahead.result()
-            raise
-        if ahead:
-            yield ahead.result()
+    return one_ahead(pin or partial(_pinned, torch.cuda.current_device()), batches)
+
+
+def _pinned(device: int, batch: Any) -> Any:
+    with torch.cuda.device(device):
+        return pin_memory(batch)  # type: ignore[no-untyped-call]

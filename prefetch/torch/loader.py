@@ -11,11 +11,12 @@ from prefetch.config.loading import ConfigLike
 from prefetch.config.validation import suggestion
 from prefetch.errors import ConfigError
 from prefetch.sampling.plan import Position
+from prefetch.shard.unfinished import Offload
 from prefetch.torch.batch import Batch
 from prefetch.torch.device_feed import DeviceFeed
+from prefetch.torch.offload.finisher import Device, checked_device
+from prefetch.torch.offload.painting import Finish
 from prefetch.trainer.feed import Feed
-
-Device = str | int | torch.device
 
 _FORMS = ("batch", "tuple", "dict")
 
@@ -24,7 +25,8 @@ class Loader(prefetch.Loader[Batch]):
     """Gives tensors on `device`, without a copy on the CPU.
 
     `normalize` takes what `output.normalize` does, and applies it to a uint8 stream on the device. With `form`,
-    each batch is its `as_tuple()` or its `as_dict()`.
+    each batch is its `as_tuple()` or its `as_dict()`. `offload` says from which stage on the device does the workers'
+    job. It can then give another `dtype`, and `channels_last`.
     """
 
     def __init__(
@@ -38,13 +40,15 @@ class Loader(prefetch.Loader[Batch]):
         normalize: str | Mapping[str, Any] | None = None,
         pin_memory: bool = True,
         form: Literal["batch", "tuple", "dict"] = "batch",
+        offload: Offload | None = None,
+        dtype: torch.dtype | str | None = None,
+        channels_last: bool = False,
     ) -> None:
         if form not in _FORMS:
             raise ConfigError(f"form is {form!r}. {suggestion(form, _FORMS)}")
         self._form = form
-        if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-            raise ConfigError(f"device is {device}, and torch finds no GPU.")
-        self._delivery = torch.device(device), normalize, pin_memory
+        self._delivery = checked_device(device), Finish.checked(offload, dtype, channels_last), normalize, pin_memory
+        self._offload = offload or (None if normalize is None else "normalize")
         super().__init__(config, stream, rank=rank, world_size=world_size)
 
     def _take(self, position: Position) -> Any:
@@ -73,8 +77,12 @@ class SplitLoader(prefetch.SplitLoader[Batch]):
         devices: Sequence[Device],
         normalize: str | Mapping[str, Any] | None = None,
         pin_memory: bool = True,
+        offload: Offload | None = None,
+        dtype: torch.dtype | str | None = None,
+        channels_last: bool = False,
     ) -> None:
         if not devices:
             raise ConfigError("devices is empty. Name at least one.")
         options: dict[str, Any] = {"world_size": len(devices), "normalize": normalize, "pin_memory": pin_memory}
+        options |= {"offload": offload, "dtype": dtype, "channels_last": channels_last}
         self._begin(Loader(config, stream, rank=rank, device=one, **options) for rank, one in enumerate(devices))

@@ -1,5 +1,6 @@
 """The Loader: one rank's position in one stream."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -13,6 +14,7 @@ from prefetch.ipc.status import Status
 from prefetch.sampling.plan import Position, Schedule
 from prefetch.shard.batch import Batch
 from prefetch.shard.contents import Shard
+from prefetch.shard.unfinished import Offload
 from prefetch.system.terminal import printable
 from prefetch.trainer import checkpoint
 from prefetch.trainer.feed import Feed, open_feed
@@ -36,6 +38,8 @@ class Loader(Generic[BatchType]):
     even one that is made later, or else to the launcher's, or else to 0 and 1.
     """
 
+    _offload: Offload | None = None  # a subclass that sets it has to finish the images
+
     def __init__(
         self, config: ConfigLike, stream: str | None = None, *, rank: int | None = None, world_size: int | None = None
     ) -> None:
@@ -50,6 +54,7 @@ class Loader(Generic[BatchType]):
         self._position = Position(0, 0)  # of the next batch
         self._resuming = False  # whether a checkpoint has set it
         self._ahead: tuple[Position, Generator[Shard, None, None]] | None = None
+        self._process = os.getpid()
         self._notes: set[str] = set()
         self._bad_samples: set[str] = set()
         self._open()
@@ -201,8 +206,9 @@ class Loader(Generic[BatchType]):
             if self._voices_doubts and (doubt := self._ranks.doubt):
                 self._warn(doubt)
         ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
-        if ahead is None or ahead[0] != position:
-            ahead = position, self._open_feed().shards(wants_from(self._schedule, position))
+        if ahead is None or ahead[0] != position or self._process != os.getpid():  # a fork has lost its threads
+            self._process = os.getpid()
+            ahead = position, self._open_feed().shards(wants_from(self._schedule, position, self._offload))
         shard = next(ahead[1])
         for note in shard.notes:
             self._warn(note)
@@ -229,9 +235,9 @@ class Loader(Generic[BatchType]):
             warnings.warn(printable(f"{name}: {reason}. Another sample stands in for it."), DataWarning, stacklevel=4)
 
 
-def wants_from(schedule: Schedule, position: Position) -> Iterator[Want]:
+def wants_from(schedule: Schedule, position: Position, offload: Offload | None = None) -> Iterator[Want]:
     while True:
-        yield Want(*position)
+        yield Want(*position, offload=offload)
         position = schedule.after(position)
 
 

@@ -18,6 +18,7 @@ from prefetch.system.arrays import Array
 from prefetch.workers.assembly.assignment import Assignment
 from prefetch.workers.assembly.drafting import Drafter
 from prefetch.workers.assembly.indexing import StreamIndex
+from prefetch.workers.assembly.offloading import Offloader
 from prefetch.workers.assembly.painting import Painter
 from prefetch.workers.assembly.reading import TableReader
 from prefetch.workers.assembly.substitution import Substitutes
@@ -53,7 +54,12 @@ class BatchBuilder:
         self.drafter = Drafter(
             stream, reader, PixelWriter(stream.output, *index.info.normalization), cache, recent, workers
         )
-        self._painter = Painter(stream, index.info, self.drafter, reader.recorder)
+
+        def offloader() -> Offloader:
+            key = zlib.crc32(f"{index.info.name} {index.info.data_hash}".encode())
+            return Offloader(stream.output, index.info.normalization, self.drafter, reader, recent.sound_files(), key)
+
+        self._painter = Painter(stream, index.info, self.drafter, reader.recorder, offloader)
 
     def drafts(self, assignment: Assignment, substitutes: Substitutes) -> list[tuple[str, Draft]]:
         """One for each copy of each view, with the view's name. A stream without views has just one."""
@@ -79,7 +85,7 @@ class BatchBuilder:
     def make(self, assignment: Assignment, substitutes: Substitutes, memory: Memory) -> Shard:
         names, drafts = zip(*self.drafts(assignment, substitutes), strict=True)
         rows = assignment.rows.part(assignment.own)
-        pixels = self._painter.paint(drafts, memory)
+        pixels = self._painter.paint(drafts, memory, assignment.want.offload)
         first, *others = (
             self._shard(assignment.want, rows, draft, *own) for draft, own in zip(drafts, pixels, strict=True)
         )

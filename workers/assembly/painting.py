@@ -1,14 +1,18 @@
 """Renders a shard's drafts into its memory: the images and the maps of every view."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from prefetch.config.streams import Stream
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.stream_info import StreamInfo
+from prefetch.shard.unfinished import Offload
 from prefetch.system.arrays import Array
 from prefetch.workers.assembly.drafting import Drafter
+from prefetch.workers.assembly.offloading import Offloader
 from prefetch.workers.faults import UserCodeError
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Keep
@@ -19,23 +23,42 @@ _KEPT_PIXELS = 3_000_000  # about so many are held at once for views and partner
 
 
 class Painter:
-    def __init__(self, stream: Stream, info: StreamInfo, drafter: Drafter, recorder: Recorder) -> None:
+    def __init__(
+        self, stream: Stream, info: StreamInfo, drafter: Drafter, recorder: Recorder, offloader: Callable[[], Offloader]
+    ) -> None:
+        self._offloader = cache(offloader)
         self._stream, self._info, self._drafter, self._recorder = stream, info, drafter, recorder
 
-    def paint(self, drafts: Sequence[Draft], memory: Memory) -> list[tuple[Array, dict[str, Array]]]:
-        """Each draft's images and maps. The drafts are views of the same samples."""
+    def paint(
+        self, drafts: Sequence[Draft], memory: Memory, offload: Offload | None
+    ) -> list[tuple[Any, dict[Any, Any]]]:
+        """The images and maps of each draft, which is a view. `offload` leaves images unfinished."""
         self._drafter.stage = "write"
         self._recorder.at("write", "")
-        results = [self._allocated(draft, memory, is_first=draft is drafts[0]) for draft in drafts]
+        forms = [self._forms(draft, is_first=draft is drafts[0]) for draft in drafts]
+        results: list[dict[str | None, Any]] = [
+            {
+                name: None if offload and len(shape) == 4 else memory.empty(shape, dtype)
+                for name, (shape, dtype) in own.items()
+            }
+            for own in forms
+        ]
         count, at_once = len(drafts[0]), self._rows_at_once(drafts[0])
         for start in range(0, count, at_once):
             rows = slice(start, start + at_once)
-            for draft, (images, maps) in zip(drafts, results, strict=True):
-                part = draft if at_once >= count else draft[np.arange(count)[rows]]
-                for name, array in ((None, images), *maps.items()):
-                    self._write(part, name, array[rows])
+            for draft, arrays in zip(drafts, results, strict=True):
+                for name, array in arrays.items():
+                    if array is not None:
+                        self._write(draft if at_once >= count else draft[np.arange(count)[rows]], name, array[rows])
             self._drafter.renderer.kept.clear()
-        return results
+        if offload:
+            left = [(view, name) for view, arrays in enumerate(results) for name in arrays if arrays[name] is None]
+            wanted = [(drafts[view], name, forms[view][name][0]) for view, name in left]
+            for (view, name), images in zip(
+                left, self._offloader().unfinished(wanted, offload, at_once, memory), strict=True
+            ):
+                results[view][name] = images
+        return [(arrays.pop(None), arrays) for arrays in results]
 
     @staticmethod
     def _rows_at_once(draft: Draft) -> int:
@@ -51,19 +74,19 @@ class Painter:
             is_planar = self._stream.output.layout == "CHW"
             self._drafter.renderer.write_images(draft, name, array.transpose(0, 2, 3, 1) if is_planar else array)
 
-    def _allocated(self, draft: Draft, memory: Memory, is_first: bool) -> tuple[Array, dict[str, Array]]:
+    def _forms(self, draft: Draft, is_first: bool) -> dict[str | None, tuple[tuple[int, ...], str]]:
+        """The shape and the dtype of each map and, under None, of the images."""
         output, sizes = self._stream.output, draft.geometry.size
         width, height = sizes.max(axis=0, initial=0).tolist()
         shape = (
             output.shape(height, width) if len(draft) or not is_first else self._info.image_shape or output.shape(0, 0)
         )
         plane = shape[1:] if output.layout == "CHW" else shape[:2]
-        images = memory.empty((len(draft), *shape), output.dtype)
-        self._recorder.counts["pixels.written"] += images.size // output.channel_count
+        self._recorder.counts["pixels.written"] += len(draft) * plane[0] * plane[1]
         self._recorder.counts["pixels.used"] += int(sizes.prod(axis=1).sum())
-        return images, {
-            name: memory.empty((len(draft), *(plane if dtype else shape)), dtype or output.dtype)
-            for name, dtype in self._map_types(draft).items()
+        types: dict[str | None, str | None] = {None: None, **self._map_types(draft)}  # type: ignore[dict-item]
+        return {
+            name: ((len(draft), *(plane if dtype else shape)), dtype or output.dtype) for name, dtype in types.items()
         }
 
     def _map_types(self, draft: Draft) -> dict[str, str | None]:

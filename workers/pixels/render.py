@@ -44,6 +44,9 @@ class Renderer:
         self._recent = recent
         self._decode, self._writer, self._scratch = decode, writer, Scratch()
 
+    def writing_with(self, writer: PixelWriter) -> "Renderer":
+        return Renderer(self._decode, self._recent, writer)
+
     def run(self, program: Program, name: str | None = None) -> Array:
         """(H, W, C). Never write to it, since it may be the source's own memory."""
         plane, steps = program.plane(name), program.steps
@@ -72,7 +75,7 @@ class Renderer:
         return self._decode(program.sample, picture, reduction, place.crop[3]).view(), reduction
 
     def _canvas(self, program: Program, name: str | None, place: Place) -> Array:
-        program, place = _with_one_resampling(program, place)
+        program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
         if not place.is_blank:
             pixels = flipped(resized(pixels, reduction, place, self._scratch), place.flip)
@@ -131,7 +134,7 @@ class Renderer:
 
     def _write_image(self, program: Program, name: str | None, place: Place, image: Array) -> None:
         writer, (width, height) = self._writer, place.size
-        program, place = _with_one_resampling(program, place)
+        program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
         _fill(image[:height, :width], place, writer.levels.__getitem__)
         _around(image, [0, 0, width, height], 0)
@@ -155,7 +158,7 @@ def _only_enlarges(place: Place) -> bool:
     return grows and place.interpolation in (LINEAR, ANTIALIAS) and place.shown == [0, 0, width, height]
 
 
-def _with_one_resampling(program: Program, place: Place) -> tuple[Program, Place]:
+def with_one_resampling(program: Program, place: Place) -> tuple[Program, Place]:
     """Folds a linear crop and resize into a linear warp just before it, which then makes only what shows."""
     warp = program.steps[-1] if program.steps else None
     if not (isinstance(warp, Warp) and warp.interpolation == place.interpolation == LINEAR) or place.is_blank:

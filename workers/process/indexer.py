@@ -4,11 +4,13 @@ import gc
 import os
 import pickle
 import sys
+from dataclasses import replace
 
 from prefetch.ipc.arena import INDEX_SLOT, STREAMS_SLOT
 from prefetch.ipc.progress import ProgressSlot
 from prefetch.ipc.protocol import Failure
 from prefetch.shard.stream_info import Catalogue
+from prefetch.system.inputs import Inputs
 from prefetch.system.resources import give_back_free_memory
 from prefetch.workers.assembly.prepare import prepare
 from prefetch.workers.process import startup
@@ -25,7 +27,9 @@ def main(arguments: list[str]) -> None:
         recorder = Recorder(ProgressSlot(arena, int(arguments[2])).show)
         index = prepare(config, launch.surroundings, recorder)
         give_back_free_memory()  # before the copy doubles the index
-        arena.writer(INDEX_SLOT).finish(index)
+        # Only trainers need the inputs, which may be a stamp for every sample.
+        lean = {name: replace(one, info=replace(one.info, inputs=Inputs())) for name, one in index.items()}
+        arena.writer(INDEX_SLOT).finish(lean)
         facts = fingerprint_of(config, index, recorder) if launch.runtime.remote else {}
         result = Catalogue({name: stream.info for name, stream in index.items()}, facts)
     except Exception as error:

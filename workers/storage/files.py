@@ -44,6 +44,7 @@ class ReadAhead:
         self._threads = ThreadPoolExecutor(THREADS, "read")  # it starts them only when needed
         self._waiting: dict[Job, int] = {}  # with the number of the shard in which each was announced
         self._started: dict[Job, tuple[Future[Any], int]] = {}
+        self._taken: dict[Job, Any] = {}  # in this shard, which may name a file again
         self._shards = 0
 
     @property
@@ -61,7 +62,7 @@ class ReadAhead:
     def expect(self, jobs: Iterable[Job]) -> None:
         """Says what will be needed soon."""
         for job in jobs if self.is_slow else ():
-            if job not in self._started:
+            if job not in self._started and job not in self._taken:
                 self._waiting[job] = self._shards
         self._start()
 
@@ -71,13 +72,16 @@ class ReadAhead:
             self._started[job] = self._threads.submit(self._timed, job[0], job[1]), self._waiting.pop(job)
 
     def get(self, function: Callable[[Any], T], argument: Hashable) -> T:
-        self._waiting.pop((function, argument), None)
-        started = self._started.pop((function, argument), None)
-        self._start()
-        result: T = started[0].result() if started else self._timed(function, argument)
+        job = function, argument
+        self._waiting.pop(job, None)
+        if started := self._started.pop(job, None):
+            self._start()
+            self._taken[job] = started[0].result()
+        result: T = self._taken[job] if job in self._taken else self._timed(function, argument)
         return result
 
     def next_shard(self) -> None:
         self._shards += 1
+        self._taken.clear()
         self._started = {job: one for job, one in self._started.items() if self._shards - one[1] < _LIFE}
         self._waiting = {job: shard for job, shard in self._waiting.items() if self._shards - shard < _LIFE}

@@ -11,17 +11,21 @@ import torch.utils.data
 import yaml
 
 from prefetch.errors import ConfigError
+from prefetch.shard.unfinished import Offload
 from prefetch.system.terminal import printable
 from prefetch.system.user_code import globals_kept
 from prefetch.torch.conversion.chain import Reading
 from prefetch.torch.conversion.datasets import Known, UnknownDatasetError
 from prefetch.torch.conversion.fast_path import FastPath, first_sample
 from prefetch.torch.dataloader import Collate, DataLoader
+from prefetch.torch.offload.finisher import Device, OnDevice
+from prefetch.torch.offload.painting import Finish
 from prefetch.trainer.ranks import Ranks
 
 T = TypeVar("T")
 
 _DECIDED_BY_A_BATCH_SAMPLER = ("batch_size", "shuffle", "sampler", "drop_last")
+_NOT_OFFLOADED = ["  Nothing is offloaded, since your own code gets the finished samples. The batch is only moved."]
 _OF_OBJECTS = [
     "  Objects with nothing left in the image are dropped, and an image without any has empty boxes and labels.",
     "  After a turn, a box fits its object's mask, if there is one.",
@@ -31,7 +35,8 @@ _OF_OBJECTS = [
 class _Conversion:
     """It is looked at again before each epoch, since scripts change their transforms as they go."""
 
-    def __init__(self, dataset: Any, collate: Callable[..., Any], is_batched: bool) -> None:
+    def __init__(self, dataset: Any, collate: Callable[..., Any], is_batched: bool, offload: Offload | None) -> None:
+        self._offload = offload
         self._dataset, self._collate, self._is_batched = dataset, collate, is_batched
         self._said: list[str] = []
 
@@ -41,13 +46,20 @@ class _Conversion:
                 raise UnknownDatasetError("the loader makes no batches")
             known = Known(self._dataset)
             with globals_kept():
-                path = FastPath(known, Reading.of(known.transform, *first_sample(known)), self._collate)
+                path = FastPath(known, Reading.of(known.transform, *first_sample(known)), self._collate, self._offload)
         except UnknownDatasetError as error:
-            self._say([f"prefetchd runs the dataset as it is, in its own workers: {error}."])
+            self._say(
+                [
+                    f"prefetchd runs the dataset as it is, in its own workers: {error}.",
+                    *_NOT_OFFLOADED * bool(self._offload),
+                ]
+            )
             return None
         lines = [f"prefetchd reads {type(self._dataset).__name__} itself. The steps become:"]
         lines += [f"  {name:<34} {outcome}" for name, outcome in path.reading.report]
-        self._say(lines + _OF_OBJECTS * (known.kind == "coco"))
+        self._say(
+            lines + _OF_OBJECTS * (known.kind == "coco") + _NOT_OFFLOADED * bool(self._offload and not path.is_plain)
+        )
         return path
 
     def _say(self, lines: list[str]) -> None:
@@ -57,12 +69,21 @@ class _Conversion:
 
 
 def convert(
-    loader: torch.utils.data.DataLoader[T], write_config: str | os.PathLike[str] | None = None
+    loader: torch.utils.data.DataLoader[T],
+    write_config: str | os.PathLike[str] | None = None,
+    *,
+    offload: Offload | None = None,
+    device: Device | None = None,
+    dtype: torch.dtype | str | None = None,
+    channels_last: bool = False,
 ) -> DataLoader[T]:
     """A loader with the same length, samplers and structure of batch, on the fast path.
 
-    It prints what became of each step. `write_config` names a YAML file for the equal config.
+    It prints what became of each step. `write_config` names a YAML file for the equal config. With `offload`
+    or `device`, batches arrive on that device, which by default is the current GPU.
     """
+    finish = Finish.checked(offload, dtype, channels_last)
+    on_device = OnDevice(finish, device) if offload or device is not None else None
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise ConfigError(f"convert takes a torch DataLoader, and this is a {type(loader).__name__}.")
     if type(loader).__iter__ not in (torch.utils.data.DataLoader.__iter__, DataLoader.__iter__):
@@ -71,13 +92,15 @@ def convert(
             "Convert the DataLoader within it, or before it is prepared."
         )
     if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        if on_device:
+            raise ConfigError("An IterableDataset takes no offload or device, since PyTorch's own workers run it.")
         return rebuilt(loader, loader.collate_fn)
     collate = loader.collate_fn.function if isinstance(loader.collate_fn, Collate) else loader.collate_fn
-    conversion = _Conversion(loader.dataset, collate, loader.batch_sampler is not None)
+    conversion = _Conversion(loader.dataset, collate, loader.batch_sampler is not None, offload)
     path = conversion()
     if write_config:
         _write(Path(write_config).absolute(), loader, path)
-    return rebuilt(loader, Collate(collate, conversion))
+    return rebuilt(loader, Collate(collate, conversion, on_device))
 
 
 def rebuilt(loader: torch.utils.data.DataLoader[T], collate: Callable[..., Any]) -> DataLoader[T]:

@@ -18,6 +18,7 @@ from prefetch.errors import DataWarning
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.batch import Batch
+from prefetch.shard.unfinished import Offload
 from prefetch.system.inputs import Surroundings
 from prefetch.system.pickling import Pickled
 from prefetch.torch.conversion.chain import Reading, called, like
@@ -30,6 +31,7 @@ from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.storage.files import Reader
+from prefetch.workers.storage.recent import own_sound_files
 
 
 class _Arrays(BuiltInSource, frozen=True, kw_only=True):
@@ -61,9 +63,11 @@ class BatchMaker:
     def __init__(self, config: Config, stream: str) -> None:
         index = build_index(config, Surroundings.here(), Recorder(), [stream])[stream]
         self.info, self._pipeline = index.info, Pipeline(config.streams[stream], index, Recorder())
+        own_sound_files()  # now, so that the workers share it, and it outlasts them
 
-    def __call__(self, keys: list[Any], memory: Memory) -> Batch:
-        want = Want(random.getrandbits(62), 0, [int(key) % self.info.samples if key < 0 else int(key) for key in keys])
+    def __call__(self, keys: list[Any], memory: Memory, offload: Offload | None = None) -> Batch:
+        indices = [int(key) % self.info.samples if key < 0 else int(key) for key in keys]
+        want = Want(random.getrandbits(62), 0, indices, offload=offload)
         shard = self._pipeline.make_shard(want, 0, 1, memory)
         for note in shard.notes:
             warnings.warn(note, DataWarning, stacklevel=1)
@@ -92,16 +96,28 @@ class FastPath:
     known: Known
     reading: Reading
     collate: Callable[[list[Any]], Any]
+    offload: Offload | None = None
 
     def __post_init__(self) -> None:
         self._make = BatchMaker(_config(self.known, self.reading), "train")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether our stack of images is the batch's, so that no code of the user's sees a finished sample."""
+        is_stacked = self.collate is default_collate and isinstance(self.reading.example, torch.Tensor)
+        return is_stacked and not self.reading.rest and self.known.kind != "coco" and not self.known.target_transform
+
     def __call__(self, keys: list[Any], memory: Memory) -> Any:
-        is_plain = self.collate is default_collate and not self.reading.rest and self.known.kind != "coco"
-        is_plain &= isinstance(self.reading.example, torch.Tensor) and not self.known.target_transform
-        batch = self._make(keys, memory if is_plain else Memory())
-        if is_plain and (batch.sizes == batch.sizes[0]).all():
-            return [torch.from_numpy(batch.images), torch.from_numpy(np.asarray(batch.labels))]
+        batch = self._make(keys, memory, self.offload) if self.is_plain else self._make(keys, Memory())
+        if self.is_plain and (batch.sizes == batch.sizes[0]).all():
+            return [
+                batch.images if self.offload else torch.from_numpy(batch.images),
+                torch.from_numpy(np.asarray(batch.labels)),
+            ]
+        if self.is_plain and self.offload:
+            raise RuntimeError(
+                f"a batch needs images of one size, and these are {np.unique(batch.sizes, axis=0).tolist()}"
+            )
         return collated([self._sample(batch, row) for row in range(len(batch))], self.collate, memory)
 
     def _sample(self, batch: Batch, row: int) -> tuple[Any, Any]:

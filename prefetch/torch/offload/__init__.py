@@ -1,0 +1,1 @@
+"""Finishes batches on the trainer's device."""

@@ -1,0 +1,134 @@
+"""Takes shards to a device, and finishes them there: a step ahead, on a thread and a stream of its own.
+
+The training thread only makes its own stream wait for an event. It never waits for the device itself.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+import prefetch
+from prefetch.errors import ConfigError
+from prefetch.shard.contents import Shard
+from prefetch.shard.unfinished import Unfinished
+from prefetch.system.threads import one_ahead
+from prefetch.torch.batch import Batch, with_tensors
+from prefetch.torch.offload.painting import Finish, painted, pixels_of
+from prefetch.torch.pins import Pins
+
+Device = str | int | torch.device
+
+_ALIGNMENT = 16
+
+
+class _Started(NamedTuple):
+    shard: Shard
+    tensors: list[torch.Tensor]  # that own its memory on the device
+    done: Any  # an event
+
+
+def checked_device(device: Device) -> torch.device:
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise ConfigError(f"device is {device}, and torch finds no GPU.")
+    return torch.device(device)
+
+
+def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
+    return Batch.of(value, change) if isinstance(value, prefetch.Batch) else with_tensors(value, change)
+
+
+class Finisher:
+    def __init__(self, device: torch.device, finish: Finish, pin_memory: bool = True) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._device, self._finish, self._is_cuda = device, finish, device.type == "cuda"
+        self._api: Any = torch.cuda if self._is_cuda else torch.cpu  # whose streams and events do nothing
+        self.stream = torch.cuda.Stream(device) if self._is_cuda else None  # type: ignore[no-untyped-call]
+        self._pins = Pins(torch.cuda.cudart()) if self._is_cuda and pin_memory else None  # type: ignore[no-untyped-call]
+        self._sources: deque[tuple[Any, Shard]] = deque()  # each keeps a lease until its event
+
+    def finished(self, shards: Iterator[Shard]) -> Generator[Shard, None, None]:
+        def has_work(shard: Shard) -> bool:
+            return bool(self._is_cuda or self._finish.offload or shard.masks)
+
+        with closing(one_ahead(self._start, shards, has_work)) as started:
+            yield from map(self._handed_over, started)
+
+    def _start(self, shard: Shard) -> _Started:
+        owners: list[torch.Tensor] = []
+        done = self._api.Event()
+        with self._api.stream(self.stream):  # which also makes ours the current device
+            if self._pins and shard.lease:
+                self._pins.cover(shard.lease)
+            parts: list[Any] = []
+            value = _changed(shard.unpack(), lambda part: parts.append(part) or part)  # type: ignore[func-returns-value]
+            sent = iter(self._sent(parts, owners))
+            value = _changed(value, lambda _: next(sent))
+            done.record(self.stream)
+        self._sources.append((done, shard))
+        while self._sources and (len(self._sources) > 2 or self._sources[0][0].query()):
+            self._sources[0][0].synchronize()
+            self._sources.popleft()
+        return _Started(replace(shard, value=value, masks={}, views={}, lease=None), owners, done)
+
+    def _sent(self, parts: list[Any], owners: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not self._finish.offload or self._finish.normalization:
+            # Tensors that are views of one buffer cannot be saved together, so only `offload` asks for that.
+            plain = [part.to(self._device, non_blocking=self._is_cuda) for part in parts if torch.is_tensor(part)]
+            owners += plain
+        else:
+            plain = self._in_one_copy([part for part in parts if torch.is_tensor(part)], owners)
+        others, pixels, results = iter(plain), {}, []
+        for part in parts:
+            if isinstance(part, Unfinished):
+                if id(part.tiles) not in pixels:
+                    pixels[id(part.tiles)] = pixels_of(part.tiles, self._device)
+                owners.append(painted(part, pixels[id(part.tiles)], self._finish))
+            results.append(owners[-1] if isinstance(part, Unfinished) else next(others))
+        return results
+
+    def _in_one_copy(self, tensors: list[torch.Tensor], owners: list[torch.Tensor]) -> list[torch.Tensor]:
+        spans, end = [], 0
+        for tensor in tensors:
+            spans.append(slice(end, end + tensor.nbytes))
+            end += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        staging = torch.empty(end, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
+        for tensor, span in zip(tensors, spans, strict=True):
+            staging[span].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        owners.append(buffer := staging.to(self._device, non_blocking=self._is_cuda))
+        return [buffer[span].view(tensor.dtype).view(tensor.shape) for tensor, span in zip(tensors, spans, strict=True)]
+
+    def _handed_over(self, started: _Started) -> Shard:
+        stream = self._api.current_stream(self._device)
+        started.done.wait(stream)
+        for tensor in started.tensors if self._is_cuda else ():
+            tensor.record_stream(stream)  # or the allocator could reuse it for the next batch too early
+        return started.shard
+
+    def close(self) -> None:
+        while self._sources:
+            self._sources[0][0].synchronize()
+            self._sources.popleft()
+        if self._pins:
+            with self._api.stream(self.stream):
+                self._pins.close()
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    """The last stage of a loader that is not a `Loader`. It gives the shards' values, each passed through `then`."""
+
+    finish: Finish
+    device: Device | None = None  # by default the current GPU, if there is one
+    then: Callable[[Any], Any] | None = None
+
+    def __call__(self, shards: Generator[Shard, None, None]) -> Generator[Any, None, None]:
+        usual = "cuda" if torch.cuda.is_available() else "cpu"
+        finisher = Finisher(checked_device(usual if self.device is None else self.device), self.finish)
+        with closing(shards), closing(finisher), closing(finisher.finished(shards)) as finished:
+            for shard in finished:
+                yield self.then(shard.value) if self.then else shard.value
