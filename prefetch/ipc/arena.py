@@ -127,7 +127,12 @@ class Arena:
             reserved = max(reserved, size)
             return view
 
-        return serialize.Writer(reserve)
+        def write(start: int, data: Any) -> bool:
+            """Fresh pages that are written through the file are not zeroed first, which halves the time."""
+            fits = start >= reserved and not spare and 2 * len(data) < available_memory()
+            return fits and os.pwrite(self.fileno(), data, slot * _STRIDE + start) == len(data)
+
+        return serialize.Writer(reserve, write)
 
     def read(self, slot: int) -> Any:
         return serialize.load_whole(partial(self.view, slot))

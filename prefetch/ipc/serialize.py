@@ -22,6 +22,7 @@ from prefetch.system.arrays import Array
 
 _HEADER = struct.Struct("<QQQ")  # where the spans start, how many there are, and the whole size
 _ALIGNMENT = 64
+_HUGE = 1 << 24
 
 LARGE = 1 << 16  # smaller arrays are copied out, so that keeping one holds no slot
 
@@ -63,8 +64,9 @@ class Memory:
 class Writer(Memory):
     """Writes one value. `reserve(size)` gives the first `size` bytes of its memory, keeping what they hold."""
 
-    def __init__(self, reserve: Callable[[int], memoryview]) -> None:
-        self._reserve = reserve
+    def __init__(self, reserve: Callable[[int], memoryview], write: Callable[[int, Array], bool] | None = None) -> None:
+        """`write` may put a huge array at an offset in a quicker way, and tells whether it has."""
+        self._reserve, self._write = reserve, write
         self.clear()
 
     def clear(self) -> None:
@@ -101,8 +103,12 @@ class Writer(Memory):
             if start is None:
                 if len(data) < LARGE:
                     return True
+                is_written = (
+                    self._write and len(data) > _HUGE and self._write(self._end + -self._end % _ALIGNMENT, data)
+                )
                 memory, start = self._take(len(data))
-                memory[:] = data
+                if not is_written:
+                    memory[:] = data
             spans.extend((start, start + len(data)))
             return False
 

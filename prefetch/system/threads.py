@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -11,6 +12,7 @@ Result = TypeVar("Result")
 
 THREADS = 64
 SLOW = 0.001  # seconds; a read from the page cache takes a twentieth of this, and a hand-over to a thread a tenth
+_SPELL = 2048  # items, after which it looks again whether threads are needed
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count: int = THREADS) -> Iterator[Result]:
@@ -29,7 +31,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], count:
 
 
 def overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`. Once three calls in a row have been slow the rest go to threads, which only pay on slow storage."""
+    """Like `map`. Once three calls in a row have been slow the next go to threads, which only pay on slow storage."""
     rest, slow = iter(items), 0
     for item in rest:
         start = time.perf_counter()
@@ -37,7 +39,8 @@ def overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
         slow = (slow + 1) * (time.perf_counter() - start > SLOW / 4)
         yield result
         if slow == 3:
-            yield from in_threads(function, rest)
+            yield from in_threads(function, islice(rest, _SPELL))
+            slow = 0
 
 
 def one_ahead(

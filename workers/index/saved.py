@@ -14,7 +14,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ _PIECE = 64 << 20
 @dataclass(frozen=True)
 class _Scan:
     table: Table
+    hash: str
     stamps: dict[str, Stamp]
     tallies: dict[str, Tally]
     notes: list[str]
@@ -142,11 +143,12 @@ class SavedIndex:
         census.notes += result.notes
         census.take_over(result.tallies)
         census.stored += [own] * os.path.exists(own)
-        return result.table
+        return replace(result.table, saved_hash=(result.hash, result.table.hashed_parts()))
 
     def _scanned(self, scan: Callable[[Census], Table]) -> _Scan:
         began, own = time.time_ns(), self._census.fresh()
-        return _Scan(scan(own), own.inputs.stamps, own.tallies, own.notes, began)
+        table = scan(own)
+        return _Scan(table, table.hash(), own.inputs.stamps, own.tallies, own.notes, began)
 
     def _current(self, file: Path) -> _Scan | None:
         try:

@@ -158,6 +158,7 @@ class Table:
     records_hash: str = ""
     renumbered: Array | None = None  # each of that dataset's own class numbers in the reference stream
     members: Array | None = None  # the samples that the stream uses, if not all
+    saved_hash: tuple[str, list[Any]] | None = None  # with what it was made of, so that it counts only for the same
 
     def used(self) -> Array:
         return np.arange(self.count) if self.members is None else self.members
@@ -204,16 +205,23 @@ class Table:
             return self.path(index)
         return f"{self.packs.files[self.packs.span(index)[0]].path}: {self.names_of(np.array([index]))[0]}"
 
-    def hash(self) -> str:
-        """Of the relative names and the annotations: it does not change when the dataset moves."""
+    def hashed_parts(self) -> list[Any]:
         arrays = [self.names, self.ids, self.labels, self.members, *self.extras.values(), *self.lookups.values()]
         arrays += self.maps.values()
         arrays += [] if self.label_rows is None else [self.label_rows]
         if self.objects:
             arrays += [self.objects.bounds, *self.objects.columns.values()]
             arrays += [self.objects.outlines.values] if self.objects.outlines else []
-        hashed = hashlib.sha256(str((self.count, self.classes if self.named_labels else None)).encode())
-        hashed.update("".join([self.records_hash, *(part.hash() for part in self.parts)]).encode())
+        heading = str((self.count, self.classes if self.named_labels else None))
+        return ["".join([heading, self.records_hash, *(part.hash() for part in self.parts)]), *arrays]
+
+    def hash(self) -> str:
+        """Of the relative names and the annotations: it does not change when the dataset moves."""
+        heading, *arrays = self.hashed_parts()
+        known, (known_heading, *known_arrays) = self.saved_hash or ("", [None])
+        if heading == known_heading and list(map(id, arrays)) == list(map(id, known_arrays)):
+            return known
+        hashed = hashlib.sha256(heading.encode())
         for array in arrays:
             hashed.update(b"-" if array is None else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return hashed.hexdigest()[:16]

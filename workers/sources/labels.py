@@ -78,7 +78,7 @@ def _told_apart(classes: list[Any]) -> list[tuple[Any, int]]:
 def renamed(table: Table, reference: Table) -> Table:
     known = {key: number for number, key in enumerate(_told_apart(reference.classes))}
     numbers = np.array([known.get(key, -1) for key in _told_apart(table.classes)], np.int64)
-    if strangers := [table.classes[label] for label in _used(table) if numbers[label] < 0]:
+    if strangers := [table.classes[label] for label in (_used(table) if -1 in numbers else ()) if numbers[label] < 0]:
         if len(table.classes) == 1 and table.root and table.labels is not None and (table.root / strangers[0]).is_dir():
             raise ConfigError(
                 f"all its images lie in one subfolder, {strangers[0]!r}, which is no class of the reference stream. "
@@ -92,14 +92,14 @@ def renamed(table: Table, reference: Table) -> Table:
         category_ids[numbers[own]] = table.category_ids[own]
 
     objects, mirrors = table.objects, table.mirrored_keypoints
-    if objects:
+    is_same = np.array_equal(numbers, np.arange(len(known)))
+    if objects and not is_same:
         if mirrors is not None:
             mirrors = mirrors[np.argmax(numbers == np.arange(len(known))[:, None], axis=1)]
         columns = objects.columns | {"labels": numbers[objects.columns["labels"]]}
         objects = replace(objects, columns=columns)
     if table.gives_samples:
         table = replace(table, renumbered=numbers if table.renumbered is None else numbers[table.renumbered])
-    is_same = (numbers == np.arange(len(numbers))).all()
     labels = table.labels if table.labels is None or is_same else numbers[table.labels]
     return replace(
         table,
@@ -114,7 +114,8 @@ def renamed(table: Table, reference: Table) -> Table:
 
 def _relabelled(table: Table, reference: Table, source: Labelled) -> Table:
     assert table.labels is not None
-    known, used = _used(reference), _used(table)
+    known = _used(reference)
+    used = known if table is reference else _used(table)
     if source.relabel != "contiguous":
         first = known[0] if source.relabel == "from_zero" else 0
         stop = max(known[-1] + 1, len(table.classes))
