@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    adapting,
     chart,
     classify,
     cluster,
@@ -25,7 +26,8 @@ from benchmarks import (
     user_dataset,
 )
 from benchmarks.race import Referee, stop_daemons
-from prefetch.ipc.discovery import FOLDER_VARIABLE, WORKER_ENVIRONMENT
+from prefetch.ipc.discovery import FOLDER_VARIABLE
+from prefetch.system.children import WORKER_ENVIRONMENT
 
 BENCHMARKS = {
     function.__name__: function
@@ -60,6 +62,8 @@ BENCHMARKS = {
         starting.slow_starts,
         growth.collector,
         tuning.tune,
+        adapting.adapting,
+        adapting.stragglers,
         cluster.share,
         cluster.tcp,
         offload.offload,

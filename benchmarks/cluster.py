@@ -18,7 +18,7 @@ from benchmarks.detect import detect_stream
 from benchmarks.race import Referee, cpu_seconds, stop_daemons
 from benchmarks.report import at_least, table, under
 from prefetch.ipc.keys import make_keys
-from tests.kit import free_port
+from tests.kit import free_port, wait_for
 
 
 def _worker_seconds(stream: dict[str, Any], jobs: int) -> float:
@@ -42,19 +42,15 @@ def share(referee: Referee, folder: Path) -> None:
 
 
 class Blank:
-    """Images that take no work. A blocking one keeps its worker for good."""
+    """Images that take no work. The local worker sleeps over them, so that nearly all come over TCP."""
 
     image = np.ones((3, 800, 1088), np.uint8)
-
-    def __init__(self, blocking: bool) -> None:
-        self.blocking = blocking
 
     def __len__(self) -> int:
         return 1000
 
     def __getitem__(self, index: int) -> np.ndarray:
-        if self.blocking and index == 1:
-            time.sleep(1e6)
+        time.sleep(0 if "worker" in sys.argv else 0.05)
         return self.image
 
 
@@ -63,25 +59,26 @@ def tcp(referee: Referee, folder: Path) -> None:
     make_keys(folder / "keys")
     remote = {"listen": f"127.0.0.1:{free_port()}", "keys": str(folder / "keys")}
     source = {"type": "python", "factory": f"{__name__}:Blank"}
-    streams = {
-        "train": {"source": source | {"args": {"blocking": False}}, "batch_size": 4},
-        "block": {"source": source | {"args": {"blocking": True}}, "batch_size": 1},
-    }
-    config = {"runtime": {"workers": 1, "timeout": 1e6, "remote": remote}, "streams": streams}
+    config = config_of({"source": source, "batch_size": 4}, workers=1, depth=32, remote=remote)
     lend = [sys.executable, "-m", "prefetch", "worker", remote["listen"], "--keys", remote["keys"], "--workers=1"]
-    with prefetch.Loader(config, "block") as blocker, prefetch.Loader(config, "train") as loader:
-        next(iter(blocker))  # the local worker is now stuck, so all the rest comes over TCP
+    with prefetch.Loader(config) as loader:
         daemon, costs = psutil.Process(loader.stats()["pid"]), []
+
+        def remote_shards() -> int:
+            return sum(worker["shards"] for worker in loader.stats()["workers"][1:])
 
         def megabytes_a_second() -> float:
             sum(map(len, loader.steps(20)))
             start, cpu = time.perf_counter(), cpu_seconds(daemon)
-            megabytes = sum(batch.nbytes for batch in loader.steps(100)) / 1e6
+            before = remote_shards()
+            sum(map(len, loader.steps(100)))
+            megabytes = (remote_shards() - before) * 4 * Blank.image.nbytes / 1e6
             costs.append(megabytes / (cpu_seconds(daemon) - cpu))
             return megabytes / (time.perf_counter() - start)
 
         with subprocess.Popen(lend, stderr=subprocess.DEVNULL) as machine:
             try:
+                wait_for(lambda: len(loader.stats()["workers"]) == 2)
                 megabytes_a_second()
                 (rate,) = referee.medians({"": megabytes_a_second}).values()
             finally:

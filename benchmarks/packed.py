@@ -54,7 +54,9 @@ def _datasets(file: str, cache: str) -> Batches:
 
 def _litdata(url: str, cache: str) -> Batches:
     import litdata
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # or its quickest client refuses a server without TLS
     finish = _finish()
     samples = litdata.StreamingDataset(
         url,
@@ -124,7 +126,7 @@ def s3(referee: Referee, folder: Path) -> None:
         storage.client.call_s3(
             "put_bucket_policy", Bucket="data", Policy=json.dumps({"Version": "2012-10-17", "Statement": [public]})
         )
-        os.environ.update(storage.variables, AWS_ALLOW_HTTP="true")  # the last is for LitData
+        os.environ.update(storage.variables)
         storage.proxy.latency, window = 0.05, {"order": {"type": "shuffle", "window": 2}}
         ours = {
             "tars, window": stream | window | {"source": tars | {"path": f"{url}/tars"}},

@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import statistics
 import tempfile
@@ -17,6 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import prefetch
 from prefetch.commands.demo_data import write_demo
@@ -24,30 +27,58 @@ from prefetch.config.loading import load_config
 from prefetch.errors import DaemonError
 from prefetch.ipc.connection import Connection, running_daemons
 from prefetch.ipc.protocol import Pong, Scale
-from tests.kit import fingerprint, wait_for
+from tests.kit import config, fingerprint, saved, wait_for
+from tests.packed import shards, with_images
 
 RANKS = 2
 # Shards of many sizes, and pictures that the workers share.
-TRANSFORMS = "[{type: mosaic, size: 128, recent: 16}, {type: mixup}, {type: resize, short_edge: [96, 160]}]"
-SMALL = [f"streams.train.transforms={TRANSFORMS}", "runtime.workers=2"]
+TRANSFORMS = [
+    {"type": "mosaic", "size": 128, "recent": 16, "degrees": 10},
+    {"type": "one_of", "choices": [[{"type": "mixup"}], [{"type": "cutmix"}]]},
+    {"type": "rand_augment"},
+    {"type": "resize", "short_edge": [96, 160]},
+]
 
 
-def train(file, rank, taken, wrong, longest_wait):
+def write_config(demo, folder):
+    """A weighted mix of the demo's COCO set, a Parquet table with boxes, and compressed tars. Nothing is tuned."""
+    files = sorted((demo.parent / "val").iterdir())
+    rows = [(file.name, "disc", file.read_bytes()) for file in files]
+    table = with_images(rows).append_column("box", pa.array([[n, 9, 60, 70] for n in range(len(rows))]))
+    pq.write_table(table, folder / "a.parquet", row_group_size=10)
+    sources = {
+        "coco": {"type": "coco", "images": str(demo.parent / "val"), "annotations": str(demo.parent / "val.json")},
+        "table": {
+            "type": "table",
+            "path": "a.parquet",
+            "label": "label",
+            "boxes": {"columns": "box", "format": "xyxy"},
+        },
+        "tars": shards(folder / "tars", rows, 10, "tgz") | {"part": [0, 0.8]},
+    }
+    order = {"type": "weighted", "by": "source"}
+    return saved(config({"type": "mix", "sources": sources}, 8, "auto", order=order, transforms=TRANSFORMS), folder)
+
+
+def train(file, rank, taken, wrong, longest_wait, hurry):
     """Goes on from `taken[rank]`, as from a checkpoint. It holds each batch for some steps before it checks it."""
     place = {"rank": rank, "world_size": RANKS}
-    loader = prefetch.Loader(load_config(file, SMALL), **place)
-    oracle = prefetch.Loader(load_config(file, [*SMALL, "runtime.workers=0"]), **place)
+    loader = prefetch.Loader(file, **place)
+    oracle = prefetch.Loader(load_config(file, ["runtime.workers=0"]), **place)
     epoch, step = divmod(taken[rank], len(loader))
     for one in (loader, oracle):
         one.load_state_dict(one.state_dict() | {"epoch": epoch, "step": step})
-    held = []
+    held, unchecked = [], []
     while True:
         start = time.monotonic()
         held.append(next(loader.steps(1)))
         longest_wait[rank] = max(longest_wait[rank], time.monotonic() - start)
         while len(held) > taken[rank] % 3:
-            wrong[rank] += fingerprint(held.pop(0)) != fingerprint(next(oracle.steps(1)))
+            unchecked.append(fingerprint(held.pop(0)))
+        while unchecked and hurry.value <= 0:
+            wrong[rank] += unchecked.pop(0) != fingerprint(next(oracle.steps(1)))
             taken[rank] += 1
+        time.sleep(max(-hurry.value, 0))
 
 
 class Chaos:
@@ -56,10 +87,14 @@ class Chaos:
         self.context = multiprocessing.get_context("spawn")
         self.taken, self.wrong = (self.context.RawArray("q", RANKS) for _ in range(2))
         self.longest_wait = self.context.RawArray("d", RANKS)
+        self.hurry = self.context.RawValue("d", 0)  # above 0, batches are checked later; below, it is a pause a step
+        self.adaptations = set()
         self.trainers = [self.start(rank) for rank in range(RANKS)]
 
     def start(self, rank):
-        trainer = self.context.Process(target=train, args=(self.file, rank, self.taken, self.wrong, self.longest_wait))
+        trainer = self.context.Process(
+            target=train, args=(self.file, rank, self.taken, self.wrong, self.longest_wait, self.hurry)
+        )
         trainer.start()
         return trainer
 
@@ -70,7 +105,9 @@ class Chaos:
             daemons = running_daemons().items()
             return next(((at, r) for at, r in daemons if r["workers"] and all(w["shards"] for w in r["workers"])), None)
 
-        return wait_for(settled)
+        address, report = wait_for(settled, 60)
+        self.adaptations |= {(report["pid"], change) for change in report["changes"]}
+        return address, report
 
     def signal_worker(self, number):
         pid = self.random.choice(self.daemon()[1]["workers"])["pid"]
@@ -115,6 +152,16 @@ class Chaos:
             line.ask(Scale(workers), Pong)
             self.go_on()
 
+    def change_pace(self):
+        """So that workers are given back, and then taken again. One is killed meanwhile."""
+        for self.hurry.value, seconds in ((-0.2, 7), (1, 3)):
+            time.sleep(seconds)
+        self.kill_worker()
+        self.hurry.value = 0
+
+    def delete_unpacked_files(self):
+        shutil.rmtree(Path(os.environ["PREFETCH_CACHE_DIR"], "unpacked"), ignore_errors=True)
+
     def go_on(self):
         """Until each rank has taken more steps than can have been prefetched."""
         goals = [count + 10 for count in self.taken]
@@ -138,12 +185,14 @@ class Chaos:
         """Rank 0 is never killed, and the daemon only in the first half, so that a leak would show in both."""
         self.go_on()
         mild = [self.kill_worker, self.kill_worker, self.segfault_worker, self.stop_worker, self.kill_trainer]
-        mild += [self.suspend_everything, self.scale]
+        mild += [self.suspend_everything, self.change_pace, self.delete_unpacked_files]
         faults, waits, footprints = Counter(), {}, []
         start = time.monotonic()
         while not faults or time.monotonic() - start < seconds:
-            deadly = [self.kill_daemon] * 2 * (not faults or time.monotonic() - start < seconds / 2)
-            for fault in self.random.sample(mild + deadly, len(mild + deadly)):
+            is_early = not faults or time.monotonic() - start < seconds / 2
+            early = [self.kill_daemon, self.scale] * is_early
+            # Scaling fixes the number of workers, and the next daemon adapts again.
+            for fault in self.random.sample(mild + early, len(mild + early)) + [self.kill_daemon] * is_early:
                 self.longest_wait[:] = [0] * RANKS
                 began = time.monotonic()
                 fault()
@@ -158,6 +207,7 @@ class Chaos:
             "seconds": round(time.monotonic() - start),
             "faults": faults.total(),
             "by_kind": faults,
+            "adaptations": len(self.adaptations),
             "batches": sum(self.taken),
             "wrong_batches": sum(self.wrong),
             "recovery_s": {
@@ -183,8 +233,8 @@ class Chaos:
                 Connection.to(address).stop()
 
 
-def run_chaos(file, seconds, seed=0):
-    chaos = Chaos(file, seed)
+def run_chaos(demo, folder, seconds, seed=0):
+    chaos = Chaos(write_config(demo, folder), seed)
     try:
         return chaos.run(seconds)
     finally:
@@ -198,6 +248,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         os.environ["PREFETCH_RUNTIME_DIR"] = folder  # so that it sees no daemon but its own
-        result = run_chaos(write_demo(Path(folder)), 60 * arguments.minutes, arguments.seed)
+        os.environ["PREFETCH_CACHE_DIR"] = f"{folder}/home"
+        result = run_chaos(write_demo(Path(folder)), Path(folder), 60 * arguments.minutes, arguments.seed)
     print(json.dumps(result, indent=2))
     raise SystemExit(bool(result["wrong_batches"]))

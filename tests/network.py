@@ -30,7 +30,7 @@ class Network:
 
     def throttle(self, rate):
         limit = ["tbf", "rate", rate, "burst", "32kb", "latency", "1s"]
-        run("tc", "-n", self.names[1], "qdisc", "add", "dev", "cable", "root", *limit)
+        run("tc", "-n", self.names[1], "qdisc", "replace", "dev", "cable", "root", *limit)
 
     def close(self):
         for name in self.names:

@@ -18,12 +18,12 @@ class World:
         self.collector = make(Runtime(share=self.random.choice([1, 1, 2, 3]), share_wait=5))
         self.now, self.ids = 0.0, itertools.count()
         self.workers = {}  # each one's tasks
-        self.retiring = set()
+        self.retiring, self.liars = set(), set()
         self.trainers = {}
         self.memory = {}  # what each slot holds
 
     def feed(self, event):
-        for command in self.collector.handle(event):
+        for command in self.collector.handle(event, self.now):
             match command:
                 case events.Assign(worker, task):
                     assert task.slot not in self.slots_in_use(), "a slot is given out while it is in use"
@@ -40,6 +40,8 @@ class World:
                         trainer["held"][reply.ticket] = reply.slot, content
                 case events.Dismiss(worker):
                     assert not self.workers.pop(worker)
+                case events.Distrust(worker):
+                    assert worker in self.liars, "an honest worker is blamed"
         self.collector.check()
         for trainer in self.trainers.values():
             assert all(self.memory[slot] == content for slot, content in trainer["held"].values()), "a wrong shard"
@@ -94,7 +96,9 @@ class World:
         if len(self.workers) < 4 or remote is not None:
             worker = b"%d" % next(self.ids)
             self.workers[worker] = deque()
-            self.feed(events.Joined(worker, self.random.random() < 0.3 if remote is None else remote))
+            remote = self.random.random() < 0.4 if remote is None else remote
+            self.liars.update([worker] if remote and self.random.random() < 0.3 else [])
+            self.feed(events.Joined(worker, remote))
 
     def answer(self):
         """A busy worker, whose oldest task is taken off it."""
@@ -104,8 +108,9 @@ class World:
     def finish(self):
         worker, task = self.answer()
         if worker:
-            self.memory[task.slot] = task.stream, task.rank, task.world_size, task.want
-            self.feed(events.Finished(worker, self.random.randrange(1, 100), self.random.choice([2, 4])))
+            content = "other data" if worker in self.liars else (task.stream, task.rank, task.world_size, task.want)
+            self.memory[task.slot], digest = content, str(content) * task.is_audited
+            self.feed(events.Finished(worker, self.random.randrange(1, 100), self.random.choice([2, 4]), digest))
         return worker
 
     def fail(self):
@@ -139,7 +144,8 @@ class World:
 
         # Once the faults end, every trainer gets an answer, although none lets go of anything.
         self.join(remote=False)
-        self.feed(events.Tick(self.now + 6))
+        self.now += 6
+        self.feed(events.Tick(self.now))
         for _ in range(100):
             for session in self.trainers:
                 self.block(session)
@@ -165,8 +171,18 @@ def test_no_schedule_of_deaths_delays_seeks_and_releases_gives_a_wrong_shard_or_
         ("            self._retry(work, local_only=worker.remote)", "            pass", "for ever"),
         ("            if work.phase is Phase.PARKED:", "            if False:", "for ever"),
         ("        self._free_idle(lane)\n        if not lane", "        if not lane", "left behind"),
+        ("work.slot, original.slot = original.slot, work.slot", "pass", "wrong shard|in use"),
+        ("elif audit.digests[0] == digest:", "elif True:", "wrong shard"),
     ],
-    ids=["cancel frees a busy slot", "one job frees a shared slot", "lost tasks", "parked for good", "leak"],
+    ids=[
+        "cancel frees a busy slot",
+        "one job frees a shared slot",
+        "lost tasks",
+        "parked for good",
+        "leak",
+        "a copy in the wrong slot",
+        "no audit",
+    ],
 )
 def test_the_simulation_catches_a_planted_bug_without_the_collectors_own_checks(right, wrong, symptom):
     source, mutant = inspect.getsource(collector), {}
@@ -174,11 +190,13 @@ def test_the_simulation_catches_a_planted_bug_without_the_collectors_own_checks(
     exec(source.replace(right, wrong), mutant)
     mutant["Collector"].check = lambda self: None
     symptoms = []
-    for seed in range(60):
+    for seed in range(400):
         try:
             World(seed, mutant["Collector"]).run()
         except Exception as error:
             symptoms.append(str(error))
+            if any(word in symptoms[-1] for word in symptom.split("|")):
+                break
     assert any(word in text for text in symptoms for word in symptom.split("|"))
 
 
@@ -190,3 +208,44 @@ def test_the_earliest_needed_step_goes_first_and_no_trainer_starves_another():
             machine.handle(events.Asked(session, step, Want(0, step), 0))
     commands = [command for worker in (b"a", b"b", b"c") for command in machine.handle(events.Joined(worker))]
     assert [(c.task.want.step, c.task.rank) for c in commands] == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1)]
+
+
+def steps_in(seconds, *paces, depth=2):
+    """How many a trainer that never pauses gets, from a local worker and remote ones that take so long a shard."""
+    machine, now, tickets = collector.Collector(Runtime(depth=depth)), 0.0, itertools.count()
+    ends, awaited, ready, steps = {b"%d" % n: deque() for n in range(len(paces))}, deque(), set(), 0
+
+    def feed(event):
+        for command in machine.handle(event, now):
+            if isinstance(command, events.Assign):
+                own = ends[command.worker]
+                own.append(max([now, *own]) + paces[int(command.worker)])
+            elif isinstance(command, events.Tell):
+                ready.add(command.reply.ticket)
+
+    feed(events.Attached(0, "train", 0, 1))
+    for worker in ends:
+        feed(events.Joined(worker, remote=worker != b"0"))
+    while now < seconds:
+        while awaited and awaited[0] in ready:
+            feed(events.Released(0, [awaited[0]], awaited.popleft()))
+            steps += 1
+        while len(awaited) < machine.window(machine.sessions[0]):
+            awaited.append(next(tickets))
+            feed(events.Asked(0, awaited[-1], Want(0, awaited[-1]), now))
+        tick = (now // 0.25 + 1) * 0.25
+        now, worker = min([(tick, b""), *((own[0], worker) for worker, own in ends.items() if own)])
+        if worker:
+            ends[worker].popleft()
+        feed(events.Finished(worker, 1, 2 if worker == b"0" else 4, "equal") if worker else events.Tick(now))
+    return steps
+
+
+@pytest.mark.parametrize("pace", [0.045, 0.1, 0.6, 6, 1e9])
+def test_a_slow_remote_worker_never_slows_training(pace):
+    assert steps_in(60, 0.03, pace) >= 0.99 * steps_in(60, 0.03)
+
+
+def test_remote_workers_that_keep_up_are_used_in_full():
+    assert steps_in(30, 0.03, 0.03, 0.03, 0.03) > 3.7 * steps_in(30, 0.03)
+    assert steps_in(30, 0.03, *[0.09] * 12, depth=16) > 0.85 * 5 * steps_in(30, 0.03)

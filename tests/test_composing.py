@@ -95,6 +95,11 @@ def test_parts_are_disjoint_whole_stratified_and_fixed(uneven):
         whole(source | {"part": [0.8, 0.2]})
 
 
+def test_parts_with_different_filters_share_nothing(uneven):
+    train = indices(config(uneven[0] | {"part": [0, 0.5], "subset": {"labels": [1, 2]}}))[0]
+    assert len(train) == 20 and not set(train) & set(indices(config(uneven[0] | {"part": [0.5, 1]}))[0])
+
+
 def test_a_part_is_the_same_from_a_folder_and_from_tars_and_works_on_any_source(photos, shapes, tmp_path):
     tars = shards(tmp_path, listed(photos["path"]), 5)
     assert whole(tars | {"part": [0.3, 0.6]}).names == whole(photos | {"part": [0.3, 0.6]}).names

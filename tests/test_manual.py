@@ -59,6 +59,25 @@ def test_tensors_on_a_device():
     assert [len(batch.images) for batch in next(iter(names["loader"]))] == [4, 4]
 
 
+def test_offloading():
+    torch, steps = pytest.importorskip("torch"), []
+    exec(
+        block("offload", "offload=").replace("cuda", "cuda" if torch.cuda.is_available() else "cpu"),
+        {"train_step": steps.append},
+    )
+    assert steps[0].dtype == torch.bfloat16
+
+
+def test_the_index_and_the_timeline():
+    assert (
+        run("sh", "-ec", block("storage", "--beside-data").replace(" --beside-data", ""), cwd=".").count("50 samples")
+        == 2
+    )
+    with prefetch.Loader("coco.yaml"):
+        run("sh", "-ec", block("tuning", "prefetchd trace").replace("5", "0.2"), cwd=".")
+    assert "traceEvents" in Path("trace.json").read_text()
+
+
 def test_detection_models_get_their_arguments():
     loader = pytest.importorskip("prefetch.torch").Loader
     for_torchvision, for_detr = block("frameworks", "for_detr").splitlines()

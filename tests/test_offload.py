@@ -25,6 +25,7 @@ from tests.kit import (
     python_source,
     run,
     take,
+    wait_for,
 )
 from tests.test_programs import batch_and_programs, chains, fills, kinds, outputs, placing, sources  # noqa: F401
 from tests.test_promises import NAMES, streams  # noqa: F401
@@ -354,3 +355,12 @@ def test_ten_thousand_batches_beside_a_busy_gpu_are_all_within_the_tolerance(pho
         for batch, expected in zip(ours.steps(10_000), theirs.steps(10_000), strict=True):
             weights = (weights @ weights).tanh()
             assert levels_apart(batch, expected) < 3
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU keeps up")
+def test_the_verdict_names_a_device_that_cannot_keep_up(photos):
+    with Loader(config(photos, workers=1, transforms=[{"type": "resize", "size": 700}]), offload="resize") as loader:
+        report = wait_for(
+            lambda: take(loader, 2) and (now := loader.stats())["verdict"]["code"] == "device" and now, 60
+        )
+    assert 'offload="normalize"' in report["verdict"]["text"]

@@ -191,6 +191,12 @@ def test_a_checkpoint_resumes_at_every_step(settings):
         assert take(resumed, 1) == [batch]
 
 
+@pytest.mark.slow
+def test_threads_change_no_byte(settings):
+    with Loader(settings | {"runtime": {"workers": 2, "backend": "threads"}}) as loader:
+        assert take(loader, STEPS) == undisturbed(settings, STEPS)
+
+
 def test_a_cache_changes_no_byte_and_then_serves_everything(settings, tmp_path):
     cached = settings | {"streams": {"train": settings["streams"]["train"] | {"cache": {"path": str(tmp_path)}}}}
     for _ in range(2):

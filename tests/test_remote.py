@@ -1,9 +1,12 @@
 """Workers on other machines, over TCP."""
 
 import os
+import select
 import shutil
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -11,16 +14,19 @@ import numpy as np
 import psutil
 import pytest
 import zmq
+from PIL import Image
 
 import prefetch
-from prefetch import ConfigError, Loader, SampleError
+from prefetch import ConfigError, Loader
 from prefetch.config.loading import load_config
+from prefetch.daemon.intake import Intake
 from prefetch.ipc import protocol, safe_codec, serialize
 from prefetch.ipc.keys import make_keys, worker_keys
 from prefetch.system.inputs import Surroundings
+from prefetch.trainer.feed import open_feed
 from prefetch.version import VERSION
 from prefetch.workers.assembly.indexing import build_index
-from prefetch.workers.process.fingerprint import fingerprint_of
+from prefetch.workers.process.fingerprint import digest_of, fingerprint_of
 from prefetch.workers.recorder import Recorder
 from tests.kit import (
     AUGMENTED,
@@ -34,6 +40,7 @@ from tests.kit import (
     take,
     undisturbed,
     wait_for,
+    with_runtime,
 )
 
 
@@ -137,6 +144,7 @@ class Impostor:
     def __init__(self, settings, tmp_path):
         loaded = load_config(settings)
         self.facts = fingerprint_of(loaded, build_index(loaded, Surroundings.here(), Recorder()), Recorder())
+        self.facts = {key: fact for key, fact in self.facts.items() if not key.islower() or "." in key}  # not our torch
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         keys = worker_keys(tmp_path / "keys")
         self.socket.curve_serverkey, self.socket.curve_publickey, self.socket.curve_secretkey = keys
@@ -181,17 +189,67 @@ class Trap:
         return os.mkdir, (self.path,)
 
 
-def test_nothing_from_the_network_is_unpickled(photos, remote, tmp_path):
-    settings = config(photos, workers=1, runtime={"remote": remote | {"timeout": 1}})
-    trap = serialize.dump(Trap(str(tmp_path / "sprung")))
+def honest_answer(settings, task):
+    with closing(open_feed(load_config(with_runtime(settings, workers=0)), None)) as feed:
+        shard = next(feed.shards([task.want]))
+    data = serialize.dump(shard, remote=True)
+    return [protocol.encode(protocol.Done(len(data), digest=digest_of(shard))), data]
+
+
+@pytest.mark.parametrize("nonsense", ["a pickle", "another value"])
+def test_nonsense_is_made_again_here_and_nothing_from_the_network_is_unpickled(remote, tmp_path, nonsense):
+    settings = config(python_source("Costly", ms=100), 1, workers=1, runtime={"remote": remote})
+    data = serialize.dump(Trap(str(tmp_path / "sprung"))) if nonsense == "a pickle" else serialize.dump([1], True)
     with Loader(settings) as loader, (impostor := Impostor(settings, tmp_path)).socket, ThreadPoolExecutor() as thread:
         impostor.apply()
         seen = thread.submit(take, loader, 12)
-        impostor.socket.recv()
-        impostor.socket.send_multipart([protocol.encode(protocol.Done(len(trap))), trap])
-        with pytest.raises(SampleError, match="from a remote worker cannot be unpacked"):
-            seen.result()
-    assert not (tmp_path / "sprung").exists()
+        while not seen.done():
+            if impostor.socket.poll(20):
+                task = protocol.instruction_decoder.decode(impostor.socket.recv())
+                frames = [protocol.encode(protocol.Done(len(data))), data]
+                impostor.socket.send_multipart(honest_answer(settings, task) if task.is_audited else frames)
+        assert "cannot be unpacked" in loader.stats()["remote_trouble"]
+    assert (
+        seen.result() == undisturbed(config(python_source("Costly", ms=0), 1), 12)
+        and not (tmp_path / "sprung").exists()
+    )
+
+
+@pytest.mark.slow
+def test_a_machine_whose_data_changes_is_noticed_and_sent_away(photos, own_photos, remote, lend, tmp_path):
+    machine = lend("--config", saved(config(own_photos, **AUGMENTED), tmp_path))
+    with Loader(config(photos, workers=1, runtime={"remote": remote}, **AUGMENTED)) as loader:
+        steps_until_a_guest_has_made(loader, 5)
+        for file in tmp_path.glob("photos/*/*.jpg"):
+            picture(other := tmp_path / "other.jpg", *Image.open(file).size)
+            other.replace(file)
+        with pytest.warns(prefetch.DataWarning, match="differently from this machine"):
+            wait_for(lambda: take(loader, 4) and not guests(loader))
+            take(loader, 12)
+        assert machine.wait(60) == 1 and "differently" in machine.stderr.read()
+
+
+def test_the_loop_goes_on_while_a_shard_is_taken_in():
+    intake, gate = Intake(), threading.Event()
+    intake.start(b"a", protocol.Done(1), gate.wait)
+    assert not select.select([intake], [], [], 0)[0] and b"a" in intake.backlogs
+    gate.set()
+    assert (
+        select.select([intake], [], [], 30)[0] and [one[0] for one in intake.ended()] == [b"a"] and not intake.backlogs
+    )
+
+
+@pytest.mark.slow
+def test_the_shards_of_a_remote_worker_that_stops_are_made_here_long_before_its_timeout(photos, remote, lend):
+    settings = config(photos, workers=1, runtime={"remote": remote | {"timeout": 1000}}, **AUGMENTED)
+    with Loader(settings) as loader:
+        machine = lend()
+        seen = steps_until_a_guest_has_made(loader, 5)
+        machine.terminate()
+        machine.wait()
+        seen += take(loader, 60)
+        assert loader.stats()["late_shards"] and guests(loader)
+    assert seen == undisturbed(settings, len(seen))
 
 
 def test_an_array_of_pointers_is_not_decoded():

@@ -76,6 +76,14 @@ def test_no_change_to_the_files_goes_unseen(yolo):
     assert labels() == [[1]]
 
 
+def test_a_class_that_is_mounted_later_is_seen(tmp_path):
+    source = {"type": "folder", "path": write(tmp_path / "set", {"a/1.jpg": None})}
+    (tmp_path / "set/b").symlink_to(tmp_path / "mount/b")
+    assert len(said(config(source), "no images")) == 1
+    write(tmp_path, {"mount/b/2.jpg": None})
+    assert whole(source).labels.tolist() == [0, 1]
+
+
 def test_a_saved_index_still_warns_and_serves_every_part(own_photos):
     write(Path(own_photos["path"]), {"a/notes.pdf": ""})
     for part in ([0, 0.5], [0.5, 1]):

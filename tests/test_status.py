@@ -1,6 +1,8 @@
 """What the daemon measures, and what it makes of it. Each situation is set up for real, far from any threshold."""
 
+import copy
 import os
+import re
 import signal
 import threading
 import time
@@ -11,7 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from prefetch import Loader
+from prefetch import Loader, Sample
+from prefetch.daemon.verdict import verdict as verdict_of
 from tests.kit import (
     AUGMENTED,
     PREFETCHD,
@@ -20,6 +23,7 @@ from tests.kit import (
     cli_json,
     config,
     free_port,
+    noise,
     python_source,
     saved,
     take,
@@ -84,12 +88,13 @@ def slow_storage(monkeypatch, photos):
         ({"ms": 10, "computes": True}, [0.001], "cpu", "short of CPU"),
         ({"ms": 0}, [0.05, 0.2], "rank", "Rank 1 of train lags"),
         ({"ms": 500, "every": 120}, [0.03], "queue", "--depth"),
+        ({"ms": 10}, [0.001], "storage", "your own code waits for I/O"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.slow
 def test_the_verdict_names_the_bottleneck(cost, step_seconds, code, words):
-    with training(config(python_source("Costly", **cost), workers=1), *step_seconds) as status:
+    with training(config(python_source("Costly", **cost), workers=1, runtime={"depth": 2}), *step_seconds) as status:
         verdict = settled_verdict(status)
     assert verdict["code"] == code and words in verdict["text"]
 
@@ -153,5 +158,48 @@ def test_prometheus_gets_the_figures_on_loopback_and_names_stay_text(photos):
 
         samples = wait_for(scrape)
         listening = [one for one in psutil.Process(loader.stats()["pid"]).net_connections() if one.status == "LISTEN"]
-    assert samples["prefetchd_images_total"].value >= 28 and samples["prefetchd_stage_ms"].labels["daemon"] == name
+    assert samples["prefetchd_images_total"].value >= 28 and samples["prefetchd_stage_seconds"].labels["daemon"] == name
+    assert not [name for name in samples if re.search("_(ms|mb|per_s|busy|waiting|waste|cpu)$", name)]
+    assert samples["prefetchd_worker_private_bytes"].value > 1e7
     assert [one.laddr.ip for one in listening] == ["127.0.0.1"]
+
+
+def test_the_verdict_never_advises_what_is_set(photos):
+    with Loader(config(photos, workers=1)) as loader:
+        take(loader, 3)
+        real = loader.stats()
+
+    def advice(stream=(), rank=(), remote=None, **daemon):
+        report = copy.deepcopy(real) | {"cores": 1, "adapts": []} | daemon
+        report["workers"] = [
+            real["workers"][0] | {"busy": 1},
+            *([{"kind": "remote", "busy": remote}] if remote else []),
+        ]
+        own = report["streams"]["train"]
+        own |= {"stage_ms": dict.fromkeys(own["stage_ms"], 1) | {"decode": 9}, "blocked_ms": 0} | dict(stream)
+        own["ranks"][0] |= {"steps_per_s": 5, "waiting": 0.5} | dict(rank)
+        return "{code}: {text}".format(**verdict_of(report))
+
+    assert re.match(r'cpu: .*offload="decode"', advice()) and "offload" not in advice({"offload": "decode"})
+    assert "offload" not in advice({"kept_in_workers": ["colour changes and filters"]})
+    assert "scale" in advice(cores=4) and "scale" not in advice(cores=4, adapts=["workers"])
+    assert re.match("storage: .*cache.*more workers", advice({"blocked_ms": 10}))
+    assert not re.search("cache|more workers", advice({"blocked_ms": 10, "cache_hits": 1}, adapts=["workers"]))
+    assert re.match("network: .*uint8", advice(remote=0.1)) and "uint8" not in advice({"dtype": "uint8"}, remote=0.1)
+    assert re.match(r'device: .*offload="resize"', advice({"offload": "decode"}, {"waiting": 0, "finishing": 0.4}))
+
+
+def test_many_masks_are_drawn_off_the_training_thread(monkeypatch):
+    from prefetch.shard.masks import PackedMasks
+
+    class Crowded:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return Sample(noise(20, 20, 3), masks=[[[1, 1, 9 + index, 1, 9, 9]]] * 70)
+
+    threads, unpack = set(), PackedMasks.unpack
+    monkeypatch.setattr(PackedMasks, "unpack", lambda masks: threads.add(threading.current_thread()) or unpack(masks))
+    assert [batch.targets[0]["masks"].shape for batch in Loader(config(Crowded(), 1))] == [(70, 20, 20)] * 3
+    assert threads and threading.current_thread() not in threads

@@ -90,6 +90,13 @@ def test_ids_with_leading_zeros_stay_text_among_the_extras(table):
         (CLEAN, {"image": "kind"}, "no image for any id, such as 'cat'"),
         (CLEAN, {"image": "id", "where": {"fold": 7}}, "no samples.*where leaves out: 3"),
         ("id\n", {"image": "id"}, "no samples"),
+        ('id,note\n007,"a\n010,b\n', {"image": "id"}, "row 2 has a cell that starts with a quote"),
+        (
+            'id,b\n007,"[[1,2,3,4,5,6,7,8]]"\n',
+            {"image": "id", "boxes": {"columns": "b", "format": "xyxy"}},
+            "needs four",
+        ),
+        ("id,a\n007,1_12\n", {"image": "id", "where": {"a": 112}}, "no samples"),
         ("", {"image": "id"}, "no header"),
         ("id,b\n007,1 2 3\n", {"image": "id", "boxes": {"columns": "b", "format": "xyxy"}}, "row 2: b needs four"),
         ("id,b\n007,.1 .2 .3 .4\n", {"image": "id", "boxes": {"columns": "b", "format": "xywh"}}, "boxes.relative"),
@@ -103,6 +110,12 @@ def test_a_table_that_cannot_be_used_is_refused_with_the_cause(table, content, k
 def test_a_file_that_is_no_parquet_is_refused(table):
     with pytest.raises(ConfigError, match=r"a\.parquet cannot be read as a table"):
         whole(table("text", "a.parquet"))
+
+
+def test_an_id_that_fits_two_files_is_refused(table, tmp_path):
+    write(tmp_path, {"007.png": None})
+    with pytest.raises(ConfigError, match="several images for the id '007'"):
+        whole(table(CLEAN, **KEYS))
 
 
 def test_an_id_without_an_image_is_said(table):

@@ -16,6 +16,7 @@ def test_bench_cannot_beat_the_simulated_trainer_and_leaves_no_daemon(photos, tm
     file = saved(config(photos, workers=1, **AUGMENTED), tmp_path)
     result = cli_json("bench", file, "--seconds", 0.5, "--step-ms", 50, "--ranks", 2)
     assert 0 < result["images_per_s"] <= 4 / 0.05 and result["worker_mb"] > 10 and result["shared_mb"] > 0
+    assert result["total_ms"] == pytest.approx(sum(result["stage_ms"].values()))
     assert "CPU ms an image" in cli("bench", file, "--seconds", 0.1).out and cli_json("status") == []
 
 
@@ -44,7 +45,7 @@ def test_tune_only_suggests_what_would_change_the_data(photos, tmp_path, monkeyp
     monkeypatch.setattr(tune, "time", SimpleNamespace(monotonic=lambda: 0))  # so that a busy machine cuts nothing
     tune.tune(file, seconds=3, write=True, as_json=True)
     gains = json.loads(capsys.readouterr().out)["suggestions"]
-    assert len(gains) == 3 and min(gains.values()) > 0
+    assert len(gains) == 5 and min(gains.values()) > 0
     assert load_config(file).streams == streams
 
 

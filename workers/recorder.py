@@ -9,7 +9,8 @@ class Recorder:
     def __init__(self, show: Callable[[str], None] = lambda sample: None) -> None:
         self._show = show
         self._stage, self._since = "", 0.0
-        self._entries, self._shown_at = 0, 0.0
+        self.entries, self._shown_at = 0, 0.0
+        self.spans: list[tuple[str, float, float, str]] | None = None  # kept only for a trace
         self.begin()
 
     def begin(self) -> None:
@@ -27,6 +28,8 @@ class Recorder:
         if self._stage:
             self.counts[f"seconds.{self._stage}"] += now - self._since
             self.seconds_by_sample[self.sample] += now - self._since
+            if self.spans is not None:
+                self.spans.append((self._stage, self._since, now, self.sample))
         self._stage, self._since = stage, now
         if sample is not None:
             self.sample, self.index = sample, index
@@ -34,10 +37,10 @@ class Recorder:
 
     def progress(self, entries: int = 1) -> None:
         """Counts files, folders or lines of a long listing, as a sign of life."""
-        self._entries += entries
+        self.entries += entries
         if (now := time.monotonic()) - self._shown_at > 0.05:
             self._shown_at = now
-            self._show(f"{self.sample} ({self._entries:,} entries so far)")
+            self._show(f"{self.sample} ({self.entries:,} entries so far)")
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -7,7 +7,21 @@ from typing import Annotated
 
 import typer
 
-from prefetch.commands import bench, cache, check, daemons, demo, index, init, preview, remote, schema, status, tune
+from prefetch.commands import (
+    bench,
+    cache,
+    check,
+    daemons,
+    demo,
+    index,
+    init,
+    preview,
+    remote,
+    schema,
+    status,
+    trace,
+    tune,
+)
 from prefetch.commands.screen import complain
 from prefetch.errors import PrefetchError
 from prefetch.version import VERSION
@@ -17,7 +31,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Get started": [demo.demo, init.init, schema.schema],
     "Look at the data": [check.check, preview.preview],
-    "Run a daemon": [daemons.start, daemons.stop, daemons.run, status.status],
+    "Run a daemon": [daemons.start, daemons.stop, daemons.run, status.status, trace.trace],
     "Make it faster": [bench.bench, tune.tune, daemons.scale, cache.cache, index.index],
     "Use other machines": [remote.keys, remote.worker],
 }

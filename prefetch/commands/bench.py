@@ -29,13 +29,18 @@ def bench(
     stages, memory = report["streams"][name]["stage_ms"], max(worker["private_mb"] for worker in report["workers"])
     if as_json:
         sizes = {"workers": len(report["workers"]), "worker_mb": memory, "shared_mb": report["shared_mb"]}
-        say_json(asdict(result) | sizes | {"stage_ms": stages, "verdict": report["verdict"]})
+        say_json(
+            asdict(result)
+            | sizes
+            | {"total_ms": sum(stages.values()), "stage_ms": stages, "verdict": report["verdict"]}
+        )
         return
     rows = [
         ("images/s", f"{result.images_per_s:,.0f}"),
         *([("trainer's time spent waiting", f"{result.waiting:.0%}")] if step_ms else []),
-        ("CPU ms an image", f"{result.cpu_ms:.3g}"),
+        ("a worker's ms an image", f"{sum(stages.values()):.3g}"),
         *((f"  {stage}", f"{ms:.3g}") for stage, ms in stages.items()),
+        ("CPU ms an image, with the daemon's", f"{result.cpu_ms:.3g}"),
         ("workers", len(report["workers"])),
         ("private MB a worker", f"{memory:.0f}"),
         ("shared MB", f"{report['shared_mb']:.0f}"),

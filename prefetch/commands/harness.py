@@ -41,6 +41,8 @@ class Harness:
         """With `repeat_samples` it gives about that many samples over and over, so that a cache is soon warm."""
         if config.runtime.workers == 0:
             raise ConfigError("runtime.workers is 0, so there is no pipeline to measure. Set it to auto.")
+        if config.runtime.backend == "threads":
+            raise ConfigError("runtime.backend is threads, and only the daemon can be measured. Set it to auto.")
         key, name = secrets.token_hex(8), config.stream_name(stream)
         config = msgspec.structs.replace(config, name=f"{config.name}-{key[:4]}")  # keeps the real name unambiguous
         with ExitStack() as stack:

@@ -18,7 +18,7 @@ from prefetch.commands.screen import complain, say
 from prefetch.config.loading import load_config
 from prefetch.config.sections import MAX_WORKERS
 from prefetch.errors import ConfigError, PrefetchError
-from prefetch.ipc.discovery import WORKER_ENVIRONMENT, child_environment
+from prefetch.system.children import WORKER_ENVIRONMENT, child_environment
 from prefetch.system.inputs import Surroundings
 from prefetch.system.resources import usable_cores
 

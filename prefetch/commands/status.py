@@ -53,9 +53,11 @@ def _parts(report: Status) -> Iterator[RenderableType]:
     yield Text.assemble(
         (printable(report["name"]), "bold"),
         f"  process {report['pid']}, {report['state']}, up {report['uptime_s']:.0f} s, "
-        f"{report['shared_mb']:.0f} MB shared, {report['restarts']} restarts",
+        f"{report['shared_mb']:.0f} MB shared, depth {report['depth']}, {report['restarts']} restarts",
     )
     yield Text(printable(report["verdict"]["text"]), "green" if report["verdict"]["code"] == "trainer" else "yellow")
+    for change in report["changes"][-3:]:
+        yield Text(change, "dim")
     if report["remote_trouble"]:
         yield Text(printable(report["remote_trouble"]), "red")
     yield table(["stream", "images/s", "padding", "cache hits", "bad samples"], map(_stream_row, streams.items()))

@@ -31,7 +31,7 @@ class Runtime(Settings, frozen=True):
     """Speed and patience only: nothing here changes a byte."""
 
     workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] | Literal["auto"] = "auto"
-    depth: Depth = 2
+    depth: Depth | Literal["auto"] = "auto"
     transport: Literal["shm", "zmq"] = "shm"
     share: Annotated[int, Meta(ge=1, le=256)] = 1
     share_wait: Positive = 30.0  # seconds that one job may hold up the others
@@ -39,6 +39,7 @@ class Runtime(Settings, frozen=True):
     max_leak_mb: Count = 2048  # growth of a worker's private memory at which it is recycled
     metrics: Annotated[int, Meta(ge=1, le=65535)] | Address | None = None  # Prometheus: a loopback port, or host:port
     remote: Remote | None = None
+    backend: Literal["auto", "daemon", "threads"] = "auto"  # `auto` is the daemon on Linux, and threads elsewhere
 
 
 class Normalize(Settings, frozen=True):

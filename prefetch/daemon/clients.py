@@ -27,10 +27,9 @@ class Client:
         self.is_owner = uid == os.geteuid()
         self.hello: Hello | None = None
         self.holds_daemon = False
-        self.taken = -1  # the latest ticket that it handed to training
         self._connection, self._poller = connection, poller
         self._outbox: deque[tuple[bytes, Sequence[int]]] = deque()
-        self._is_congested = False
+        self.is_congested = False
         connection.setblocking(False)
         poller.register(connection, select.EPOLLIN)
 
@@ -66,9 +65,9 @@ class Client:
             pass
         except OSError:  # it is gone, and the next `receive` says so
             self._outbox.clear()
-        if self._is_congested != bool(self._outbox):
-            self._is_congested = not self._is_congested
-            self._poller.modify(self._connection, select.EPOLLIN | (select.EPOLLOUT if self._is_congested else 0))
+        if self.is_congested != bool(self._outbox):
+            self.is_congested = not self.is_congested
+            self._poller.modify(self._connection, select.EPOLLIN | (select.EPOLLOUT if self.is_congested else 0))
 
     def close(self) -> None:
         self._poller.unregister(self._connection)

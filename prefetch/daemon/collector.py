@@ -6,26 +6,39 @@ It knows nothing of epochs or data. `check` states its invariants.
 
 import heapq
 import itertools
-from collections import Counter
+import math
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefetch.config.sections import Runtime
 from prefetch.daemon import events
-from prefetch.daemon.events import Assign, Command, Dismiss, Event, Free, SessionId, Tell, WorkerId
-from prefetch.daemon.state import Crew, Lane, Phase, SessionState, Slot, Work, WorkerState
+from prefetch.daemon.events import Assign, Command, Dismiss, Distrust, Event, Free, SessionId, Tell, WorkerId
+from prefetch.daemon.state import Audit, Crew, Lane, Phase, SessionState, Slot, Work, WorkerState
+from prefetch.daemon.tuner import FIRST_DEPTH
 from prefetch.ipc.arena import FIRST_SHARD_SLOT
 from prefetch.ipc.protocol import Failure, Ready, Refused, Task
 
 _STRIKES_A_SAMPLE = 3
 _STRIKES_A_SHARD = 10
+_AUDIT_EVERY = 32  # tasks of a remote worker
+_LATE = 2  # a shard is late if it still needs this many times as long as an idle worker would
+_JITTER = 0.01  # seconds
+_REST = 4  # a worker that was overtaken rests this many times as long as its shard took
+_LONGEST_REST = 30.0  # seconds
+_TRIM_EVERY = 5.0  # seconds
+_SPARE_SLOTS = 2
 
 
 class Collector:
     def __init__(self, runtime: Runtime) -> None:
         self.sessions: dict[SessionId, SessionState] = {}
         self.reserved = 0  # bytes, in all slots
-        self.depth = runtime.depth
+        self.depth = FIRST_DEPTH if runtime.depth == "auto" else runtime.depth
+        self.late_shards = 0
+        self.is_traced = False
+        self._now = self._trimmed_at = 0.0
+        self._audits: set[Audit] = set()
         self._runtime = runtime
         self._crew = Crew()
         self._lanes: dict[tuple[str, int, int], Lane] = {}
@@ -51,9 +64,11 @@ class Collector:
             events.Tick: self._tick,
         }
 
-    def handle(self, event: Event) -> list[Command]:
+    def handle(self, event: Event, now: float | None = None) -> list[Command]:
+        self._now = self._now if now is None else now
         self._handlers[type(event)](event)
         self._dispatch()
+        self._copy_late_work()
         commands, self._commands = self._commands, []
         return commands
 
@@ -61,6 +76,10 @@ class Collector:
         """How many shards a trainer should keep asked for: `depth` ready ones, and its share of those in the making."""
         in_the_making = self._crew.credits - len(self._crew.workers)
         return self.depth + max(-(-in_the_making // min(session.lane.world_size, len(self._lanes))), 1)
+
+    @property
+    def slots_in_use(self) -> int:
+        return self._slot_count - len(self._unused_numbers)
 
     def knows(self, worker: WorkerId) -> bool:
         return worker in self._crew.workers
@@ -83,10 +102,10 @@ class Collector:
             return
         # Sessions take turns, so one that asks far ahead does not starve another.
         session.turn = max(session.turn + 1, self._turn)
-        shareable = self._runtime.share > 1 and want.indices is None
+        shareable = self._runtime.share > 1 and want.indices is None and not event.local_only
         work = session.lane.shareable.get(want) if shareable else None
         if work is None:
-            work = Work(session.lane, want, session.turn)
+            work = Work(session.lane, want, 0 if event.local_only else session.turn, local_only=event.local_only)
             self._gathering[work] = event.now
             if shareable:
                 session.lane.shareable[want] = work
@@ -107,6 +126,7 @@ class Collector:
 
     def _released(self, event: events.Released) -> None:
         session = self.sessions[event.session]
+        session.taken = session.taken if event.taken is None else event.taken
         for ticket in event.tickets:
             if work := session.tickets.pop(ticket, None):
                 del work.holders[session, ticket]
@@ -134,17 +154,38 @@ class Collector:
                     session.party = min(session.party, len(jobs))
             if _is_gathered(work):
                 self._admit(work)
+        has_a_local_worker = any(w.credits and not w.remote and not w.rests_until for w in self._crew.workers.values())
+        self._wake(event.now if has_a_local_worker else event.now + _LONGEST_REST)
+        if event.now - self._trimmed_at >= _TRIM_EVERY:  # give back the slots that a deeper queue has left
+            self._trimmed_at = event.now
+            for lane in self._lanes.values():
+                kept = sum(max(self.window(one) - len(one.tickets), 0) + _SPARE_SLOTS for one in lane.sessions)
+                while len(lane.idle) > kept:
+                    self._free(lane.idle.pop(0))
 
     # Workers
 
-    def _joined(self, event: events.Joined) -> None:
-        self._crew.add(WorkerState(event.worker, event.remote))
+    def _wake(self, until: float) -> None:
+        """Ends the rests that would end by then."""
+        for worker in [worker for worker in self._crew.workers.values() if 0 < worker.rests_until <= until]:
+            self._crew.take(worker.id).rests_until = 0
+            self._crew.add(worker)
 
-    def _answered(self, worker_id: WorkerId, credits: int | None = None) -> tuple[Work, WorkerState]:
+    def _joined(self, event: events.Joined) -> None:
+        self._crew.add(WorkerState(event.worker, event.remote, is_trusted=not event.remote))
+
+    def _answered(self, worker_id: WorkerId, done: events.Finished | None = None) -> tuple[Work, WorkerState]:
         worker = self._crew.take(worker_id)
-        work = worker.tasks.popleft()
-        worker.credits = worker.credits and (credits or worker.credits)
+        work, took, worker.began = worker.tasks.popleft(), self._now - worker.began, self._now
+        work.worker = None
+        if done:
+            worker.durations.setdefault(work.lane.stream, deque(maxlen=3)).append(took)
+            # One that was late gets a rest, and then one task at a time until it is in time again.
+            is_slow = work.was_overtaken and (worker.remote or took <= _LATE * (worker.pace(work.lane.stream) or 0))
+            worker.credits = worker.credits and (1 if is_slow else done.credits)
+            worker.rests_until = max(worker.rests_until, is_slow * (self._now + min(_REST * took, _LONGEST_REST)))
         self._keep_or_dismiss(worker)
+        self._note_digest(work, done.digest or None if done else None)
         return work, worker
 
     def _keep_or_dismiss(self, worker: WorkerState) -> None:
@@ -154,7 +195,17 @@ class Collector:
             self._commands.append(Dismiss(worker.id))
 
     def _finished(self, event: events.Finished) -> None:
-        work, worker = self._answered(event.worker, event.credits)
+        work, worker = self._answered(event.worker, event)
+        if worker.rests_until == math.inf:  # it has failed an audit
+            self._retry(work, local_only=True)
+            return
+        if (original := work.original) and (late := original.worker) and original.holders:
+            # They change places, so the late worker goes on writing into a slot that nobody will read.
+            late.tasks[late.tasks.index(original)] = work
+            work.slot, original.slot = original.slot, work.slot
+            work.worker, work.original, work.was_overtaken, original.worker = late, None, True, None
+            work = original
+            self.late_shards += 1
         assert work.slot
         growth = max(event.size - work.slot.reserved, 0)
         work.slot.reserved += growth
@@ -196,6 +247,9 @@ class Collector:
 
     def _lost(self, event: events.Lost) -> None:
         worker = self._crew.take(event.worker)
+        for work in worker.tasks:
+            work.worker = None
+            self._note_digest(work, None)
         if worker.tasks and not worker.remote:
             work = worker.tasks[0]
             work.strikes.append(event.sample)
@@ -238,18 +292,85 @@ class Collector:
                 turn, _, work = heapq.heappop(queue)
                 if work.phase is Phase.QUEUED:
                     self._turn = max(self._turn, turn)
-                    work.phase, work.last_resort = Phase.RUNNING, work.needed
-                    work.slot = work.slot or (work.lane.idle.pop() if work.lane.idle else self._new_slot())
-                    self._crew.take(worker.id).tasks.append(work)
-                    self._crew.add(worker)
-                    self._commands.append(Assign(worker.id, self._task(work)))
+                    if worker.remote and self._is_due_for_an_audit(worker):
+                        self._begin_audit(work, worker)
+                        self._dispatch()
+                        return
+                    self._assign(work, worker)
+
+    def _assign(self, work: Work, worker: WorkerState) -> None:
+        work.phase, work.last_resort, work.worker = Phase.RUNNING, work.needed, worker
+        work.slot = work.slot or (work.lane.idle.pop() if work.lane.idle else self._new_slot())
+        self._crew.take(worker.id).tasks.append(work)
+        worker.began = self._now if len(worker.tasks) == 1 else worker.began
+        worker.unaudited += 1
+        self._crew.add(worker)
+        self._commands.append(Assign(worker.id, self._task(work)))
+
+    # Copies
+
+    def _copy_late_work(self) -> None:
+        """An idle local worker also makes a shard that training needs next, if it would be much sooner."""
+        idle = self._crew.least_loaded(local_only=True)
+        for session in self.sessions.values() if idle and not idle.tasks else ():
+            for work in itertools.islice(session.awaited(), 2):
+                # A dataset that is asked by index may count its calls, as it can with PyTorch.
+                if idle and not (work.has_copy or work.audit or work.want.indices) and self._is_late(work, idle):
+                    work.has_copy = True
+                    self._assign(Work(work.lane, work.want, work.turn, original=work), idle)
+                    self._copy_late_work()
+                    return
+
+    def _is_late(self, work: Work, idle: WorkerState) -> bool:
+        worker, pace = work.worker, idle.pace(work.lane.stream)
+        if worker is None or pace is None:
+            return False
+        place, spent = worker.tasks.index(work), self._now - worker.began
+        left = (worker.pace(work.lane.stream) or 0) * (place + 1) - spent
+        # What is overdue may take as long again. But a local worker on this very shard has just met a slow sample.
+        return max(left, spent if worker.remote or place else 0) > _LATE * pace + _JITTER
+
+    def _is_due_for_an_audit(self, worker: WorkerState) -> bool:
+        return not worker.is_trusted or (worker.unaudited >= _AUDIT_EVERY and not self._audits)
+
+    def _begin_audit(self, work: Work, worker: WorkerState) -> None:
+        """The trainer gets the local worker's shard."""
+        self._crew.take(worker.id).audit = work.audit = Audit(worker)
+        self._crew.add(worker)
+        self._audits.add(work.audit)
+        self._assign(Work(work.lane, work.want, work.turn, audit=work.audit), worker)
+        self._retry(work, local_only=True)
+
+    def _note_digest(self, work: Work, digest: str | None) -> None:
+        """None if the shard was not made, which calls off its audit."""
+        audit, work.audit = work.audit, None
+        if audit is None or audit not in self._audits:
+            return
+        audit.digests += [] if digest is None else [digest]
+        if digest is not None and len(audit.digests) < 2:
+            return
+        self._audits.remove(audit)
+        if self._crew.workers.get((worker := audit.worker).id) is not worker:
+            return
+        self._crew.take(worker.id).audit = None
+        if digest is None:
+            # Without a pause, one that always fails would be asked all the time.
+            worker.rests_until = max(worker.rests_until, self._now + 1)
+        elif audit.digests[0] == digest:
+            worker.is_trusted, worker.unaudited = True, 0
+        else:
+            worker.rests_until = math.inf
+            what = f"step {work.want.step} of epoch {work.want.epoch} of {work.lane.stream}"
+            self._commands.append(Distrust(worker.id, what))
+        self._crew.add(worker)
 
     def _task(self, work: Work) -> Task:
         assert work.slot
         # Prefetching leaves room for each trainer to hold one batch while the next is made.
         spare = 0 if work.last_resort else 2 * len(self.sessions)
-        lane = work.lane
-        return Task(lane.stream, work.want, lane.rank, lane.world_size, work.slot.number, work.slot.reserved, spare)
+        lane, slot = work.lane, work.slot
+        place = lane.stream, work.want, lane.rank, lane.world_size
+        return Task(*place, slot.number, slot.reserved, spare, work.audit is not None, self.is_traced)
 
     def _announce(self, work: Work, session: SessionState, ticket: int) -> None:
         assert work.slot
@@ -270,8 +391,9 @@ class Collector:
         work.phase, work.slot = Phase.OVER, None
         self._gathering.pop(work, None)
         lane.parked.pop(work, None)
-        if work.want.indices is None:
-            lane.shareable.pop(work.want, None)
+        self._note_digest(work, None)
+        if work.want.indices is None and lane.shareable.get(work.want) is work:
+            del lane.shareable[work.want]
         if slot and not lane.sessions:
             self._free(slot)
         elif slot:
@@ -313,6 +435,7 @@ class Collector:
         for work in works:
             assert work.phase is not Phase.OVER, "nobody waits for what will never come"
             assert running[work] == (work.phase is Phase.RUNNING), "a slot has one writer, and none once it is ready"
+            assert (work.worker is not None) == (work.phase is Phase.RUNNING)
             assert all(session.tickets.get(ticket) is work for session, ticket in work.holders)
             assert (work in self._gathering) == (work.phase is Phase.GATHERING)
             assert (work in work.lane.parked) == (work.phase is Phase.PARKED)

@@ -20,6 +20,7 @@ class Asked(Struct, frozen=True):
     ticket: int
     want: Want
     now: float
+    local_only: bool = False
 
 
 class Needed(Struct, frozen=True):
@@ -32,6 +33,7 @@ class Needed(Struct, frozen=True):
 class Released(Struct, frozen=True):
     session: SessionId
     tickets: list[int]
+    taken: int | None = None  # the ticket that it has just handed to training
 
 
 class Detached(Struct, frozen=True):
@@ -51,6 +53,7 @@ class Finished(Struct, frozen=True):
     worker: WorkerId
     size: int
     credits: int = 2
+    digest: str = ""  # of an audited shard
 
 
 class Failed(Struct, frozen=True):
@@ -103,5 +106,12 @@ class Dismiss(Struct, frozen=True):
     worker: WorkerId
 
 
+class Distrust(Struct, frozen=True):
+    """A remote worker has made a shard differently from a local one. It gets no more tasks."""
+
+    worker: WorkerId
+    what: str
+
+
 Event = Attached | Asked | Needed | Released | Detached | Joined | Finished | Failed | Cramped | Retiring | Lost | Tick
-Command = Assign | Tell | Free | Dismiss
+Command = Assign | Tell | Free | Dismiss | Distrust

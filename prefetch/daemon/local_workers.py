@@ -15,8 +15,8 @@ from prefetch.config.sections import START_PATIENCE, Runtime
 from prefetch.daemon.events import Lost, Retiring, WorkerId
 from prefetch.errors import DaemonError
 from prefetch.ipc.arena import Arena
-from prefetch.ipc.discovery import python_command
 from prefetch.ipc.progress import ProgressSlot
+from prefetch.system.children import python_command
 from prefetch.system.forking import Fork, open_descriptors
 
 log = logging.getLogger(__name__)

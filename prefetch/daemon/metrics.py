@@ -6,22 +6,35 @@ from typing import Any
 from prefetch.errors import ConfigError
 from prefetch.ipc.status import Status
 
-_DAEMON = {
-    "restarts": "Workers replaced",
-    "shared_mb": "Shared memory in slots",
-    "remote_mb_per_s": "Taken in over TCP",
+# By each figure's key in the status: its metric's name, the factor to that name's unit, and its help.
+Metrics = dict[str, tuple[str, float, str]]
+
+_DAEMON: Metrics = {
+    "restarts": ("restarts_total", 1, "Workers replaced"),
+    "late_shards": ("late_shards_total", 1, "Shards that another worker made sooner"),
+    "depth": ("depth", 1, "Batches kept ready for each rank"),
+    "shared_mb": ("shared_bytes", 1e6, "Shared memory in slots"),
+    "remote_mb_per_s": ("remote_bytes_per_second", 1e6, "Taken in over TCP"),
 }
-_WORKER = {"busy": "Share of time on tasks", "cpu": "Cores in use", "private_mb": "Private memory"}
-_STREAM = {
-    "images": "Images made",
-    "images_per_s": "Images made a second",
-    "padding_waste": "Share of pixels that are padding",
-    "cache_hits": "Records found in the cache",
-    "cache_misses": "Records missing from the cache",
-    "bad_samples": "Stand-ins used",
+_WORKER: Metrics = {
+    "busy": ("worker_busy_ratio", 1, "Share of time on tasks"),
+    "cpu": ("worker_cpu_ratio", 1, "Cores in use"),
+    "private_mb": ("worker_private_bytes", 1e6, "Private memory"),
 }
-_RANK = {"steps": "Batches taken", "waiting": "Share of time spent waiting for data", "queued": "Batches ready"}
-_COUNTERS = {"restarts", "images", "cache_hits", "cache_misses", "bad_samples", "steps"}
+_STREAM: Metrics = {
+    "images": ("images_total", 1, "Images made"),
+    "images_per_s": ("images_per_second", 1, "Images made a second"),
+    "padding_waste": ("padding_ratio", 1, "Share of pixels that are padding"),
+    "cache_hits": ("cache_hits_total", 1, "Records found in the cache"),
+    "cache_misses": ("cache_misses_total", 1, "Records missing from the cache"),
+    "bad_samples": ("bad_samples_total", 1, "Stand-ins used"),
+}
+_STAGE: Metrics = {"ms": ("stage_seconds", 1e-3, "Time an image")}
+_RANK: Metrics = {
+    "steps": ("rank_steps_total", 1, "Batches taken"),
+    "waiting": ("rank_waiting_ratio", 1, "Share of time spent waiting for data"),
+    "queued": ("rank_queued_batches", 1, "Batches ready"),
+}
 
 
 class Exporter:
@@ -48,13 +61,15 @@ class Exporter:
         if report is None:
             return
 
-        def families(prefix: str, texts: dict[str, str], labels: list[str], rows: list[Any]) -> Iterator[Any]:
-            for key, text in texts.items():
-                kind = CounterMetricFamily if key in _COUNTERS else GaugeMetricFamily
-                family = kind(f"prefetchd_{prefix}{key}", text, labels=["daemon", *labels])
+        def families(metrics: Metrics, labels: list[str], rows: list[Any]) -> Iterator[Any]:
+            for key, (name, factor, text) in metrics.items():
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = kind(f"prefetchd_{name}", text, labels=["daemon", *labels])
                 for row in rows:
                     if key in row:
-                        family.add_metric([report["name"], *(str(row.get(label, "")) for label in labels)], row[key])
+                        family.add_metric(
+                            [report["name"], *(str(row.get(label, "")) for label in labels)], factor * row[key]
+                        )
                 yield family
 
         streams = [{**stream, "stream": name} for name, stream in report["streams"].items()]
@@ -64,8 +79,8 @@ class Exporter:
             for name, s in report["streams"].items()
             for k, ms in s["stage_ms"].items()
         ]
-        yield from families("", _DAEMON, [], [report])
-        yield from families("worker_", _WORKER, ["host", "pid"], report["workers"])
-        yield from families("", _STREAM, ["stream"], streams)
-        yield from families("stage_", {"ms": "Time an image"}, ["stream", "stage"], stages)
-        yield from families("rank_", _RANK, ["stream", "rank", "pid"], ranks)
+        yield from families(_DAEMON, [], [report])
+        yield from families(_WORKER, ["host", "pid"], report["workers"])
+        yield from families(_STREAM, ["stream"], streams)
+        yield from families(_STAGE, ["stream", "stage"], stages)
+        yield from families(_RANK, ["stream", "rank", "pid"], ranks)

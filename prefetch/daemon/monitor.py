@@ -8,27 +8,33 @@ from prefetch.daemon.collector import Collector
 from prefetch.daemon.events import WorkerId
 from prefetch.daemon.local_workers import LocalWorkers
 from prefetch.daemon.remote_workers import RemoteWorkers
-from prefetch.daemon.state import Phase
+from prefetch.daemon.tuner import Tuner
 from prefetch.daemon.verdict import verdict
-from prefetch.ipc.protocol import Done, Launch
+from prefetch.ipc.protocol import Ask, Done, Launch, Timeline
 from prefetch.ipc.status import RankStatus, Status, StreamStatus, WorkerKind, WorkerStatus
 from prefetch.system.meter import STAGES, Meter
 from prefetch.system.resources import usable_cores
 from prefetch.version import VERSION
 
 _STAGE_KEYS = [f"seconds.{stage}" for stage in STAGES]
+_WARM_UP = 3  # steps, in which a device compiles its kernel
 _MOST_WORKERS_SHOWN = 1200  # a report has to fit a message
 
 
 class Monitor:
-    def __init__(self, launch: Launch, collector: Collector, pool: LocalWorkers, clients: Mapping[int, Client]) -> None:
+    def __init__(
+        self, launch: Launch, collector: Collector, pool: LocalWorkers, clients: Mapping[int, Client], tuner: Tuner
+    ) -> None:
+        self.dtypes: dict[str, str] = {}  # of each stream
+        self.tracers: list[Client] = []
+        self._tuner = tuner
         self.streams: dict[str, Meter] = {}
         self.sessions: dict[int, Meter] = {}
         self.workers: dict[WorkerId, Meter] = {}
         self._launch, self._collector, self._local_workers, self._clients = launch, collector, pool, clients
         self._cores = usable_cores()
 
-    def shard_made(self, worker: WorkerId, stream: str, done: Done) -> None:
+    def shard_made(self, worker: WorkerId, stream: str, done: Done, now: float) -> None:
         counts = done.counts
         self.streams[stream].add(counts, done.slowest)
         self.streams[stream].totals["bytes"] += done.size
@@ -37,12 +43,34 @@ class Monitor:
         totals["cpu"] += counts.get("cpu", 0)
         totals["bytes"] += done.size
         totals["shards"] += 1
+        totals["running"] += counts.get("cpu", 0) + counts.get("runnable", 0)
+        if self.tracers:
+            child = self._local_workers.children.get(worker)
+            track = f"worker {child.process.pid}" if child else f"remote worker {worker.hex()}"
+            self._trace(Timeline(track, now, [(name, now + a, now + b, about) for name, a, b, about in done.spans]))
+            for session in self._collector.sessions:
+                self._trace_rank(session, now, 0)
 
-    def shard_taken(self, session: int, waited: float) -> None:
+    def _trace(self, timeline: Timeline) -> None:
+        for client in self.tracers:
+            if not client.is_congested:  # one that has stopped reading must not fill our memory
+                client.send(timeline)
+
+    def _trace_rank(self, id_: int, now: float, waited: float) -> None:
+        session = self._collector.sessions[id_]
+        track = f"{session.lane.stream} rank {session.lane.rank}, process {self._clients[id_].pid}"
+        spans = [("waiting", now - waited, now, f"batch {self.sessions[id_].totals['steps']:.0f}")] if waited else []
+        counters = {"ready": (ready := session.ready()), "in the making": len(list(session.awaited())) - ready}
+        self._trace(Timeline(track, now, spans, counters))
+
+    def shard_taken(self, session: int, ask: Ask, now: float) -> None:
         totals = self.sessions[session].totals
         # The wait for a session's first shard is start-up, and says nothing about its pace.
-        totals["waited"] += waited if totals["steps"] else 0
+        totals["waited"] += ask.waited if totals["steps"] else 0
+        totals["finishing"] += ask.finishing if totals["steps"] > _WARM_UP else 0
         totals["steps"] += 1
+        if self.tracers:
+            self._trace_rank(session, now, ask.waited)
 
     def tick(self, now: float) -> None:
         for meter in (*self.streams.values(), *self.sessions.values(), *self.workers.values()):
@@ -71,6 +99,9 @@ class Monitor:
             "uptime_s": now,
             "transport": launch.runtime.transport,
             "depth": self._collector.depth,
+            "adapts": self._tuner.adapts,
+            "changes": list(self._tuner.changes),
+            "late_shards": self._collector.late_shards,
             "cores": self._cores,
             "shared_mb": self._collector.reserved / 1e6,
             "remote_mb_per_s": sum(self.workers[id_].rates(now)["bytes"] for id_ in guests) / 1e6,
@@ -94,9 +125,6 @@ class Monitor:
             client, meter = self._clients[id_], self.sessions[id_]
             if session.lane.stream == name and client.holds_daemon:
                 rates = meter.rates(now)
-                ready = sum(
-                    ticket > client.taken and work.phase is Phase.READY for ticket, work in session.tickets.items()
-                )
                 ranks.append(
                     {
                         "rank": session.lane.rank,
@@ -105,7 +133,8 @@ class Monitor:
                         "steps": int(meter.totals["steps"]),
                         "steps_per_s": rates["steps"],
                         "waiting": min(rates["waited"], 1.0),
-                        "queued": ready,
+                        "finishing": min(rates["finishing"], 1.0),
+                        "queued": session.ready(),
                         "queue_size": self._collector.window(session),
                     }
                 )
@@ -113,5 +142,6 @@ class Monitor:
         return {
             **self.streams[name].stream_report(now),
             "mb_per_image": totals["bytes"] / (totals["samples"] or 1) / 1e6,
+            "dtype": self.dtypes[name],
             "ranks": sorted(ranks, key=lambda rank: rank["rank"]),
         }

@@ -14,12 +14,13 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from prefetch.config.sections import Remote
 from prefetch.daemon.events import Joined, Lost, WorkerId
+from prefetch.daemon.intake import Intake
 from prefetch.daemon.worker_socket import WorkerSocket
 from prefetch.errors import ConfigError
 from prefetch.ipc.arena import Arena
-from prefetch.ipc.discovery import python_command
 from prefetch.ipc.keys import read_key
-from prefetch.ipc.protocol import Accepted, Apply, Brief, Failure, Launch
+from prefetch.ipc.protocol import Accepted, Apply, Brief, Failure, Launch, Stranger
+from prefetch.system.children import python_command
 from prefetch.system.differences import differences
 from prefetch.version import VERSION
 
@@ -37,8 +38,10 @@ class RemoteEntry:
 class RemoteWorkers:
     def __init__(self, context: zmq.Context[Any], remote: Remote, launch: Launch, arena: Arena) -> None:
         self.guests: dict[WorkerId, RemoteEntry] = {}
+        self.intake = Intake()
         self.refusal = ""  # the latest
         self._remote, self._launch, self._arena = remote, launch, arena
+        self._distrusted: dict[tuple[str, int], str] = {}
         self._ray: subprocess.Popen[bytes] | None = None
         public, secret = read_key(remote.keys / "daemon.key_secret")
         read_key(remote.keys / "worker.key")
@@ -75,6 +78,8 @@ class RemoteWorkers:
     def admit(self, worker: WorkerId, application: Apply, facts: dict[str, str], now: float) -> Joined | None:
         if application.version != VERSION:
             problem = f"prefetchd is {application.version} on the worker and {VERSION} in the daemon"
+        elif (application.host, application.pid) in self._distrusted:
+            problem = self._distrusted[application.host, application.pid]
         elif application.facts is None:
             self.port.send(worker, Brief(self._launch.brief))
             return None
@@ -94,9 +99,18 @@ class RemoteWorkers:
         log.warning("The worker on %r %s. Its tasks go to others.", self.guests.pop(worker).application.host, cause)
         return Lost(worker)
 
+    def distrust(self, worker: WorkerId, what: str) -> Lost:
+        application = self.guests[worker].application
+        problem = self._distrusted[application.host, application.pid] = f"it made {what} differently from this machine"
+        self.refusal = f"The worker on {application.host} is refused: {problem}, so its data or its code differ."
+        self.port.send(worker, Stranger())
+        return self.expel(worker, f"has made {what} differently")
+
     def tend(self, now: float, is_busy: Callable[[WorkerId], bool]) -> Iterator[Lost]:
         for worker, guest in list(self.guests.items()):
-            if now - guest.heard_at > self._remote.timeout + 2 * (not is_busy(worker)):
+            if worker not in self.intake.backlogs and now - guest.heard_at > self._remote.timeout + 2 * (
+                not is_busy(worker)
+            ):
                 yield self.expel(worker, f"has not answered for {self._remote.timeout:g} s (runtime.remote.timeout)")
 
     def scale_ray(self, count: int) -> None:

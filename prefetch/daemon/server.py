@@ -6,7 +6,9 @@ import secrets
 import select
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,9 @@ from prefetch.daemon.events import WorkerId
 from prefetch.daemon.local_workers import INDEXER_SEAT, Child, LocalWorkers, Spawner
 from prefetch.daemon.metrics import Exporter
 from prefetch.daemon.monitor import Monitor
+from prefetch.daemon.readings import Readings
 from prefetch.daemon.remote_workers import RemoteWorkers
+from prefetch.daemon.tuner import Tuner
 from prefetch.daemon.worker_socket import WorkerSocket
 from prefetch.errors import ConfigError, DaemonError, PrefetchError
 from prefetch.ipc import discovery, protocol
@@ -30,13 +34,15 @@ from prefetch.shard.stream_info import Catalogue
 from prefetch.system.clock import WakingClock
 from prefetch.system.inputs import stamp
 from prefetch.system.meter import Meter
-from prefetch.system.resources import usable_cores
+from prefetch.system.resources import available_memory, usable_cores
 from prefetch.version import VERSION
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.25  # seconds
 _LINGER = 2.0  # how long a daemon that a Loader started waits for another trainer
+_MEMORY_SHARE = 0.25  # of what is free at the start, within which workers and queues may grow
+_NONSENSE = "A remote worker has sent a shard that cannot be unpacked."
 _INDEX_TRIES = 3
 _BURST = 64  # reports handled before trainers get a turn
 
@@ -58,9 +64,11 @@ class Daemon:
         self._bound = stamp(self._address)
         self._worker_socket = self._address.with_suffix(f".{secrets.token_hex(3)}.zmq")
         self._endpoint = f"ipc://{self._worker_socket}"
-        workers = usable_cores() if self._runtime.workers == "auto" else self._runtime.workers
-        self._local_workers = LocalWorkers(self._spawn, self._endpoint, self._runtime, workers)
-        self._monitor = Monitor(launch, self._collector, self._local_workers, self._clients)
+        self._tuner = Tuner(self._runtime, usable_cores(), _MEMORY_SHARE * available_memory())
+        self._local_workers = LocalWorkers(self._spawn, self._endpoint, self._runtime, self._tuner.workers)
+        self._monitor = Monitor(launch, self._collector, self._local_workers, self._clients, self._tuner)
+        self._readings = Readings(self._collector, self._monitor, self._local_workers)
+        self._distrusted: dict[WorkerId, str] = {}  # until they are expelled
         self._catalogue: Catalogue | None = None
         self._indexer: Child | None = None
         self._index_tries = 0
@@ -132,9 +140,16 @@ class Daemon:
             elif fd == self._signals:
                 os.read(fd, 4096)
                 self._next_tick = self._now
+            elif self._remote_workers and fd == self._remote_workers.intake.fileno():
+                for worker, report, copy, backlog in self._remote_workers.intake.ended():
+                    self._shard_copied(worker, report, copy.result)
+                    for message in backlog:
+                        self._hear_guest(worker, *message)
+        if self._distrusted:
+            self._expel_the_distrusted()
 
     def _feed(self, event: events.Event) -> None:
-        for command in self._collector.handle(event):
+        for command in self._collector.handle(event, self._now):
             match command:
                 case events.Assign(worker, task):
                     self._ports[worker not in self._local_workers.children].send(worker, task)
@@ -144,6 +159,18 @@ class Daemon:
                     self._arena.free(slot)
                 case events.Dismiss(worker):
                     self._local_workers.dismiss(worker, self._now)
+                case events.Distrust(worker, what):
+                    self._distrusted[worker] = what
+
+    def _expel_the_distrusted(self) -> None:
+        remote_workers = self._remote_workers
+        assert remote_workers
+        for worker in self._distrusted.keys() - remote_workers.intake.backlogs.keys():
+            what = self._distrusted.pop(worker)
+            if worker in remote_workers.guests:
+                self._part_with(remote_workers.distrust(worker, what))
+                for session in self._collector.sessions:
+                    self._clients[session].send(protocol.Notice(remote_workers.refusal))
 
     # The passing of time
 
@@ -153,6 +180,12 @@ class Daemon:
         self._restore_sockets()
         if self._catalogue is None:
             self._tend_indexer()
+        if self._tuner.adapts and (reading := self._readings.at(now)):
+            before = self._tuner.workers, self._tuner.depth
+            self._tuner.read(reading)
+            if before != (self._tuner.workers, self._tuner.depth):
+                log.info("%s", self._tuner.changes[-1])
+        self._local_workers.size, collector.depth = self._tuner.workers, self._tuner.depth
         keepers: list[LocalWorkers | RemoteWorkers] = (
             [self._local_workers, self._remote_workers] if self._remote_workers else [self._local_workers]
         )
@@ -206,14 +239,16 @@ class Daemon:
         if isinstance(catalogue, Failure):
             raise catalogue.error()
         self._catalogue = catalogue
+        self._monitor.workers = {worker: Meter(self._now) for worker in self._monitor.workers}  # they have only waited
         for name, info in catalogue.streams.items():
-            self._monitor.streams[name] = Meter(self._now)
+            self._monitor.streams[name], self._monitor.dtypes[name] = Meter(self._now), info.output.dtype
             log.info("Serving %s: %d samples.", name, info.samples)
             for note in info.notes:
                 log.warning("%s", note)
         if self._remote_workers:
             self._ports.append(self._remote_workers.port)
             self._poller.register(self._remote_workers.port.fileno(), select.EPOLLIN)
+            self._poller.register(self._remote_workers.intake.fileno(), select.EPOLLIN)
         for client in list(self._clients.values()):
             if client.hello:
                 self._guarded(client, client.hello)
@@ -227,6 +262,7 @@ class Daemon:
             if message is None:
                 return False
             worker, report, shard = message
+            self._now = self._clock()
             if port is not self._ports[0]:
                 self._hear_guest(worker, report, shard)
             elif isinstance(report, protocol.Idle):
@@ -244,6 +280,9 @@ class Daemon:
     def _hear_guest(self, worker: WorkerId, report: protocol.Report | None, shard: memoryview | None) -> None:
         remote_workers = self._remote_workers
         assert remote_workers and self._catalogue
+        if worker in remote_workers.intake.backlogs:
+            remote_workers.intake.backlogs[worker].append((report, shard))
+            return
         if worker not in remote_workers.guests:
             if not isinstance(report, protocol.Apply) or worker[0]:  # only ZeroMQ's own identities start with 0
                 remote_workers.port.send(worker, protocol.Stranger())
@@ -265,20 +304,31 @@ class Daemon:
         self, worker: WorkerId, task: protocol.Task, report: protocol.Report | None, shard: memoryview | None
     ) -> None:
         match report:
+            case protocol.Done() if shard is None:
+                self._shard_copied(worker, report, lambda: None)
             case protocol.Done():
-                try:
-                    if shard is not None:
-                        self._arena.reserve(task.slot, len(shard), task.reserved, task.spare)[:] = shard
-                except NoRoomError as error:
-                    self._feed(events.Cramped(worker, str(error)))
+                assert shard is not None
+                copy = partial(self._arena.write, task.slot, shard, task.reserved, task.spare)
+                if self._remote_workers and worker in self._remote_workers.guests:
+                    self._remote_workers.intake.start(worker, report, copy)
                 else:
-                    self._feed(events.Finished(worker, report.size, report.credits))
-                    self._monitor.shard_made(worker, task.stream, report)
+                    self._shard_copied(worker, report, copy)
             case protocol.NoRoom():
                 self._feed(events.Cramped(worker, report.reason))
             case Failure():
                 log.warning("%s", report.message)
                 self._feed(events.Failed(worker, report))
+
+    def _shard_copied(self, worker: WorkerId, report: protocol.Done, outcome: Callable[[], None]) -> None:
+        task = self._collector.current_task(worker)
+        assert task
+        try:
+            outcome()
+        except NoRoomError as error:
+            self._feed(events.Cramped(worker, str(error)))
+        else:
+            self._feed(events.Finished(worker, report.size, report.credits, report.digest))
+            self._monitor.shard_made(worker, task.stream, report, self._now)
 
     # Trainers and commands
 
@@ -296,6 +346,8 @@ class Daemon:
         if client.id in self._collector.sessions:
             self._feed(events.Detached(client.id))
             del self._monitor.sessions[client.id]
+        self._monitor.tracers = [other for other in self._monitor.tracers if other is not client]
+        self._collector.is_traced = bool(self._monitor.tracers)
         self._clients.pop(client.id).close()
 
     def _hear_client(self, client: Client) -> None:
@@ -319,13 +371,14 @@ class Daemon:
         attached = client.id in self._collector.sessions
         match request:
             case protocol.Ask() if attached:
-                if request.released:
-                    self._feed(events.Released(client.id, request.released))
+                if request.released or request.taken is not None:
+                    self._feed(events.Released(client.id, request.released, request.taken))
                 if request.want:
-                    self._feed(events.Asked(client.id, request.ticket, request.want, self._now))
+                    self._feed(events.Asked(client.id, request.ticket, request.want, self._now, request.local_only))
+                if request.local_only and self._remote_workers:
+                    self._remote_workers.refusal = self._remote_workers.refusal or _NONSENSE
                 if request.taken is not None:
-                    client.taken = request.taken
-                    self._monitor.shard_taken(client.id, request.waited)
+                    self._monitor.shard_taken(client.id, request, self._now)
             case protocol.Ping():
                 if attached and request.needed is not None:
                     self._feed(events.Needed(client.id, request.needed))
@@ -342,6 +395,10 @@ class Daemon:
             case protocol.Scale():
                 self._scale(request)
                 client.send(protocol.Pong())
+            case protocol.Trace():
+                client.send(protocol.Pong())
+                self._monitor.tracers.append(client)
+                self._collector.is_traced = True
             case protocol.Stop():
                 self._stopping = True
             case _:
@@ -361,13 +418,14 @@ class Daemon:
             client.send(welcome, [self._arena.fileno()])
 
     def _scale(self, request: protocol.Scale) -> None:
-        self._collector.depth = request.depth or self._collector.depth
+        if request.depth:
+            self._tuner.fix("depth", request.depth)
         if request.ray and self._remote_workers:
             self._remote_workers.scale_ray(request.workers)
         elif request.ray:
             raise ConfigError("Workers on Ray need runtime.remote, and this daemon's config has none.")
         elif request.workers:
-            self._local_workers.size = request.workers
-            self._tend()
+            self._tuner.fix("workers", request.workers)
         else:
             raise ConfigError("A daemon needs at least 1 worker of its own.")
+        self._tend()

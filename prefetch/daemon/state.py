@@ -3,10 +3,12 @@
     Session --ticket--> Work --> Slot        Work --> Lane, which keeps idle slots
     Worker  --task----> Work
 
-A work is one shard to be made. Jobs that share a stream hold tickets for the same work.
+A work is one shard to be made. Jobs that share a stream hold tickets for the same work. A *copy* is a work
+without tickets, by which a second worker makes the same shard: because the first is late, or to audit a remote one.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -50,6 +52,22 @@ class SessionState:
     party: int  # how many jobs, itself included, it expects to ask for the same shards
     tickets: dict[int, "Work"] = field(default_factory=dict)
     turn: int = 0  # its latest work's
+    taken: int = -1  # the latest ticket that it has handed to training
+
+    def awaited(self) -> Iterator["Work"]:
+        """In the order in which training needs them."""
+        return (work for ticket, work in self.tickets.items() if ticket > self.taken)
+
+    def ready(self) -> int:
+        return sum(work.phase is Phase.READY for work in self.awaited())
+
+
+@dataclass(eq=False, slots=True)
+class Audit:
+    """A remote worker and a local one make the same shard."""
+
+    worker: "WorkerState"
+    digests: list[str] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +84,11 @@ class Work:
     local_only: bool = False
     made_remotely: bool = False
     strikes: list[str] = field(default_factory=list)  # the sample that each lost worker was on
+    worker: "WorkerState | None" = None  # that has it as a task
+    original: "Work | None" = None  # of a copy that may overtake it
+    has_copy: bool = False
+    was_overtaken: bool = False
+    audit: Audit | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -74,6 +97,20 @@ class WorkerState:
     remote: bool
     credits: int = 2  # 0 once it is retiring
     tasks: deque[Work] = field(default_factory=deque)
+    began: float = 0.0  # its oldest task
+    durations: dict[str, deque[float]] = field(default_factory=dict)  # of its last few shards of each stream
+    rests_until: float = 0.0  # after it was late; 0 if it does not rest
+    is_trusted: bool = True  # a remote one is once it has passed an audit
+    audit: Audit | None = None  # that is under way
+    unaudited: int = 0  # tasks since its last one
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.tasks) < self.credits and not self.rests_until and (self.is_trusted or not self.audit)
+
+    def pace(self, stream: str) -> float | None:
+        """Seconds a shard. It is the least of the last few, so that one slow sample does not make a slow worker."""
+        return min(self.durations.get(stream, ()), default=None)
 
 
 class Crew:
@@ -87,14 +124,14 @@ class Crew:
     def add(self, worker: WorkerState) -> None:
         self.workers[worker.id] = worker
         self.credits += worker.credits
-        if len(worker.tasks) < worker.credits:
+        if worker.has_room:
             self._shelves.setdefault((len(worker.tasks), worker.remote), {})[worker] = None
 
     def take(self, worker_id: WorkerId) -> WorkerState:
-        """Change a worker's tasks or credits only between `take` and `add`."""
+        """Change a worker's tasks, credits or room only between `take` and `add`."""
         worker = self.workers.pop(worker_id)
         self.credits -= worker.credits
-        if len(worker.tasks) < worker.credits:
+        if worker.has_room:
             key = len(worker.tasks), worker.remote
             del self._shelves[key][worker]
             if not self._shelves[key]:

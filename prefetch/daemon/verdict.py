@@ -1,9 +1,11 @@
 """Turns a status report into one sentence: what limits training, and what to try."""
 
+from prefetch.config.sections import MAX_DEPTH
 from prefetch.ipc.status import Status, StreamStatus, Verdict
 
 _FED = 0.05  # a trainer that waits for less than this share of its time is fed
 _SATURATED = 0.75
+_UNUSED = 0.5
 _LAGGING = 0.75  # of the fastest rank's pace
 
 
@@ -29,39 +31,57 @@ def _judge(report: Status) -> tuple[str, str]:
         )
 
     waiting = max(rank["waiting"] for rank in ranks)
-    busy = sum(worker["busy"] for worker in workers) / max(len(workers), 1)
+    finishing = max(rank["finishing"] for own in streams.values() for rank in own["ranks"])
+    if finishing > max(waiting, _FED):
+        lower = {"decode": 'offload="resize"', "resize": 'offload="normalize"'}.get(str(stream["offload"]))
+        return "device", (
+            f"Training waits {finishing:.0%} of the time for batches to be copied and finished on its device: "
+            f"try {lower or 'fewer masks or smaller images'}."
+        )
+    local = [worker for worker in workers if worker["kind"] == "local"]
+    busy = sum(worker["busy"] for worker in local) / max(len(local), 1)
     if waiting < _FED:
+        headroom = max(report["cores"] / max(len(local), 1), 1) if "workers" in report["adapts"] else 1
         return "trainer", (
-            f"The trainer is the bottleneck, and the loader could go {1 / max(busy, 0.01):.1f} times as fast: "
+            f"The trainer is the bottleneck, and the loader could go {headroom / max(busy, 0.01):.1f} times as fast: "
             "tune the model, not the loader."
         )
     waits = f"Training waits for {name} {waiting:.0%} of the time"
-    local = [worker for worker in workers if worker["kind"] == "local"]
-    if len(local) < len(workers) and report["remote_mb_per_s"] > 0 and stream["mb_per_image"] > 2 and busy < _SATURATED:
+    remote = [worker["busy"] for worker in workers if worker["kind"] != "local"]
+    if remote and busy >= _SATURATED and sum(remote) / len(remote) < _UNUSED:
+        is_lean = stream["dtype"] == "uint8" or stream["offload"]
+        remedy = "a faster link, or more cores here" if is_lean else 'output.dtype: uint8 or offload="resize"'
         return "network", (
-            f"{waits} while remote workers send {stream['mb_per_image']:.0f} MB an image: they pay off with "
-            "output.dtype: uint8, normalised on the GPU."
+            f"{waits} while remote workers mostly wait for the network, at {stream['mb_per_image']:.2g} MB an image: "
+            f"they need {remedy}."
         )
     if busy < _SATURATED:
-        return "queue", (
-            f"{waits} although workers are only {busy:.0%} busy, so the queue is too shallow for the bursts: "
-            f"try `prefetchd scale {report['pid']} {len(local)} --depth {4 * report['depth']}`."
-        )
-    working = sum(stream["stage_ms"].values())
-    if stream["stage_ms"]["read"] > working / 2 and stream["cpu_ms"] < working / 2:
+        idle = f"workers are only {busy:.0%} busy, as work comes in bursts"
+        return "queue", f"{waits} although {idle}: {_deeper(report, len(local))}."
+    if stream["blocked_ms"] > sum(stream["stage_ms"].values()) / 2:
+        is_reading = stream["stage_ms"]["read"] > stream["blocked_ms"] / 2
+        remedies = ["a cache on a local disk"] * (not stream["cache_hits"] and not stream["cache_misses"])
+        remedies += ["more workers, or workers: auto"] * ("workers" not in report["adapts"])
         return "storage", (
-            f"{waits} because storage is slow ({stream['stage_ms']['read']:.0f} ms an image): add a cache on a local "
-            "disk, or more workers."
+            f"{waits} because {'storage is slow' if is_reading else 'your own code waits for I/O'} "
+            f"({stream['blocked_ms']:.0f} ms an image): try {', or '.join(remedies) or 'faster storage'}."
         )
     if len(local) < report["cores"]:
-        return (
-            "cpu",
-            f"{waits} because workers are short of CPU: try `prefetchd scale {report['pid']} {report['cores']}`.",
-        )
+        remedy = f"try `prefetchd scale {report['pid']} {report['cores']}`"
+        remedy = "more are added as memory allows" if "workers" in report["adapts"] else remedy
+        return "cpu", f"{waits} because workers are short of CPU: {remedy}."
     return "cpu", (
         f"{waits} because workers are short of CPU and all {report['cores']} cores are in use: {_offloading(stream)}"
         "`prefetchd tune` measures cheaper settings."
     )
+
+
+def _deeper(report: Status, workers: int) -> str:
+    if report["depth"] == MAX_DEPTH:
+        return "look at the slowest files"
+    if "depth" in report["adapts"]:
+        return "the queue grows as memory allows"
+    return f"try `prefetchd scale {report['pid']} {workers} --depth {min(4 * report['depth'], MAX_DEPTH)}`"
 
 
 def _offloading(stream: StreamStatus) -> str:

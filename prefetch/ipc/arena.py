@@ -13,10 +13,9 @@ import ctypes
 import errno
 import mmap
 import os
-import resource
 import weakref
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from prefetch.errors import DaemonError
@@ -36,8 +35,12 @@ _F_ADD_SEALS, _SEAL_SIZE = 1033, 7
 _MADV_POPULATE_WRITE = 23
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
+
+@cache
+def _libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.restype = ctypes.c_void_p
+    return library
 
 
 class NoRoomError(Exception):
@@ -57,7 +60,7 @@ class Arena:
 
     @classmethod
     def create(cls) -> "Arena":
-        fd = _libc.memfd_create(b"prefetchd", _MFD_CLOEXEC_AND_SEALING)
+        fd = _libc().memfd_create(b"prefetchd", _MFD_CLOEXEC_AND_SEALING)
         if fd < 0:
             raise OSError(ctypes.get_errno(), "memfd_create failed")
         try:
@@ -66,12 +69,14 @@ class Arena:
             os.close(fd)
             if error.errno != errno.EFBIG:
                 raise
+            import resource
+
             raise DaemonError(
                 f"The limit on the size of files is {resource.getrlimit(resource.RLIMIT_FSIZE)[0]:,} bytes, and the "
                 f"shared memory is a sparse file of {_SLOTS * _STRIDE:,}. Run `ulimit -f unlimited` first, or set "
                 "runtime.workers: 0."
             ) from None
-        _libc.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)
+        _libc().fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)
         return cls(fd)
 
     @staticmethod
@@ -86,7 +91,7 @@ class Arena:
         mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapping)))
         protection, offset = mmap.PROT_READ | mmap.PROT_WRITE, ctypes.c_int64(slot * _STRIDE)
-        mapped = _libc.mmap(start, ctypes.c_size_t(size), protection, sharing | _MAP_FIXED, self.fileno(), offset)
+        mapped = _libc().mmap(start, ctypes.c_size_t(size), protection, sharing | _MAP_FIXED, self.fileno(), offset)
         if mapped != start.value:
             raise OSError(ctypes.get_errno(), "shared memory cannot be mapped")
         return mapping
@@ -119,6 +124,14 @@ class Arena:
                 self._mappings[slot].madvise(_MADV_POPULATE_WRITE, start, size - start)
             self._populated[slot] = size
         return view
+
+    def write(self, slot: int, data: memoryview, reserved: int, spare: int) -> None:
+        """Like `reserve` and a copy, but other threads can run meanwhile."""
+        if len(data) > reserved:
+            self._grow(slot, len(data), reserved, spare)
+        written = 0
+        while written < len(data):
+            written += os.pwrite(self.fileno(), data[written:], slot * _STRIDE + written)
 
     def writer(self, slot: int, reserved: int = 0, spare: int = 0) -> serialize.Writer:
         def reserve(size: int) -> memoryview:
@@ -156,7 +169,7 @@ class Arena:
         """Gives the slot's pages back to the system, in every process."""
         self._mappings.pop(slot, None)
         punch_hole = 3
-        _libc.fallocate(self.fileno(), punch_hole, ctypes.c_int64(slot * _STRIDE), ctypes.c_int64(_STRIDE))
+        _libc().fallocate(self.fileno(), punch_hole, ctypes.c_int64(slot * _STRIDE), ctypes.c_int64(_STRIDE))
 
     def close(self) -> None:
         """Views stay valid: a mapping lives as long as they do."""

@@ -1,5 +1,6 @@
 """A connection to a daemon. No call waits for ever on one that is silent."""
 
+import select
 import socket
 import weakref
 from contextlib import suppress
@@ -65,6 +66,11 @@ class Connection:
                 pass
             return
         raise self.silent()
+
+    def has_news(self) -> bool:
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        return bool(poller.poll(0))
 
     def receive(self, with_fds: bool = False) -> Reply | None:
         """None after a glance. Raises the daemon's error if it ends the conversation."""

@@ -5,7 +5,6 @@ binds that socket first, under a lock, and hands it over. So a socket that accep
 refuses is always stale.
 """
 
-import fcntl
 import os
 import pickle
 import shlex
@@ -22,21 +21,18 @@ from typing import NoReturn
 from prefetch.errors import DaemonError
 from prefetch.ipc.arena import CONFIG_SLOT, Arena
 from prefetch.ipc.protocol import Launch
-from prefetch.system.inputs import Surroundings
+from prefetch.system.children import child_environment, python_command
+from prefetch.system.posix import fcntl
 
 FOLDER_VARIABLE = "PREFETCH_RUNTIME_DIR"
 
 _LONGEST_FOLDER = 60  # a socket's path holds 107 bytes
 
-# Keeping freed memory spares a page fault for every 4 kB of every temporary array.
-_TUNING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_SAME_HASHES = {"PYTHONHASHSEED": "0"}  # or a user's list(set(names)) would number the classes anew in each worker
-WORKER_ENVIRONMENT = _TUNING | _SAME_HASHES | _ONE_THREAD
-
 
 def runtime_folder(folder: Path | None = None) -> Path:
     """Not under TMPDIR, which may be deep, on a network, or different for each rank."""
+    if sys.platform != "linux":
+        raise DaemonError("The daemon needs Linux. On this system a Loader runs with runtime.backend: threads.")
     folder = folder or Path(os.environ.get(FOLDER_VARIABLE) or f"/tmp/prefetchd-{os.getuid()}").absolute()
     remedy = f"Set {FOLDER_VARIABLE} to a short path on a local disk."
     if len(os.fsencode(folder)) > _LONGEST_FOLDER:
@@ -92,15 +88,6 @@ def listen(address: Path) -> socket.socket:
     listener.bind(str(address))
     listener.listen(socket.SOMAXCONN)
     return listener
-
-
-def python_command(module: str, *arguments: object) -> list[str]:
-    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
-
-
-def child_environment(here: Surroundings) -> dict[str, str]:
-    """Children import what this process would."""
-    return WORKER_ENVIRONMENT | here.variables | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(here.import_path)}
 
 
 def arena_with(launch: Launch) -> Arena:

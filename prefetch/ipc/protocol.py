@@ -100,6 +100,8 @@ class Ask(Message, frozen=True):
     released: list[int] = []  # leases that have ended, and tickets that are no longer awaited
     taken: int | None = None  # the ticket that it has just handed to training
     waited: float = 0.0  # seconds that it waited for that one
+    finishing: float = 0.0  # seconds that it has waited for its device since the last message
+    local_only: bool = False  # whether a remote worker has sent nonsense for this want
 
 
 class Ping(Message, frozen=True):
@@ -122,6 +124,10 @@ class Scale(Message, frozen=True):
     workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
     ray: bool = False
     depth: Depth | None = None
+
+
+class Trace(Message, frozen=True):
+    """Asks for Timelines, until the connection is closed."""
 
 
 class Stop(Message, frozen=True):
@@ -161,6 +167,22 @@ class Pong(Message, frozen=True):
     listing: str = ""  # how far the index has come
 
 
+class Notice(Message, frozen=True):
+    """For the trainer to warn of."""
+
+    text: str
+
+
+Span = tuple[str, float, float, str]  # what happened, its start and its end in seconds, and what it was about
+
+
+class Timeline(Message, frozen=True):
+    track: str
+    at: float  # on the daemon's clock, as the spans are
+    spans: list[Span] = []
+    counters: dict[str, int] = {}
+
+
 class StatusReply(Message, frozen=True, tag="Status"):
     report: Status
 
@@ -176,6 +198,8 @@ class Task(Message, frozen=True):
     slot: int
     reserved: int  # bytes that the slot already has
     spare: int  # see `Arena.reserve`
+    is_audited: bool = False  # whether the answer needs a digest
+    is_traced: bool = False  # whether it needs spans
 
 
 class Idle(Message, frozen=True):
@@ -190,6 +214,8 @@ class Done(Message, frozen=True):
     credits: Annotated[int, Meta(ge=1, le=8)] = 2  # how many tasks the worker would like to hold
     counts: dict[str, float] = {}
     slowest: tuple[float, str] = (0.0, "")  # seconds, and the sample
+    digest: str = ""
+    spans: list[Span] = []  # in seconds since this message, so below 0
 
 
 class NoRoom(Message, frozen=True):
@@ -218,8 +244,8 @@ class Stranger(Message, frozen=True):
     """The daemon does not know this connection, or has given up on it. The worker has to apply again."""
 
 
-Request = Hello | Ask | Leave | Hold | Ping | GetStatus | Scale | Stop
-Reply = Welcome | Ready | Refused | Pong | StatusReply
+Request = Hello | Ask | Leave | Hold | Ping | GetStatus | Scale | Trace | Stop
+Reply = Welcome | Ready | Refused | Pong | Notice | Timeline | StatusReply
 Report = Idle | Done | NoRoom | Failure | Apply
 Instruction = Task | Brief | Accepted | Stranger | Failure
 

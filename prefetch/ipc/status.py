@@ -17,12 +17,14 @@ class RankStatus(TypedDict):
     steps: int
     steps_per_s: float
     waiting: float  # the share of its time
+    finishing: float  # the share in which it waits for its device to finish batches
     queued: int
     queue_size: int
 
 
 class StreamStatus(StreamFigures):
     mb_per_image: float
+    dtype: str
     ranks: list[RankStatus]
 
 
@@ -48,6 +50,9 @@ class Status(TypedDict):
     uptime_s: float
     transport: str
     depth: int
+    adapts: list[str]  # the settings that the daemon still chooses
+    changes: list[str]  # the latest that it has made to them
+    late_shards: int  # that another worker has made sooner
     cores: int
     shared_mb: float
     remote_mb_per_s: float

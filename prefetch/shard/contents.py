@@ -36,6 +36,9 @@ class Shard:
                 return replace(self.value, views=views)
         return self.value
 
+    def unpacked(self) -> "Shard":
+        return replace(self, value=self.unpack(), masks={}, views={}) if self.masks or self.views else self
+
 
 class Inspection(NamedTuple):
     """What `prefetchd check` finds in some samples."""

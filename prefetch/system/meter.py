@@ -24,6 +24,7 @@ class StreamFigures(TypedDict):
     images: int
     stage_ms: dict[str, float]  # for an image
     cpu_ms: float
+    blocked_ms: float  # in which a worker neither computed nor waited for a core
     padding_waste: float  # the share of pixels
     decodes: int
     cache_hits: int
@@ -77,6 +78,8 @@ class Meter:
             "images": int(totals["samples"]),
             "stage_ms": {stage: recent[f"seconds.{stage}"] * per_image for stage in STAGES},
             "cpu_ms": recent["cpu"] * per_image,
+            "blocked_ms": max(sum(recent[f"seconds.{s}"] for s in STAGES) - recent["cpu"] - recent["runnable"], 0)
+            * per_image,
             "padding_waste": 1 - recent["pixels.used"] / recent["pixels.written"] if recent["pixels.written"] else 0.0,
             "decodes": int(totals["decodes"]),
             "cache_hits": int(totals["cache.hits"]),

@@ -58,3 +58,15 @@ def give_back_free_memory() -> None:
     """Our processes tell glibc to keep what they free."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+class RunQueue:
+    """The time that this thread has spent waiting for a core. It stays 0 where the kernel does not tell."""
+
+    def __init__(self) -> None:
+        self._file = None
+        with suppress(OSError):
+            self._file = open("/proc/thread-self/schedstat", "rb", buffering=0)  # noqa: SIM115 (a worker keeps it)
+
+    def seconds(self) -> float:
+        return int(os.pread(self._file.fileno(), 100, 0).split()[1]) / 1e9 if self._file else 0.0

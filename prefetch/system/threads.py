@@ -44,9 +44,15 @@ def overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
 
 
 def one_ahead(
-    function: Callable[[Item], Result], items: Iterator[Item], is_worth_it: Callable[[Item], bool] = lambda item: True
+    function: Callable[[Item], Result],
+    items: Iterator[Item],
+    is_worth_it: Callable[[Item], bool] = lambda item: True,
+    waited: Callable[[float], None] | None = None,
 ) -> Generator[Result, None, None]:
-    """Like `map`, but a thread works on the next item while the caller uses a result. Errors come in their turn."""
+    """Like `map`, but a thread works on the next item while the caller uses a result. Errors come in their turn.
+
+    `waited` is told the seconds for which the caller had to wait for that thread.
+    """
     with ThreadPoolExecutor(1, "prefetchd") as thread:  # it starts only when needed
         ahead: list[Future[Result]] = []
         while True:
@@ -63,4 +69,7 @@ def one_ahead(
                 continue
             ahead.append(thread.submit(function, taken.pop()))
             if len(ahead) > 1:
+                start = time.perf_counter()
+                if ahead[0].exception() is None and waited:
+                    waited(time.perf_counter() - start)
                 yield ahead.pop(0).result()

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from functools import partial
@@ -86,11 +87,12 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         elif not isinstance(self.collate_fn, Collate):
             self.collate_fn = Collate(self.collate_fn)
         self._feed: Feed | None = None  # of persistent workers
+        self._latest: weakref.ref[Epoch] | None = None
         self._record: dict[str, Any] = {}  # of the latest epoch
         self._resuming = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_feed": None}
+        return vars(self) | {"_feed": None, "_latest": None}
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if vars(self).get("_feed") and self._feed and not is_finalizing():
@@ -182,7 +184,12 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         on_device = self.collate_fn.on_device if isinstance(self.collate_fn, Collate) else None
         pins = self.pin_memory and torch.cuda.is_available()
         deliver = on_device or (lambda shards: pinned_ahead(_values(shards)) if pins else _values(shards))
-        return Epoch(tasks, lambda own: deliver(make(own)), self.__len__, record)
+        epoch = Epoch(tasks, lambda own: deliver(make(own)), self.__len__, record)
+        if on_device and self._feed:  # two iterators cannot both pin the slots of the same workers
+            if self._latest and (earlier := self._latest()) is not None:
+                earlier.pause()
+            self._latest = weakref.ref(epoch)
+        return epoch
 
     def _as_dataset(self) -> Dataset:
         function, fast_path = self.collate_fn, None

@@ -47,7 +47,10 @@ class DeviceFeed:
 
     def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
         with closing(self._feed.shards(wants)) as shards:
-            yield from self.finisher.finished(shards)
+            yield from self.finisher.finished(shards, self.note_finishing)
+
+    def note_finishing(self, seconds: float) -> None:
+        self._feed.note_finishing(seconds)
 
     def stats(self) -> Status:
         return self._feed.stats()

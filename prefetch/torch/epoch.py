@@ -54,6 +54,12 @@ class Epoch:
         self._count()
         return batch
 
+    def pause(self) -> None:
+        """Drops what was prefetched. It is asked for again if the epoch goes on."""
+        batches, self._batches = self._batches, None
+        if batches:
+            batches.close()
+
     def _count(self) -> None:
         self._record["_num_yielded"] += 1
         self._record["checksum"] = checksum(self._asked.popleft()[1], self._record["checksum"])

@@ -24,7 +24,7 @@ from prefetch.shard.stream_info import StreamInfo
 from prefetch.system.clock import WakingClock
 from prefetch.system.differences import differences
 from prefetch.system.inputs import Surroundings, digest
-from prefetch.trainer.session import Session
+from prefetch.trainer.session import NonsenseError, Session
 from prefetch.version import VERSION
 
 _DEATHS_IN_A_ROW = 6
@@ -188,6 +188,9 @@ class DaemonFeed:
             if self._route.passes_over({k: ours.get(k) for k in shard.variables if ours.get(k) != theirs.get(k)}):
                 raise _OtherEnvironmentError
 
+    def note_finishing(self, seconds: float) -> None:
+        self.session.finishing += seconds
+
     def stats(self) -> Status:
         with self._listening:
             try:
@@ -220,7 +223,12 @@ class _Queue:
     def take(self, check: Callable[[Shard], None]) -> Shard:
         session, ticket = self._session, self._asked[0][1]
         assert session
-        shard, waited = session.take(ticket)
+        try:
+            shard, waited = session.take(ticket)
+        except NonsenseError:
+            self._asked[0] = self._asked[0][0], session.ask(self._asked[0][0], local_only=True)
+            shard, waited = session.take(self._asked[0][1])
+        shard.notes += session.notices
         check(shard)
         self._asked.popleft()
         want = next(self._wants, None) if len(self._asked) < session.window else None

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable
 from typing import Protocol
 
 from prefetch.config.streams import Config
-from prefetch.errors import DaemonError
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.status import Status
 from prefetch.shard.contents import Shard
@@ -18,6 +17,9 @@ class Feed(Protocol):
     def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
         """In order. It may draw on `wants` some way ahead; closing it cancels those."""
 
+    def note_finishing(self, seconds: float) -> None:
+        """The trainer has waited that long for a shard that had already arrived."""
+
     def stats(self) -> Status: ...
 
     def close(self) -> None: ...
@@ -26,12 +28,11 @@ class Feed(Protocol):
 def open_feed(config: Config, stream: str | None, rank: int = 0, world_size: int = 1) -> Feed:
     # Imported late: the first needs OpenCV, and the second Linux.
     name = config.stream_name(stream)
-    if config.runtime.workers == 0:
+    backend = config.runtime.backend
+    if config.runtime.workers == 0 or backend == "threads" or (backend == "auto" and sys.platform != "linux"):
         from prefetch.trainer.in_process import InProcessFeed
 
         return InProcessFeed(config, name, rank, world_size)
-    if sys.platform != "linux":
-        raise DaemonError("The daemon needs Linux. Set runtime.workers: 0 on this system.")
     from prefetch.trainer.daemon_feed import DaemonFeed
 
     return DaemonFeed.for_config(config, name, rank, world_size)

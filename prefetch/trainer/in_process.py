@@ -1,14 +1,16 @@
-"""`workers: 0`: each shard is made by the caller, when it is asked for."""
+"""The backends without a daemon: `workers: 0`, where the caller makes each shard, and `backend: threads`."""
 
 import os
 import time
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 from prefetch.config.streams import Config
 from prefetch.ipc.protocol import Want
-from prefetch.ipc.serialize import Memory
-from prefetch.ipc.status import Status
+from prefetch.ipc.status import Status, Verdict
 from prefetch.shard.contents import Shard
 from prefetch.system.inputs import Surroundings
 from prefetch.system.listing_bar import ListingBar
@@ -16,33 +18,89 @@ from prefetch.system.meter import Meter
 from prefetch.system.resources import usable_cores
 from prefetch.system.user_code import globals_kept
 from prefetch.version import VERSION
-from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.assembly.maker import Made, Maker
 from prefetch.workers.assembly.prepare import prepare
+from prefetch.workers.process.helper import Helper
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.storage.recent import RecentPictures
+
+_DEPTH = 2
 
 
 class InProcessFeed:
     def __init__(self, config: Config, stream: str, rank: int, world_size: int) -> None:
-        self._name, self._rank, self._world_size = config.name, rank, world_size
-        self._started = time.monotonic()
-        self._recorder, self._meter = Recorder(), Meter(self._started)
-        self._guard = globals_kept if config.streams[stream].user_code() else nullcontext
+        runtime, settings, here = config.runtime, config.streams[stream], Surroundings.here()
+        self._name, self._started = config.name, time.monotonic()
+        self._meter = Meter(self._started)
+        self._threads = usable_cores() if runtime.workers == "auto" else runtime.workers
+        self._depth = self._threads and (_DEPTH if runtime.depth == "auto" else runtime.depth)
+        self._guard = globals_kept if settings.user_code() else nullcontext
+        self._process, self._idle = os.getpid(), list[Callable[[Want], Made]]()
         with globals_kept(), ListingBar() as bar:
-            index = prepare(config, Surroundings.here(), Recorder(bar.show), [stream])[stream]
-            self._pipeline = Pipeline(config.streams[stream], index, self._recorder)
+            index = prepare(config, here, Recorder(bar.show), [stream])[stream]
+            setting = settings, index, rank, world_size
+            self._new_maker: Callable[[], Callable[[Want], Made]] = (
+                partial(Helper, *setting, here)
+                if self._threads and settings.user_code()
+                else partial(Maker, *setting, RecentPictures(), max(self._threads, 1))
+            )
+            self._makers: list[Callable[[Want], Made]] = [self._new_maker()]
+            self._idle += self._makers
         self.info = index.info
+        if self._threads and (unused := [key for key in ("remote", "metrics") if getattr(runtime, key)]):
+            self.info.notes.append(f"runtime.{unused[0]} needs the daemon, and does nothing with threads.")
 
-    def _make(self, want: Want) -> Shard:
-        cpu = time.thread_time()
-        with self._guard():
-            shard = self._pipeline.make_shard(want, self._rank, self._world_size, Memory())
-        self._meter.add(self._recorder.counts | {"cpu": time.thread_time() - cpu}, self._recorder.slowest())
+    def _make(self, want: Want) -> Made:
+        try:
+            maker = self._idle.pop()
+        except IndexError:
+            self._makers.append(maker := self._new_maker())
+        try:
+            return maker(want)
+        finally:
+            self._idle.append(maker)
+
+    def _counted(self, made: Made) -> Shard:
+        self._meter.add(made.counts, made.slowest)
         self._meter.tick(time.monotonic())
-        return shard
+        return made.shard
+
+    def _in_this_thread(self, want: Want) -> Shard:
+        with self._guard():
+            return self._counted(self._make(want))
+
+    def _taken(self, started: Future[Made]) -> Shard:
+        start = time.perf_counter()
+        made = started.result()
+        self._meter.totals["waited"] += time.perf_counter() - start
+        return self._counted(made)
 
     def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
-        for want in wants:
-            yield self._make(want)
+        if not self._threads:
+            yield from map(self._in_this_thread, wants)
+            return
+        if self._process != os.getpid():  # a fork must not talk to its parent's helpers
+            self._process, self._idle = os.getpid(), []
+        threads, started = ThreadPoolExecutor(self._threads, "prefetchd worker"), deque[Future[Made]]()
+        try:
+            for want in wants:
+                started.append(threads.submit(self._make, want))
+                if len(started) >= self._threads + self._depth:
+                    yield self._taken(started.popleft())
+            while started:
+                yield self._taken(started.popleft())
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def note_finishing(self, seconds: float) -> None:
+        pass
+
+    def _verdict(self, now: float) -> Verdict:
+        if not self._threads:
+            return {"code": "cpu", "text": "Nothing is prefetched with runtime.workers: 0. Set it to auto."}
+        waiting = self._meter.rates(now)["waited"]
+        text = f"Training waits {min(waiting, 1):.0%} of the time, with {self._threads} threads."
+        return {"code": "trainer" if waiting < 0.05 else "cpu", "text": text}
 
     def stats(self) -> Status:
         now = time.monotonic()
@@ -54,16 +112,28 @@ class InProcessFeed:
             "log": None,
             "uptime_s": now - self._started,
             "transport": "none",
-            "depth": 0,
+            "depth": self._depth,
+            "adapts": [],
+            "changes": [],
+            "late_shards": 0,
             "cores": usable_cores(),
             "shared_mb": 0.0,
             "remote_mb_per_s": 0.0,
             "remote_trouble": "",
             "restarts": 0,
             "workers": [],
-            "streams": {self.info.name: {**self._meter.stream_report(now), "mb_per_image": 0.0, "ranks": []}},
-            "verdict": {"code": "cpu", "text": "Nothing is prefetched with runtime.workers: 0. Set it to auto."},
+            "streams": {
+                self.info.name: {
+                    **self._meter.stream_report(now),
+                    "mb_per_image": 0.0,
+                    "dtype": self.info.output.dtype,
+                    "ranks": [],
+                }
+            },
+            "verdict": self._verdict(now),
         }
 
     def close(self) -> None:
-        pass
+        for maker in self._makers:
+            if isinstance(maker, Helper):
+                maker.close()

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from prefetch.system.arrays import Array
+from prefetch.system.posix import register_at_fork
 
 
 class Leases:
@@ -89,4 +90,4 @@ def _in_child() -> None:
         leases.on_fork()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -16,6 +17,7 @@ from prefetch.shard.batch import Batch
 from prefetch.shard.contents import Shard
 from prefetch.shard.unfinished import Offload
 from prefetch.system.terminal import printable
+from prefetch.system.threads import one_ahead
 from prefetch.trainer import checkpoint
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.ranks import Place, Ranks
@@ -28,6 +30,7 @@ else:
     BatchType = TypeVar("BatchType")
 
 _MOST_NOTES = 100
+_MANY_MASKS = 64
 
 
 class Loader(Generic[BatchType]):
@@ -208,16 +211,20 @@ class Loader(Generic[BatchType]):
         ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
         if ahead is None or ahead[0] != position or self._process != os.getpid():  # a fork has lost its threads
             self._process = os.getpid()
-            ahead = position, self._open_feed().shards(wants_from(self._schedule, position, self._offload))
+            ahead = position, _unpacked(self._open_feed().shards(wants_from(self._schedule, position, self._offload)))
         shard = next(ahead[1])
-        for note in shard.notes:
-            self._warn(note)
-        for name, reason in shard.bad_samples.items():
-            self._count_bad(name, reason)
+        try:
+            for note in shard.notes:
+                self._warn(note)
+            for name, reason in shard.bad_samples.items():
+                self._count_bad(name, reason)
+        except BaseException:
+            ahead[1].close()  # a thread may be at work on the next shard
+            raise
         self._ahead = self._schedule.after(position), ahead[1]
         self._position = self._ahead[0] if self._ahead[0].epoch == position.epoch else Position(position.epoch + 1, 0)
         self._resuming = False
-        if isinstance(value := shard.unpack(), Batch):
+        if isinstance(value := shard.value, Batch):
             value._set_legend(self._info.legend())
         return value
 
@@ -233,6 +240,16 @@ class Loader(Generic[BatchType]):
                 raise SampleError(f"{name}: {reason}. That is more bad samples than the error_budget of {budget}.")
             self._bad_samples.add(name)
             warnings.warn(printable(f"{name}: {reason}. Another sample stands in for it."), DataWarning, stacklevel=4)
+
+
+def _unpacked(shards: Generator[Shard, None, None]) -> Generator[Shard, None, None]:
+    """Many masks are drawn in a thread, a step ahead."""
+
+    def has_many_masks(shard: Shard) -> bool:
+        return bool(shard.masks) and sum(len(masks.places) for masks in shard.masks.values()) >= _MANY_MASKS
+
+    with closing(shards):
+        yield from one_ahead(Shard.unpacked, shards, has_many_masks)
 
 
 def wants_from(schedule: Schedule, position: Position, offload: Offload | None = None) -> Iterator[Want]:

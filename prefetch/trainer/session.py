@@ -16,6 +16,7 @@ from prefetch.ipc.protocol import (
     GetStatus,
     Hello,
     Leave,
+    Notice,
     Ping,
     Pong,
     Ready,
@@ -38,12 +39,19 @@ MOST_LEASES = 4  # a trainer that holds more batches gets copies, so that memory
 _PING_EVERY = 0.5  # seconds
 
 
+class NonsenseError(Exception):
+    """A remote worker's shard cannot be unpacked, or is not to be trusted."""
+
+
 def _shard_in(memory: Array, remote: bool) -> Shard:
     try:
-        shard: Shard = serialize.load(memory, remote)
+        shard = serialize.load(memory, remote)
+        if not isinstance(shard, Shard):
+            raise TypeError(f"it is a {type(shard).__name__}")
     except Exception as error:
-        origin = "A shard from a remote worker" if remote else "A shard"
-        raise SampleError(f"{origin} cannot be unpacked in the trainer: {type(error).__name__}: {error}") from error
+        if remote:
+            raise NonsenseError from None
+        raise SampleError(f"A shard cannot be unpacked in the trainer: {type(error).__name__}: {error}") from error
     return shard
 
 
@@ -53,6 +61,9 @@ class Session:
         self._replies: dict[int, Ready | Refused | None] = {}  # for each awaited ticket
         self._tickets = itertools.count()
         self._released: list[int] = []
+        self._doubted: set[int] = set()  # tickets that were answered before a remote worker was refused
+        self.notices: list[str] = []
+        self.finishing = 0.0  # seconds that are yet to be reported
         # The leases keep the connection open: to the daemon, a closed one means that nothing is held. A child closes
         # its copy, which would hide its parent's death.
         self._leases = Leases(on_fork=lambda: own.close())
@@ -77,17 +88,21 @@ class Session:
                 self._connection.send(Ping(needed))
                 pinged_at = now
             reply = self._connection.receive(with_fds)
+        if isinstance(reply, Notice):
+            self.notices.append(reply.text)
+            self._doubted = {ticket for ticket, earlier in self._replies.items() if earlier}
         if isinstance(reply, Ready | Refused) and reply.ticket in self._replies:
             self._replies[reply.ticket] = reply
         return reply
 
-    def ask(self, want: Want | None, taken: int | None = None, waited: float = 0.0) -> int:
+    def ask(self, want: Want | None, taken: int | None = None, waited: float = 0.0, local_only: bool = False) -> int:
         """Gives the want's ticket."""
         released, self._released = self._released + self._leases.ended(), []
         ticket = next(self._tickets)  # never used twice, whenever an interrupt comes
         if want:
             self._replies[ticket] = None
-        self._connection.send(Ask(want, ticket, released, taken, waited))
+        finishing, self.finishing = (0.0, self.finishing) if taken is None else (self.finishing, 0.0)
+        self._connection.send(Ask(want, ticket, released, taken, waited, finishing, local_only))
         return ticket
 
     def cancel(self, tickets: list[int]) -> None:
@@ -107,6 +122,11 @@ class Session:
         waited = time.perf_counter() - start
         if isinstance(reply, Refused):
             raise reply.failure.error()
+        while reply.remote and self._connection.has_news():
+            self._hear()
+        if reply.remote and ticket in self._doubted:
+            self.cancel([ticket])
+            raise NonsenseError
         self.window = reply.window
         view = self.arena.private_view if self._shared else self.arena.view
         memory = np.frombuffer(view(reply.slot, reply.size), np.uint8)

@@ -1,5 +1,6 @@
 """Prepares a shard's images for the trainer's device, in place of painting them."""
 
+import os
 import zlib
 from collections.abc import Sequence
 from itertools import accumulate, groupby
@@ -89,7 +90,8 @@ class Offloader:
         jpegs = memory.empty((ends[-1] if ends else 0,), np.uint8)
         for (_, data), end in zip(sketcher.jpegs, ends, strict=True):
             jpegs.data[end - len(data) : end] = data
-        tiles = Tiles(pixels, jpegs, ends, [self._reader.describe(sample) for sample, _ in sketcher.jpegs])
+        names = [os.path.basename(self._reader.describe(sample)) for sample, _ in sketcher.jpegs]  # as on any machine
+        tiles = Tiles(pixels, jpegs, ends, names)
         for layers, _ in tables:
             layers[..., _START] += len(pixels) * (layers[..., _PIXEL_STRIDE] == 1)
         self._count(sketcher, level, Layer(*np.concatenate([layers for layers, _ in tables], axis=1).T))

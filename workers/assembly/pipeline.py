@@ -4,10 +4,11 @@ Workers run it, and so does the trainer with `workers: 0`. Everything else in th
 """
 
 import hashlib
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 
 import cv2
@@ -22,6 +23,7 @@ from prefetch.sampling.plan import Plan
 from prefetch.shard.contents import Inspection, Shard
 from prefetch.system.inputs import Inputs, digest
 from prefetch.system.object_storage import changed
+from prefetch.system.posix import register_at_fork
 from prefetch.system.user_code import with_torch_seeded
 from prefetch.workers.assembly.assignment import Assignment
 from prefetch.workers.assembly.batch_builder import BatchBuilder
@@ -46,17 +48,29 @@ def _require_unchanged(inputs: Inputs) -> None:
         raise changed(path)
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """OpenCV's float resize rounds differently for each number of threads."""
-    threads = cv2.getNumThreads()
-    if threads > 1:
-        cv2.setNumThreads(0)
-    try:
-        yield
-    finally:
-        if threads > 1:
-            cv2.setNumThreads(threads)
+class _OneThread:
+    """Keeps OpenCV to one thread while any shard is made, since its float resize rounds differently for each number."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._before = threading.Lock(), 0, 1
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if (threads := cv2.getNumThreads()) > 1:
+                self._before = threads
+                cv2.setNumThreads(0)
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users and self._before > 1:
+                cv2.setNumThreads(self._before)
+                self._before = 1
+
+
+_one_thread = _OneThread()
+register_at_fork(after_in_child=_one_thread.__init__)  # type: ignore[misc]
 
 
 class Pipeline:
@@ -154,12 +168,12 @@ class Pipeline:
 
         _require_unchanged(self._index.read_in_place)
         try:
-            with _one_thread():
+            with _one_thread:
                 shard = self._persevere(attempt, substitutes)
         finally:
             _require_unchanged(self._index.read_in_place)  # a rewritten file may have given zeros, or an odd error
         for file in self._caches.values():
-            file.publish()
+            file.publish(waits=want.job != "batch" or not self.is_slow)
             if file.trouble and want.job == "cache":
                 raise SampleError(file.trouble)
         recorder.at("transport", "")

@@ -1,5 +1,6 @@
 """What only a pass over the pictures can tell: their sizes, and the mean and deviation of their pixels."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,6 @@ from prefetch.system.arrays import Array
 from prefetch.workers.assembly.mix_reading import reader_for
 from prefetch.workers.faults import BadSampleError, is_bad_sample, reason
 from prefetch.workers.index.table import Table
-from prefetch.workers.pixels.complaints import muted
 from prefetch.workers.pixels.small import as_one_image
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
@@ -26,7 +26,7 @@ _CHUNK = 64
 
 
 def _in_chunks(work: Callable[[Array], T], indices: Array, recorder: Recorder, count: int = _THREADS) -> Iterator[T]:
-    with muted(), ThreadPoolExecutor(count) as threads:  # a damaged file is reported when its turn comes
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(count) as threads:  # each has its turn later
         for result in threads.map(work, np.split(indices, range(_CHUNK, len(indices), _CHUNK))):
             recorder.progress()
             yield result

@@ -4,7 +4,6 @@ A file appears whole or not at all. Past the folder's limit, the files that were
 """
 
 import errno
-import fcntl
 import os
 import secrets
 import threading
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prefetch.errors import ConfigError
+from prefetch.system.posix import fcntl
 
 FOLDER_VARIABLE = "PREFETCH_CACHE_DIR"
 
@@ -54,15 +54,23 @@ class BoundedFolder:
         return cls(Path(os.environ.get(FOLDER_VARIABLE) or home, name).absolute(), limit, variable)
 
     @contextmanager
-    def turn(self, name: str, progress: Callable[[], None]) -> Iterator[None]:
-        """Waits for another process that is making this file. It only saves work: `store` is safe without it."""
+    def turn(self, name: str, progress: Callable[[], None], done_so_far: Callable[[], int]) -> Iterator[None]:
+        """Waits for another process that is making this file. It only saves work: `store` is safe without it.
+
+        Others wait for us only while `done_so_far` grows.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
+        if fcntl is None:
+            yield
+            return
         lock, done = self.path / f"{name}.lock", threading.Event()
 
         def beat() -> None:
+            before = done_so_far()
             while not done.wait(1):
                 with suppress(OSError):
-                    os.utime(lock)
+                    if before != (before := done_so_far()):
+                        os.utime(lock)
 
         with lock.open("ab") as file:
             since = time.time()

@@ -95,6 +95,8 @@ class Census:
                 for entry in entries:
                     self.recorder.progress()
                     kinds[entry.name] = entry.is_dir()
+                    if not kinds[entry.name] and entry.is_symlink() and not entry.is_file():
+                        self.inputs.stamps[entry.path] = None  # it may lead to a folder once that is mounted
                     links.update([entry.name] if kinds[entry.name] and entry.is_symlink() else [])
         self.recorder.progress()
         kinds.pop(BESIDE_THE_DATA, None)
@@ -145,14 +147,14 @@ class Census:
         return os.path.isdir(folder)
 
     def exists(self, path: str | Path) -> bool:
-        """If it does not, the index becomes stale when its folder changes."""
+        """The index becomes stale when the file changes or, if there is none, when its folder does."""
         folder, name = os.path.split(path)
         if is_url(path):
             return (
                 any(name in names for names in self.listing(folder)) if can_be_listed(folder) else Url(path).is_file()
             )
-        if not (is_there := os.path.exists(path)):
-            self.inputs.add_stamp(folder)
+        is_there = os.path.exists(path)
+        self.inputs.add_stamp(path if is_there else folder)
         return is_there
 
     def subfolder(self, parent: str | Path, *names: str) -> Path | None:

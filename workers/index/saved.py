@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from prefetch.errors import ConfigError
 from prefetch.shard.stream_info import Tally
 from prefetch.system import object_storage
 from prefetch.system.inputs import Inputs, Stamp, digest, stamps
@@ -131,7 +132,9 @@ class SavedIndex:
             self._beside.parent.mkdir(exist_ok=True)  # now, since it changes the stamp of the folder
         with ExitStack() as stack:
             with suppress(OSError):  # the run goes on without a cache folder
-                stack.enter_context(self._folder.turn(self._name, census.recorder.progress))
+                stack.enter_context(
+                    self._folder.turn(self._name, census.recorder.progress, lambda: census.recorder.entries)
+                )
             result = self._current(own)
             if result is None:
                 result = self._current(self._beside)
@@ -153,7 +156,7 @@ class SavedIndex:
     def _current(self, file: Path) -> _Scan | None:
         try:
             scan = _decoded(_contents(file), self._base)
-        except (OSError, ValueError):
+        except (OSError, ValueError, ConfigError):  # a server may refuse access to what it does not have
             return None
         # On this machine, the time of an inode's change also shows an edit that has kept the file's size and time.
         is_own = file != self._beside

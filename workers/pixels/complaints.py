@@ -1,7 +1,8 @@
 """Catches what the decoders' C libraries print. It names no file, and is the only sign of some damage.
 
 They write to descriptor 2, so that is pointed at a pipe for the time of a decode. Any other text that arrives
-meanwhile, from another thread, is passed on.
+meanwhile, from another thread, is passed on. Threads may decode at the same time. If a complaint could be either's,
+each decodes again by itself.
 """
 
 import os
@@ -9,65 +10,96 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TypeVar
+
+from prefetch.system.posix import register_at_fork
+
+T = TypeVar("T")
 
 _FROM_A_DECODER = re.compile(
-    rb"libpng|JPEG|JFIF|Adobe color|SOS parameters|progression seq|^\[ ?(WARN|ERROR):|imdecode_"
+    rb"^(?!.*DataWarning).*(libpng|Corrupt JPEG|JPEG file|JFIF|Adobe color|SOS parameters|progression seq|imdecode_)"
+    rb"|^\[ ?(WARN|ERROR):"
 )
 
-_lock = threading.Lock()
-_is_muted = False
+
+class _Listeners:
+    def __init__(self) -> None:
+        self.lists: dict[int, list[str]] = {}  # of the blocks under way
+        self.changed = threading.Condition()
+        self.door = threading.Lock()  # whoever wants to be alone keeps it shut
+        self._pipe: tuple[int, int] | None = None
+        self._saved = 2
+
+    def add(self, lines: list[str]) -> None:
+        with self.changed:
+            if not self.lists:
+                if self._pipe is None:
+                    self._pipe = os.pipe()
+                    for end in self._pipe:
+                        os.set_blocking(end, False)
+                self._saved = os.dup(2)
+                self._drain()  # a child process may have inherited the pipe, and filled it
+                os.dup2(self._pipe[1], 2)
+            self.lists[id(lines)] = lines
+
+    def remove(self, lines: list[str]) -> None:
+        with self.changed:
+            if len(self.lists) == 1:
+                os.dup2(self._saved, 2)
+            self._drain()
+            del self.lists[id(lines)]
+            if not self.lists:
+                os.close(self._saved)
+                self.changed.notify_all()
+
+    def _drain(self) -> None:
+        assert self._pipe
+        with suppress(OSError):  # there is nothing to read
+            for line in os.read(self._pipe[0], 1 << 16).splitlines(keepends=True):
+                if _FROM_A_DECODER.search(line):
+                    for own in self.lists.values():
+                        own.append(line.decode(errors="replace").strip())
+                elif line.strip():
+                    os.write(self._saved, line)
+
+    def after_fork(self) -> None:
+        if self.lists:
+            os.dup2(self._saved, 2)
+        self.__init__()  # type: ignore[misc]
 
 
-@cache
-def _pipe() -> tuple[int, int]:
-    ends = os.pipe()
-    for end in ends:
-        os.set_blocking(end, False)
-    return ends
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _pipe.cache_clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+_listeners = _Listeners()
+register_at_fork(after_in_child=_listeners.after_fork)
 
 
 @contextmanager
-def complaints() -> Iterator[list[str]]:
-    """The list is filled when the block ends. Python warnings, such as Pillow's about metadata, are dropped."""
+def complaints(alone: bool = False) -> Iterator[list[str]]:
+    """The list is filled when the block ends. The main thread also drops Python warnings, such as Pillow's."""
     lines: list[str] = []
-    if _is_muted or sys.__stderr__ is None:
+    if sys.__stderr__ is None:
         yield lines
         return
-    with _lock, warnings.catch_warnings(action="ignore"):
-        (reading, writing), saved = _pipe(), os.dup(2)
+    with _listeners.door if alone else nullcontext():
+        with nullcontext() if alone else _listeners.door, _listeners.changed:
+            _listeners.changed.wait_for(lambda: not (alone and _listeners.lists))
+            _listeners.add(lines)
         try:
-            os.dup2(writing, 2)
-            yield lines
+            is_main = threading.current_thread() is threading.main_thread()  # the filters belong to all threads
+            with warnings.catch_warnings(action="ignore") if is_main else nullcontext():
+                yield lines
         finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-            with suppress(OSError):  # there is nothing to read
-                for line in os.read(reading, 1 << 16).splitlines(keepends=True):
-                    if _FROM_A_DECODER.search(line):
-                        lines.append(line.decode(errors="replace").strip())
-                    elif line.strip():
-                        os.write(2, line)
+            _listeners.remove(lines)
 
 
-@contextmanager
-def muted() -> Iterator[None]:
-    """Drops all complaints, so that many threads can decode at once."""
-    global _is_muted
-    with complaints():
-        _is_muted = True
-        try:
-            yield
-        finally:
-            _is_muted = False
+def with_complaints(decode: Callable[[], T]) -> tuple[T, list[str]]:
+    """The result, and the complaints about just that."""
+    with complaints() as lines:
+        result = decode()
+    if lines and threading.active_count() > 1:
+        with complaints(alone=True) as again:
+            result = decode()
+        # Another thread may have printed the same words, but hardly both times. OpenCV's lines hold a time.
+        lines = [line for line in again if line in lines or line.startswith("[")]
+    return result, lines

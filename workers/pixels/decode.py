@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.pixels.complaints import complaints
+from prefetch.workers.pixels.complaints import complaints, with_complaints
 from prefetch.workers.pixels.jpeg import PlainJpeg
 from prefetch.workers.recorder import Recorder
 
@@ -104,10 +104,13 @@ def eight_bits(pixels: Array, recorder: Recorder) -> Array:
 
 def _with_opencv(data: bytes | bytearray, reduction: int) -> tuple[Array | None, list[str]]:
     flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _REDUCTIONS[reduction]
-    pixels = None
-    with complaints() as lines, suppress(cv2.error):
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    return pixels, lines
+
+    def decode() -> Array | None:
+        with suppress(cv2.error):
+            return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+        return None
+
+    return with_complaints(decode)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, SampleError
 from prefetch.ipc import serialize
 from prefetch.ipc.protocol import Want
+from prefetch.shard.contents import Shard
 from prefetch.workers.assembly.indexing import StreamIndex
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.recorder import Recorder
@@ -50,3 +51,12 @@ def _probe(pipeline: Pipeline, samples: int) -> str:
                 f"runtime.remote cannot be used: {error}. Return arrays, tensors and built-in types."
             ) from None
     return hashed.hexdigest()[:16]
+
+
+def digest_of(shard: Shard) -> str:
+    """Of all that the trainer gets, and of nothing that depends on the machine, such as the paths in its notes."""
+
+    def content(one: Shard) -> object:
+        return one.value, one.masks, {name: list(map(content, own)) for name, own in one.views.items()}
+
+    return hashlib.sha256(serialize.dump(content(shard), remote=True)).hexdigest()[:16]

@@ -8,8 +8,8 @@ import sys
 import threading
 from typing import Any
 
-from prefetch.ipc.discovery import WORKER_ENVIRONMENT
 from prefetch.ipc.keys import WorkerKeys, worker_keys
+from prefetch.system.children import WORKER_ENVIRONMENT
 from prefetch.workers.process import startup
 
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from itertools import groupby
 
 import cv2
 import zmq
@@ -12,15 +13,29 @@ import zmq
 from prefetch.config.streams import Config
 from prefetch.errors import SampleError
 from prefetch.ipc.arena import FIRST_SHARD_SLOT, Arena, NoRoomError
-from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Task, encode, instruction_decoder
+from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Span, Task, encode, instruction_decoder
+from prefetch.system.resources import RunQueue
 from prefetch.workers.assembly.indexing import StreamIndex
 from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.process.fingerprint import digest_of
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.recent import SharedPictures
 
 _CREDITS = 2  # one task to work on and one at hand, so that the collector's answer is never waited for
 _CREDITS_TO_READ_AHEAD = 4
 _HEARTBEAT_MS = 1000
+_MOST_SPANS = 2000
+
+
+def _to_send(spans: list[Span]) -> list[Span]:
+    """Neighbours of one stage and sample become one, and a very long list is cut short to fit a message."""
+    now, merged = time.perf_counter(), []
+    for (stage, sample), group in groupby(spans, lambda span: (span[0], span[3])):
+        own = list(group)
+        merged.append(
+            (stage, own[0][1] - now, own[-1][2] - now, sample.encode(errors="replace")[-48:].decode(errors="ignore"))
+        )
+    return merged[:_MOST_SPANS]
 
 
 class _Outbox:
@@ -64,6 +79,7 @@ class TaskLoop:
 
     def serve(self, socket: zmq.Socket[bytes]) -> None:
         """Returns when the daemon no longer knows this worker."""
+        self._run_queue = RunQueue()  # this may be a fork
         tasks: deque[Task] = deque()
         while True:
             # Tasks at hand are fetched early only to read ahead for them.
@@ -99,7 +115,8 @@ class TaskLoop:
                 socket.send(encode(report))
 
     def _make(self, task: Task, slot: int) -> Done:
-        recorder, cpu = self._recorder, time.process_time()
+        recorder, cpu, runnable = self._recorder, time.process_time(), self._run_queue.seconds()
+        recorder.spans = [] if task.is_traced else None
         if task.stream not in self._pipelines:
             stream, index = self._config.streams[task.stream], self._index()[task.stream]
             recent = SharedPictures(self._arena, list(self._config.streams).index(task.stream))
@@ -118,7 +135,11 @@ class TaskLoop:
             raise
         except Exception as error:
             raise SampleError(f"A shard of {task.stream} cannot be sent to the trainer: {error}") from error
+        digest = ""
+        with suppress(TypeError):  # a shard that no remote worker could send
+            digest = digest_of(shard) if task.is_audited else ""
         recorder.at("", "")
         recorder.counts["cpu"] = time.process_time() - cpu
+        recorder.counts["runnable"] = self._run_queue.seconds() - runnable
         credits = _CREDITS_TO_READ_AHEAD if self._is_slow(task) or self._remote else _CREDITS
-        return Done(size, credits, recorder.counts, recorder.slowest())
+        return Done(size, credits, recorder.counts, recorder.slowest(), digest, _to_send(recorder.spans or []))

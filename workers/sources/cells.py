@@ -22,6 +22,8 @@ _PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,17})?([.,]\d*)?([eE][-+]\d+)?|(?i
 def _meaning(value: object) -> object:
     """Equal for 1, "1.0" and "TRUE", and for "Train" and "train"."""
     text = str(value).strip().casefold()
+    if "_" in text:  # Python would read 1_2 as 12
+        return text
     with suppress(ValueError):
         return int(text)
     with suppress(ValueError):

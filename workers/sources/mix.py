@@ -30,8 +30,10 @@ class Mix(BuiltInSource, frozen=True, tag="mix"):
         if self.maps or self.exif != "apply":
             raise ValueError("maps and exif belong to each of the sources")
         for name, source in self.sources.items():
-            if isinstance(source, Mix) or (isinstance(source, Labelled) and (source.one_hot or source.lookup)):
-                raise ValueError(f"{name} cannot be a mix, or have one_hot or lookup, within a mix")
+            if isinstance(source, Mix) or (
+                isinstance(source, Labelled) and (source.one_hot or source.lookup or source.relabel != "none")
+            ):
+                raise ValueError(f"{name} cannot be a mix, or have relabel, one_hot or lookup, within a mix")
 
     @property
     def parts(self) -> dict[str, BuiltInSource]:

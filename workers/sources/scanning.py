@@ -69,15 +69,16 @@ def _with_part(table: Table, part: tuple[float, float] | None) -> Table:
         return table
     if part[0] >= part[1]:
         raise ConfigError(f"part is {list(part)}, which holds nothing. Give its start and its end, such as [0, 0.8].")
-    draws, used = Draws.keyed(Topic.PART), table.used()
-    shuffled = used[draws.child(0).permutation(len(used))]
+    draws = Draws.keyed(Topic.PART)
+    shuffled = draws.child(0).permutation(table.count)  # of all, so that parts with other filters share nothing either
     strata = _strata(table)[shuffled]
     order = np.argsort(strata, kind="stable")
     _, starts, counts = np.unique(strata[order], return_index=True, return_counts=True)
     # Each class has an offset of its own, so that tiny ones do not all fall into the same part.
     offsets = draws.child(1).uniform(len(counts))[0] * 0.998 + 0.001
-    places = (np.arange(len(used)) + np.repeat(offsets - starts, counts)) / np.repeat(counts, counts)
-    return replace(table, members=np.sort(shuffled[order][(part[0] <= places) & (places < part[1])]))
+    places = (np.arange(table.count) + np.repeat(offsets - starts, counts)) / np.repeat(counts, counts)
+    members = np.sort(shuffled[order][(part[0] <= places) & (places < part[1])])
+    return replace(table, members=members if table.members is None else np.intersect1d(members, table.members, True))
 
 
 def _with_versions(table: Table, source: BuiltInSource, census: Census) -> Table:

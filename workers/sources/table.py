@@ -1,6 +1,7 @@
 """A table with a row for each image, or for each box: CSV, TSV, JSON Lines, Parquet or Arrow."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from prefetch.system.settings import AnyPath, Given, OptionalPath, Settings, def
 from prefetch.system.threads import overlapped
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Packs, Table, text_column
-from prefetch.workers.sources.base import ByStem, Labelled, clean_path, found_under, is_image
+from prefetch.workers.sources.base import ByStem, Labelled, clean_path, found_under, is_image, stem_of
 from prefetch.workers.sources.cells import Cells
 from prefetch.workers.sources.detection import with_objects
 from prefetch.workers.sources.label_texts import labels_of
@@ -48,12 +49,13 @@ class Boxes(Settings, frozen=True):
             rows = first.flattened()[1] if first.are_lists else rows
             numbers = np.column_stack([(one.flattened()[0] if one.are_lists else one).numbers() for one in columns])
         else:
-            items = first.as_lists()
+            items, outer = first.as_lists(), rows
             while items.are_lists:
                 items, outer = items.flattened()
                 rows = rows[outer]
-            if len(wrong := np.flatnonzero(np.bincount(rows) % 4)):
-                raise ConfigError(f"{first.place(wrong[0])}: {first.name} needs four numbers for each box.")
+            lengths = np.bincount(outer)[outer]  # of each number's own list
+            if len(wrong := np.flatnonzero(lengths != 4)):
+                raise ConfigError(f"{first.place(rows[wrong[0]])}: {first.name} needs four numbers for each box.")
             numbers, rows = items.numbers().reshape(-1, 4), rows[::4]
         is_box = ~np.isnan(numbers).all(axis=1)  # an image without objects has a row with empty cells
         limit = 2 if self.relative else 1e9
@@ -221,6 +223,7 @@ def _files(cells: list[str], root: Path, census: Census) -> list[str]:
         return found_under(root, names, census)
     present = census.files_under(root)
     exact, images = set(present), ByStem(filter(is_image, present))
+    stems = Counter(map(stem_of, filter(is_image, present)))
     # A spreadsheet drops the leading zeros of an id.
     unpadded: dict[str, list[str]] = {}
     for stem, name in images.exact.items():
@@ -231,7 +234,10 @@ def _files(cells: list[str], root: Path, census: Census) -> list[str]:
         if is_image(name) or name in exact:
             return name
         alike = unpadded.get(name.removesuffix(".0").lstrip("0"), [])
-        return images.get(name) or (alike[0] if len(alike) == 1 else None)
+        file = images.get(name) or (alike[0] if len(alike) == 1 else None)
+        if file and stems[stem_of(file)] > 1:
+            raise ConfigError(f"{root} has several images for the id {name!r}, such as {file}. Give whole file names.")
+        return file
 
     files = list(map(file_of, names))
     missing = [name for name, file in zip(names, files, strict=True) if file is None]

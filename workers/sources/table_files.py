@@ -103,6 +103,17 @@ def _header(text: str, wanted: Sequence[str], path: str) -> tuple[str, list[str]
     raise ConfigError(f"{path} has no header with the column {missing!r}. {suggestion(missing, nearest[2])}")
 
 
+def _require_closed_quotes(text: str, separator: str, path: str, before: int) -> None:
+    """A cell may span lines, but one whose quote is never closed would swallow the rows after it."""
+    try:
+        for _ in csv.reader(io.StringIO(text), delimiter=separator, strict=True):
+            before += 1
+    except csv.Error:
+        raise ConfigError(
+            f"{path}, row {before + 1} has a cell that starts with a quote and does not end with one."
+        ) from None
+
+
 def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
     arrow, compute, arrow_csv = pyarrow(), pyarrow("compute"), pyarrow("csv")
     text = read_text(path, read_file(path, stamp, any_size=True)).rstrip("\x1a\n") + "\n"
@@ -137,6 +148,8 @@ def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
         if problems:
             raise ConfigError(problems[0]) from None
         raise
+    if len(table) + len(skipped) < text.count("\n") - lines:
+        _require_closed_quotes(text.split("\n", lines)[-1], separator, path, before)
     columns = {name: compute.utf8_trim(compute.utf8_trim_whitespace(table[key]), "\ufeff") for name, key in own.items()}
     is_empty, is_header = (
         np.all([compute.equal(columns[name], cells[int(key)].strip() * factor) for name, key in own.items()], axis=0)

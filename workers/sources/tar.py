@@ -53,6 +53,8 @@ def _members(file: IO[bytes], path: str, census: Census) -> Iterator[tuple[str, 
         with tarfile.open(fileobj=file, mode="r:") as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # or it keeps them all
+                if member.size < 0:  # older releases of tarfile would go round in a circle
+                    raise tarfile.ReadError("a member has a negative size")
                 census.recorder.progress()
                 name = clean_path(member.name)
                 span = (member.offset_data, member.size) if member.isfile() and not member.issparse() else None
@@ -134,6 +136,11 @@ class Tar(Labelled, frozen=True, tag="tar"):
         for field in filter(None, (self.label, *self.extras)):
             if None in fields[field]:
                 raise ConfigError(f"{table.describe(fields[field].index(None))} has no {field}.")
+        for row, value in enumerate(fields[self.label or "cls"]):
+            if isinstance(value, list | dict):
+                raise ConfigError(
+                    f"{table.describe(row)} has several values under {self.label}. Put it among the extras."
+                )
         labels = ["" if value is None else str(value) for value in fields[self.label or "cls"]]
         columns = labels_of(*coded(labels), table.describe, census)
         if not columns and not any(shard.has_companions for shard in shards):

@@ -6,12 +6,12 @@ A record reaches the disk before its entry does, so no crash leaves half a recor
 entry and to the state of its sample's file. Records hold only built-in types, arrays and users' own values.
 """
 
-import fcntl
 import hashlib
 import math
 import mmap
 import os
 import struct
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +22,7 @@ import numpy as np
 from prefetch.config.sections import Cache
 from prefetch.ipc import serialize
 from prefetch.system.arrays import Array
+from prefetch.system.posix import fcntl
 from prefetch.workers.recorder import Recorder
 
 FORMAT = 1
@@ -47,8 +48,12 @@ class CacheFile:
         self._first_record = len(_MAGIC) + count * KINDS * _ENTRY.size
         self._mapped: Array = np.empty(0, np.uint8)
         self._unpublished: list[tuple[int, bytes]] = []
+        self._publishing: threading.Thread | None = None
+        self._own: dict[int, bytes] = {}  # entries that a thread has yet to publish
         self._fd: int | None = None
         with self._writing():
+            if fcntl is None:
+                raise OSError(0, "it needs Linux or macOS")
             settings.path.mkdir(parents=True, exist_ok=True)
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o644)
             weakref.finalize(self, os.close, self._fd).atexit = False
@@ -85,12 +90,14 @@ class CacheFile:
 
     def has(self, index: int) -> bool:
         """Whether there is a record of kind 0, current or not."""
-        return self._fd is not None and any(os.pread(self._fd, _ENTRY.size, self._entry_offset(index, 0)))
+        place = self._entry_offset(index, 0)
+        return self._fd is not None and (place in self._own or any(os.pread(self._fd, _ENTRY.size, place)))
 
     def _record(self, index: int, kind: int, stamp: object) -> Array | None:
         if self._fd is None:
             return None
-        entry = os.pread(self._fd, _ENTRY.size, self._entry_offset(index, kind))
+        place = self._entry_offset(index, kind)
+        entry = self._own.get(place) or os.pread(self._fd, _ENTRY.size, place)
         offset, length = _ENTRY.unpack(entry.ljust(_ENTRY.size, b"\0"))
         end = offset + length + _SEAL_SIZE
         if length and len(self._mapped) < end <= os.fstat(self._fd).st_size:
@@ -121,7 +128,8 @@ class CacheFile:
             raise OSError(0, f"it has reached max_gb ({self._settings.max_gb:g}). Raise that, or delete files")
         if os.pwritev(self._fd, [record, _seal(index, kind, stamp, offset, len(record))], offset) < size:
             raise OSError(0, "the disk is full")
-        self._unpublished.append((self._entry_offset(index, kind), _ENTRY.pack(offset, len(record))))
+        self._unpublished.append(entry := (self._entry_offset(index, kind), _ENTRY.pack(offset, len(record))))
+        self._own.update([entry] if self._publishing else [])
 
     def claim(self, offer: object = None) -> Any:
         """The file's claim, or None. An `offer` becomes the claim if there is none yet."""
@@ -139,12 +147,24 @@ class CacheFile:
         lengths = np.frombuffer(table, "<u8", len(table) // 8)[1 :: 2 * KINDS]
         return np.flatnonzero(lengths)
 
-    def publish(self) -> None:
-        entries, self._unpublished = self._unpublished, []
-        if entries and self._fd is not None:
-            with self._writing():
-                os.fsync(self._fd)
-                for offset, entry in entries:
-                    os.pwrite(self._fd, entry, offset)
+    def publish(self, waits: bool = True) -> None:
+        """Unless it `waits`, a thread does it, while the next shard is made."""
+        if self._publishing and waits:
+            self._publishing.join()
+        if self._unpublished and not (self._publishing and self._publishing.is_alive()):
+            entries, self._unpublished = self._unpublished, []
+            if waits:
+                self._write_entries(entries)
+            else:
+                self._publishing = threading.Thread(target=self._write_entries, args=(entries,), name="publishing")
+                self._publishing.start()
         if self.trouble:
             self._recorder.note(self.trouble)
+
+    def _write_entries(self, entries: list[tuple[int, bytes]]) -> None:
+        assert self._fd is not None
+        with self._writing():
+            os.fsync(self._fd)
+            for offset, entry in entries:
+                os.pwrite(self._fd, entry, offset)
+                self._own.pop(offset, None)

@@ -81,31 +81,35 @@ def _name(pack: Pack) -> str:
     return digest(pack.path, pack.stamp, pack.kind, pack.column, pack.group) + Path(pack.path).suffix[:8]
 
 
-def unpacked(pack: Pack, progress: Progress) -> Path:
+def unpacked(pack: Pack, progress: Progress, tries: int = 3) -> Path:
     """The local file, which is made unless it is there. It may be deleted again at any time."""
-    folder, name = unpack_folder(), _name(pack)
+    folder, name, pieces = unpack_folder(), _name(pack), []
 
     def checked() -> Iterator[bytes | memoryview]:
         try:
             for piece in _pieces(pack):
                 progress()
+                pieces.append(len(piece))
                 yield piece
         except (EOFError, zlib.error, lzma.LZMAError, ValueError, OSError) as error:
             if isinstance(error, ConnectionError):
                 raise
             if stamp(pack.path) == pack.stamp:
                 raise SampleError(f"{pack.path} cannot be unpacked, and may be cut short or damaged: {error}") from None
+            raise changed(pack.path) from None
         if not is_url(pack.path) and stamp(pack.path) != pack.stamp:
             raise changed(pack.path)
 
     try:
         if not (folder.path / name).exists():
-            with folder.turn(name, progress):
+            with folder.turn(name, progress, pieces.__len__):
                 if not (folder.path / name).exists():
                     folder.store(name, checked())
     except ConnectionError:
         raise
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and tries > 1:  # someone has cleaned the folder meanwhile
+            return unpacked(pack, progress, tries - 1)
         raise SampleError(
             f"{pack.path} cannot be unpacked into {folder.path}: {error.strerror}. {FOLDER_VARIABLE} chooses the disk."
         ) from None

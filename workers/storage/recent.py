@@ -8,7 +8,6 @@ An entry is locked while it is read or written, and nobody waits for a lock. A w
 last. So a worker that dies or stalls, and a ring that is too short, only cause misses, which give the same bytes.
 """
 
-import fcntl
 import hashlib
 import mmap
 import os
@@ -21,6 +20,7 @@ import numpy as np
 
 from prefetch.ipc.arena import RECENT_SLOT, SOUND_FILES_SLOT, Arena
 from prefetch.system.arrays import Array
+from prefetch.system.posix import fcntl
 from prefetch.system.resources import available_memory
 
 _HEADER = struct.Struct("<16s3Q24x")

@@ -51,15 +51,19 @@ class Finisher:
         self._pins = Pins(torch.cuda.cudart()) if self._is_cuda and pin_memory else None  # type: ignore[no-untyped-call]
         self._sources: deque[tuple[Any, Shard]] = deque()  # each keeps a lease until its event
 
-    def finished(self, shards: Iterator[Shard]) -> Generator[Shard, None, None]:
+    def finished(
+        self, shards: Iterator[Shard], waited: Callable[[float], None] | None = None
+    ) -> Generator[Shard, None, None]:
         def has_work(shard: Shard) -> bool:
             return bool(self._is_cuda or self._finish.offload or shard.masks)
 
-        with closing(one_ahead(self._start, shards, has_work)) as started:
+        with closing(one_ahead(self._start, shards, has_work, waited)) as started:
             yield from map(self._handed_over, started)
 
     def _start(self, shard: Shard) -> _Started:
         owners: list[torch.Tensor] = []
+        if self._is_cuda:
+            torch.cuda.set_device(self._device)  # or this thread would make a context on the first GPU
         done = self._api.Event()
         with self._api.stream(self.stream):  # which also makes ours the current device
             if self._pins and shard.lease:

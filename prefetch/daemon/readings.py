@@ -1,0 +1,68 @@
+"""Turns what the daemon measures into readings for the tuner."""
+
+from collections import Counter
+
+from prefetch.daemon.collector import Collector
+from prefetch.daemon.local_workers import LocalWorkers
+from prefetch.daemon.monitor import Monitor
+from prefetch.daemon.tuner import Reading
+
+_SECONDS, _STEPS = 1.0, 3  # the least that a reading spans
+_PAUSE = 5.0  # seconds without a step or a task, such as for a checkpoint, which tell nothing
+
+
+class Readings:
+    def __init__(self, collector: Collector, monitor: Monitor, workers: LocalWorkers) -> None:
+        self._collector, self._monitor, self._workers = collector, monitor, workers
+        self._begin(0.0)
+
+    def _totals(self) -> Counter[object]:
+        totals: Counter[object] = Counter()
+        for session, meter in self._monitor.sessions.items():
+            totals.update({"steps": meter.totals["steps"], session: meter.totals["waited"]})
+        for worker in self._workers.children.keys() & self._monitor.workers.keys():
+            own = self._monitor.workers[worker].totals
+            totals.update({key: own[key] for key in ("busy", "running", "shards")})
+        return totals
+
+    def _begin(self, now: float) -> None:
+        self._since = self._active_at = now
+        self._before, self._steps = self._totals(), 0
+        self._members = {*self._workers.children, *self._monitor.sessions}
+        self._was_jammed, self._fewest_ready = False, 1 << 30
+
+    def at(self, now: float) -> Reading | None:
+        """Call it at each tick. It gives a reading once enough has happened with the same workers and trainers."""
+        collector, children = self._collector, self._workers.children
+        totals = self._totals()
+        totals.subtract(self._before)
+        idle = sum(collector.knows(worker) and not collector.current_task(worker) for worker in children)
+        if idle < len(children) or totals["steps"] > self._steps:
+            self._active_at, self._steps = now, totals["steps"]
+        is_starting = any(
+            (child.settled_memory is None and collector.current_task(one)) or not child.joined
+            for one, child in children.items()
+        )
+        if is_starting or self._members != {*children, *self._monitor.sessions} or now - self._active_at > _PAUSE:
+            self._begin(now)
+            return None
+        ready = [session.ready() for session in collector.sessions.values() if session.tickets]
+        self._was_jammed |= bool(idle) and max(ready, default=0) >= collector.depth
+        self._fewest_ready = min([self._fewest_ready, *ready])
+        seconds = now - self._since
+        if seconds < _SECONDS or totals["steps"] < _STEPS or totals["shards"] < len(children):
+            return None
+        shard_bytes = collector.reserved / max(collector.slots_in_use, 1)
+        reading = Reading(
+            now,
+            totals["steps"] / seconds,
+            min(max(totals[session] for session in self._monitor.sessions) / seconds, 1),
+            totals["busy"] / seconds,
+            totals["running"] / seconds,
+            self._was_jammed,
+            self._fewest_ready,
+            max(child.private_memory() for child in children.values()) + shard_bytes,
+            shard_bytes * len(ready),
+        )
+        self._begin(now)
+        return reading

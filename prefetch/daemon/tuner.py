@@ -1,0 +1,115 @@
+"""Chooses the number of workers and the depth while training runs. Like the collector, it has no I/O and no clock.
+
+It grows at once when a rank waits, and shrinks only after a calm time. That time doubles whenever shrinking has made a
+rank wait, so it cannot oscillate.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from prefetch.config.sections import MAX_DEPTH, MAX_WORKERS, Runtime
+
+FIRST_DEPTH = 2
+
+_WAITING, _CALM = 0.03, 0.01  # shares of a rank's time
+_SATURATED, _COMFORTABLE = 0.75, 0.7  # shares of a worker's time
+_MOSTLY_RUNNING = 0.8  # of its busy time. Above it, more workers than cores cannot help.
+_MOST_WORKERS_A_CORE = 16
+_WORTH_IT = 1.05  # the least gain for which more workers than cores are kept
+_FIRST_PATIENCE, _LONGEST_PATIENCE = 4.0, 600.0  # seconds
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Of a second or a few. Workers' figures are sums over all local ones."""
+
+    now: float
+    steps_per_s: float
+    waiting: float  # of the rank that waits most
+    busy: float  # workers
+    running: float  # of those, the ones that computed or waited for a core
+    was_jammed: bool  # whether workers have idled beside a full queue
+    fewest_ready: int  # batches in any rank's queue
+    worker_bytes: float  # that one more worker would take
+    depth_bytes: float  # that one more step of depth would take
+
+
+class Tuner:
+    def __init__(self, runtime: Runtime, cores: int, memory: float) -> None:
+        """Workers and queues grow only within `memory` bytes."""
+        self.workers = cores if runtime.workers == "auto" else runtime.workers
+        self.depth = FIRST_DEPTH if runtime.depth == "auto" else runtime.depth
+        self.adapts = [name for name in ("workers", "depth") if getattr(runtime, name) == "auto"]
+        self.changes: deque[str] = deque(maxlen=8)
+        self._cores, self._memory = cores, memory
+        self._calm: list[Reading] = []
+        self._patience, self._has_shrunk = _FIRST_PATIENCE, False
+        self._trial: tuple[int, float] | None = None  # the workers and the pace before they grew past the cores
+        self._ceiling, self._ceiling_ends, self._hold = MAX_WORKERS, 0.0, 30.0
+
+    def fix(self, name: str, value: int) -> None:
+        setattr(self, name, value)
+        self.adapts = [other for other in self.adapts if other != name]
+
+    def _change(self, name: str, value: int, reading: Reading, why: str) -> bool:
+        if name not in self.adapts or value == getattr(self, name):
+            return False
+        self.changes.append(f"At {reading.now:.0f} s, {name} went from {getattr(self, name)} to {value}: {why}.")
+        setattr(self, name, value)
+        self._calm = []
+        return True
+
+    def read(self, reading: Reading) -> None:
+        trial, self._trial = self._trial, None
+        if reading.waiting < _CALM:
+            self._calm.append(reading)
+            if reading.now - self._calm[0].now >= self._patience:
+                self._has_shrunk |= self._shrink(reading)
+                del self._calm[:1]
+            return
+        self._calm = []
+        if reading.waiting < _WAITING:
+            return
+        if self._has_shrunk:
+            self._patience, self._has_shrunk = min(4 * self._patience, _LONGEST_PATIENCE), False
+        if trial and not reading.was_jammed and reading.steps_per_s < _WORTH_IT * trial[1]:
+            self._ceiling, self._ceiling_ends, self._hold = trial[0], reading.now + self._hold, 4 * self._hold
+            self._change("workers", trial[0], reading, "more of them were no faster")
+        else:
+            self._grow(reading)
+
+    def _room(self, reading: Reading, each: float) -> int:
+        """For how many more of that size."""
+        free = self._memory - self.workers * reading.worker_bytes - self.depth * reading.depth_bytes
+        return max(int(free / max(each, 1)), 0)
+
+    def _grow(self, reading: Reading) -> None:
+        waits, busy = f"training waited {reading.waiting:.0%} of the time", reading.busy / self.workers
+        if reading.was_jammed:
+            wanted = min(
+                self.depth * (2 if busy > _SATURATED else 4), self.depth + self._room(reading, reading.depth_bytes)
+            )
+            self._change("depth", min(wanted, MAX_DEPTH), reading, f"{waits}, while workers idled behind a full queue")
+        running = max(reading.running / max(reading.busy, 1e-9), 1 / _MOST_WORKERS_A_CORE)
+        useful = self._cores if running > _MOSTLY_RUNNING else min(round(self._cores / running), MAX_WORKERS)
+        if running > _MOSTLY_RUNNING and self.workers > useful:
+            self._change("workers", useful, reading, "they compute, and only compete for the cores")
+        elif busy > _SATURATED:
+            needed = math.ceil(reading.busy / max(1 - reading.waiting, 0.25) / 0.85)
+            ceiling = self._ceiling if reading.now < self._ceiling_ends else MAX_WORKERS
+            wanted = min(needed, useful, ceiling, self.workers + self._room(reading, reading.worker_bytes))
+            before = self.workers
+            why = f"{waits}, while workers {'computed' if running > _MOSTLY_RUNNING else 'mostly waited for I/O'}"
+            if wanted > 1.1 * before or before < wanted <= self._cores:
+                is_past_the_cores = self._change("workers", wanted, reading, why) and wanted > self._cores
+                self._trial = (max(before, self._cores), reading.steps_per_s) if is_past_the_cores else None
+
+    def _shrink(self, reading: Reading) -> bool:
+        busy, unused = max(one.busy for one in self._calm), min(one.fewest_ready for one in self._calm)
+        needed = max(math.ceil(busy / _COMFORTABLE), 1)
+        why = "the trainer is the bottleneck"
+        if needed <= 0.75 * self.workers and self._change("workers", needed, reading, f"{why}, and they mostly idled"):
+            return True
+        depth = max(2 * (self.depth - unused), FIRST_DEPTH)
+        return 2 * depth <= self.depth and self._change("depth", depth, reading, f"{why}, and the queue stayed full")
