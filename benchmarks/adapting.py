@@ -52,6 +52,11 @@ def _pace(batches: Iterator[Any], seconds: float, step: float = 0) -> float:
     return count / (time.perf_counter() - start)
 
 
+def _after_a_run_up(batches: Iterator[Any]) -> float:
+    _pace(batches, 0.5)
+    return _pace(batches, 2)
+
+
 def _run(load: dict[str, Any], step: float, run_up: float, seconds: float, **runtime: Any) -> tuple[float, str]:
     stream = {"source": {"type": "python", "factory": f"{__name__}:Load", "args": load}, "batch_size": 8}
     with ExitStack() as stack:
@@ -136,7 +141,7 @@ def stragglers(referee: Referee, folder: Path) -> None:
             network.throttle(link)
             if link == "10gbit":
                 wait_for(lambda: _pace(steps["helped"], 1) and helped.stats()["workers"][-1]["busy"] > 0.3, 90)
-            alone, ours = referee.medians({name: partial(_pace, one, 2) for name, one in steps.items()}).values()
+            alone, ours = referee.medians({name: partial(_after_a_run_up, one) for name, one in steps.items()}).values()
             rows.append([link, f"{alone / 8:.1f}", f"{ours / 8:.1f}", f"{ours / alone:.2f}x"])
         table(["Link", "Batches/s alone", "With the remote worker", "Ratio"], rows)
         _pace(steps["helped"], 1)

@@ -30,7 +30,8 @@ ENDLESS = 1 << 60
 
 
 def config_of(stream: dict[str, Any], **runtime: Any) -> dict[str, Any]:
-    return {"runtime": {"workers": WORKERS, **runtime}, "streams": {"train": stream}}
+    """The depth is fixed, or the pauses between rounds would deepen the queue past what the run-up empties."""
+    return {"runtime": {"workers": WORKERS, "depth": 2, **runtime}, "streams": {"train": stream}}
 
 
 def prefetchd(stream: dict[str, Any], **runtime: Any) -> Batches:

@@ -66,7 +66,7 @@ def test_an_error_of_your_code_arrives_at_its_step(tmp_path):
 
 ELSEWHERE = """
 import json, os, select, signal, socket, sys, warnings
-import sysconfig; sysconfig.get_paths()
+import multiprocessing.connection, sysconfig; sysconfig.get_paths()
 import cv2, h5py, numpy, psutil, PIL.Image, concurrent.futures, ctypes, subprocess, tarfile, typer, zmq
 
 system, settings = sys.argv[1], json.loads(sys.argv[2])

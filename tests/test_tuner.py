@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -17,9 +18,20 @@ def reading(tuner, now, cores, demand, cpu=0.1, io=0.0, most=math.inf, depth_nee
     is_jammed = tuner.depth < depth_needed
     rate = min(demand, supply * (math.sqrt(tuner.depth / depth_needed) if is_jammed else 1))
     busy = tuner.workers * rate / supply if rate < demand else rate * (cpu + io)
-    running = busy if not io else min(rate * cpu, busy)
+    computing = min(rate * cpu, busy)
     spare = max(tuner.depth - depth_needed + 1, 0) if rate == demand else 0
-    return Reading(now, rate, 1 - rate / demand, busy, running, is_jammed or rate == demand, spare, 50e6, 10e6)
+    return Reading(
+        now,
+        rate,
+        1 - rate / demand,
+        busy,
+        computing,
+        (busy - computing) * bool(io),
+        is_jammed or rate == demand,
+        spare,
+        50e6,
+        10e6,
+    )
 
 
 def settled(tuner, seconds, start=0, **machine):
@@ -37,7 +49,7 @@ def settled(tuner, seconds, start=0, **machine):
     [
         ({"cores": 8, "demand": 1000}, 80, 8),
         ({"cores": 64, "demand": 20}, 20, 4),
-        ({"cores": 4, "demand": 1000, "io": 0.9}, 40, 44),
+        ({"cores": 4, "demand": 1000, "io": 0.9}, 40, 64),
         ({"cores": 4, "demand": 20, "io": 0.9}, 20, 32),
         ({"cores": 4, "demand": 1000, "io": 0.9, "most": 10}, 10, 20),
         ({"cores": 8, "demand": 70, "depth_needed": 50}, 70, 8),
@@ -91,3 +103,10 @@ def test_workers_that_wait_grow_past_the_cores_change_no_byte_and_are_given_back
 def test_a_heavy_tail_deepens_the_queue():
     with training(config(python_source("Costly", ms=700, every=120), workers=2), 0.03) as status:
         assert "depth went from 2" in wait_for(lambda: status()["changes"], 60)[0]
+
+
+def test_one_pause_of_the_trainer_does_not_deepen_the_queue():
+    tuner = Tuner(Runtime(), 4, 1e10)
+    for now in range(100):
+        tuner.read(replace(reading(tuner, now, cores=4, demand=1000), was_jammed=now % 10 == 0))
+    assert tuner.depth == 2

@@ -24,6 +24,7 @@ _STRIKES_A_SHARD = 10
 _AUDIT_EVERY = 32  # tasks of a remote worker
 _LATE = 2  # a shard is late if it still needs this many times as long as an idle worker would
 _JITTER = 0.01  # seconds
+_OVERDUE = 4  # times as long as its worker usually takes
 _REST = 4  # a worker that was overtaken rests this many times as long as its shard took
 _LONGEST_REST = 30.0  # seconds
 _TRIM_EVERY = 5.0  # seconds
@@ -67,8 +68,10 @@ class Collector:
     def handle(self, event: Event, now: float | None = None) -> list[Command]:
         self._now = self._now if now is None else now
         self._handlers[type(event)](event)
+        if self._crew.remotes:
+            self._copy_next(self._is_overdue, needs_idle=False)
         self._dispatch()
-        self._copy_late_work()
+        self._copy_next(self._is_late, needs_idle=True)
         commands, self._commands = self._commands, []
         return commands
 
@@ -309,19 +312,25 @@ class Collector:
 
     # Copies
 
-    def _copy_late_work(self) -> None:
-        """An idle local worker also makes a shard that training needs next, if it would be much sooner."""
-        idle = self._crew.least_loaded(local_only=True)
-        for session in self.sessions.values() if idle and not idle.tasks else ():
+    def _copy_next(self, is_due: Callable[[Work, WorkerState], bool], needs_idle: bool) -> None:
+        """Has a local worker also make a shard that training needs next."""
+        for session in self.sessions.values():
             for work in itertools.islice(session.awaited(), 2):
-                # A dataset that is asked by index may count its calls, as it can with PyTorch.
-                if idle and not (work.has_copy or work.audit or work.want.indices) and self._is_late(work, idle):
-                    work.has_copy = True
-                    self._assign(Work(work.lane, work.want, work.turn, original=work), idle)
-                    self._copy_late_work()
+                if not (local := self._crew.least_loaded(local_only=True)) or (needs_idle and local.tasks):
                     return
+                # A dataset that is asked by index may count its calls, as it can with PyTorch.
+                if not (work.has_copy or work.audit or work.want.indices) and is_due(work, local):
+                    work.has_copy = True
+                    self._assign(Work(work.lane, work.want, work.turn, original=work), local)
+
+    def _is_overdue(self, work: Work, local: WorkerState) -> bool:
+        """Whether its remote worker has fallen far behind its own pace, as one that has left does."""
+        worker = work.worker
+        usual = worker and worker.remote and max(worker.durations.get(work.lane.stream, ()), default=0)
+        return bool(worker and usual and self._now - worker.began > _OVERDUE * usual + _JITTER)
 
     def _is_late(self, work: Work, idle: WorkerState) -> bool:
+        """Whether the idle worker would be much sooner."""
         worker, pace = work.worker, idle.pace(work.lane.stream)
         if worker is None or pace is None:
             return False

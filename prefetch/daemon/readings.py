@@ -22,7 +22,7 @@ class Readings:
             totals.update({"steps": meter.totals["steps"], session: meter.totals["waited"]})
         for worker in self._workers.children.keys() & self._monitor.workers.keys():
             own = self._monitor.workers[worker].totals
-            totals.update({key: own[key] for key in ("busy", "running", "shards")})
+            totals.update({key: own[key] for key in ("busy", "cpu", "running", "shards")})
         return totals
 
     def _begin(self, now: float) -> None:
@@ -58,7 +58,8 @@ class Readings:
             totals["steps"] / seconds,
             min(max(totals[session] for session in self._monitor.sessions) / seconds, 1),
             totals["busy"] / seconds,
-            totals["running"] / seconds,
+            totals["cpu"] / seconds,
+            max(totals["busy"] - totals["running"], 0) / seconds,
             self._was_jammed,
             self._fewest_ready,
             max(child.private_memory() for child in children.values()) + shard_bytes,

@@ -118,12 +118,13 @@ class Crew:
 
     def __init__(self) -> None:
         self.workers: dict[WorkerId, WorkerState] = {}
-        self.credits = 0
+        self.credits = self.remotes = 0
         self._shelves: dict[tuple[int, bool], dict[WorkerState, None]] = {}
 
     def add(self, worker: WorkerState) -> None:
         self.workers[worker.id] = worker
         self.credits += worker.credits
+        self.remotes += worker.remote
         if worker.has_room:
             self._shelves.setdefault((len(worker.tasks), worker.remote), {})[worker] = None
 
@@ -131,6 +132,7 @@ class Crew:
         """Change a worker's tasks, credits or room only between `take` and `add`."""
         worker = self.workers.pop(worker_id)
         self.credits -= worker.credits
+        self.remotes -= worker.remote
         if worker.has_room:
             key = len(worker.tasks), worker.remote
             del self._shelves[key][worker]

@@ -16,6 +16,7 @@ _WAITING, _CALM = 0.03, 0.01  # shares of a rank's time
 _SATURATED, _COMFORTABLE = 0.75, 0.7  # shares of a worker's time
 _MOSTLY_RUNNING = 0.8  # of its busy time. Above it, more workers than cores cannot help.
 _MOST_WORKERS_A_CORE = 16
+_HEADROOM = 1.5  # times the workers that would just fill the cores, since they do not take turns evenly
 _WORTH_IT = 1.05  # the least gain for which more workers than cores are kept
 _FIRST_PATIENCE, _LONGEST_PATIENCE = 4.0, 600.0  # seconds
 
@@ -28,7 +29,8 @@ class Reading:
     steps_per_s: float
     waiting: float  # of the rank that waits most
     busy: float  # workers
-    running: float  # of those, the ones that computed or waited for a core
+    computing: float  # of those
+    blocked: float  # of those, the ones that waited for something else than a core
     was_jammed: bool  # whether workers have idled beside a full queue
     fewest_ready: int  # batches in any rank's queue
     worker_bytes: float  # that one more worker would take
@@ -44,6 +46,7 @@ class Tuner:
         self.changes: deque[str] = deque(maxlen=8)
         self._cores, self._memory = cores, memory
         self._calm: list[Reading] = []
+        self._jams = 0  # in a row, among the readings with waiting
         self._patience, self._has_shrunk = _FIRST_PATIENCE, False
         self._trial: tuple[int, float] | None = None  # the workers and the pace before they grew past the cores
         self._ceiling, self._ceiling_ends, self._hold = MAX_WORKERS, 0.0, 30.0
@@ -86,13 +89,16 @@ class Tuner:
 
     def _grow(self, reading: Reading) -> None:
         waits, busy = f"training waited {reading.waiting:.0%} of the time", reading.busy / self.workers
-        if reading.was_jammed:
+        # One jam may be a pause for a checkpoint.
+        self._jams = (self._jams + 1) * reading.was_jammed
+        if self._jams > 1:
             wanted = min(
                 self.depth * (2 if busy > _SATURATED else 4), self.depth + self._room(reading, reading.depth_bytes)
             )
             self._change("depth", min(wanted, MAX_DEPTH), reading, f"{waits}, while workers idled behind a full queue")
-        running = max(reading.running / max(reading.busy, 1e-9), 1 / _MOST_WORKERS_A_CORE)
-        useful = self._cores if running > _MOSTLY_RUNNING else min(round(self._cores / running), MAX_WORKERS)
+        running = max(reading.computing / max(reading.computing + reading.blocked, 1e-9), 1e-3)
+        enough = min(_HEADROOM / running, _MOST_WORKERS_A_CORE) * self._cores
+        useful = self._cores if running > _MOSTLY_RUNNING else min(round(enough), MAX_WORKERS)
         if running > _MOSTLY_RUNNING and self.workers > useful:
             self._change("workers", useful, reading, "they compute, and only compete for the cores")
         elif busy > _SATURATED:
