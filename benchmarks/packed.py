@@ -39,8 +39,9 @@ def _finish() -> Any:
 def _webdataset(pattern: str) -> Batches:
     import webdataset
 
-    samples = webdataset.WebDataset(pattern, resampled=True, shardshuffle=False).shuffle(400).to_tuple("jpg", "cls")
-    return dataloader(samples.map_tuple(_finish(), int), None, batch_size=_BATCH)
+    # The server cuts a download that stalls while the others run.
+    samples = webdataset.WebDataset(pattern, resampled=True, shardshuffle=False, handler=webdataset.ignore_and_continue)
+    return dataloader(samples.shuffle(400).to_tuple("jpg", "cls").map_tuple(_finish(), int), None, batch_size=_BATCH)
 
 
 def _datasets(file: str, cache: str) -> Batches:

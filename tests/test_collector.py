@@ -172,7 +172,7 @@ def test_no_schedule_of_deaths_delays_seeks_and_releases_gives_a_wrong_shard_or_
         ("            if work.phase is Phase.PARKED:", "            if False:", "for ever"),
         ("        self._free_idle(lane)\n        if not lane", "        if not lane", "left behind"),
         ("work.slot, original.slot = original.slot, work.slot", "pass", "wrong shard|in use"),
-        ("elif audit.digests[0] == digest:", "elif True:", "wrong shard"),
+        ("if worker.remote and self._audits.is_due(worker):", "if False:", "wrong shard"),
     ],
     ids=[
         "cancel frees a busy slot",

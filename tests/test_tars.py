@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 from prefetch import ConfigError, DataWarning, Loader, SampleError
-from tests.kit import RAW, config, epoch, fingerprint, said, whole
+from tests.kit import RAW, cli, config, epoch, fingerprint, said, whole
 from tests.packed import listed, parquet, shards, tar
 
 STREAM = {"order": {"type": "shuffle"}, "transforms": [{"type": "random_resized_crop", "size": 32}]}
@@ -167,3 +168,13 @@ def test_each_pack_is_unpacked_once_and_again_if_it_is_deleted(rows, tmp_path):
     for file in made:
         file.unlink()
     assert {fingerprint(batch.images) for batch in loader.steps(12)} == {first}
+
+
+@pytest.mark.parametrize("form", ["tar", "table"])
+def test_init_recognises_shards(rows, tmp_path, form):
+    for split, own in {"train": rows, "val": rows[:6]}.items():
+        shards(tmp_path / split, own, 5) if form == "tar" else parquet(
+            tmp_path / f"data/{split}-0-of-1.parquet", own, 5
+        )
+    settings = yaml.safe_load(cli("init", tmp_path).out)
+    assert [len(whole(stream["source"])) for stream in settings["streams"].values()] == [21, 6]

@@ -1,6 +1,7 @@
 """Tells which kind of dataset a folder holds, from the names in it."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -120,6 +121,19 @@ def _mnist(folder: Path) -> Sources:
     }
 
 
+def _packed(folder: Path) -> Sources:
+    """Tar shards, or Hugging Face's Parquet and Arrow files with their usual columns."""
+    table = {"type": "table", "label": "label"}
+    for suffix, keys in {".tar": {"type": "tar"}, ".tgz": {"type": "tar"}, ".parquet": table, ".arrow": table}.items():
+        files = sorted([*folder.glob(f"*{suffix}"), *folder.glob(f"*/*{suffix}")])
+        firsts = _by_split(files, lambda file: str(file.relative_to(folder)))
+        # The shards of a split differ only in their numbers.
+        patterns = {name: file.parent / re.sub(r"\d+", "*", file.name) for name, file in firsts.items()}
+        if patterns:
+            return {name: {**keys, "path": pattern} for name, pattern in patterns.items()}
+    return {}
+
+
 def _classes(folder: Path) -> Sources:
     return {
         stream: {"type": "folder", "path": place} for stream, place in _splits_in(folder).items() if _has_images(place)
@@ -135,6 +149,7 @@ def _candidates(folder: Path) -> Iterator[tuple[str, Sources]]:
         ("cifar", _cifar),
         ("mnist", _mnist),
         ("classification", _classes),
+        ("classification", _packed),
     ):
         with suppress(OSError):
             yield preset, read(folder)
@@ -146,6 +161,6 @@ def recognised(folder: Path) -> tuple[str, Sources]:
         if "train" in sources:
             return preset, sources
     raise ConfigError(
-        f"{folder} holds no dataset of a known layout: YOLO, COCO, VOC, images with masks, CIFAR, MNIST, or a "
-        "subfolder for each class. `prefetchd init` lists configs to start from."
+        f"{folder} holds no dataset of a known layout: YOLO, COCO, VOC, images with masks, CIFAR, MNIST, tars, "
+        "Parquet, or a subfolder for each class. `prefetchd init` lists configs to start from."
     )

@@ -13,20 +13,16 @@ from typing import Any
 
 from prefetch.config.sections import Runtime
 from prefetch.daemon import events
-from prefetch.daemon.events import Assign, Command, Dismiss, Distrust, Event, Free, SessionId, Tell, WorkerId
-from prefetch.daemon.state import Audit, Crew, Lane, Phase, SessionState, Slot, Work, WorkerState
+from prefetch.daemon.audits import Audits
+from prefetch.daemon.events import Assign, Command, Dismiss, Event, Free, SessionId, Tell, WorkerId
+from prefetch.daemon.lateness import LONGEST_REST, is_late, is_overdue, rest_after
+from prefetch.daemon.state import Crew, Lane, Phase, SessionState, Slot, Work, WorkerState
 from prefetch.daemon.tuner import FIRST_DEPTH
 from prefetch.ipc.arena import FIRST_SHARD_SLOT
 from prefetch.ipc.protocol import Failure, Ready, Refused, Task
 
 _STRIKES_A_SAMPLE = 3
 _STRIKES_A_SHARD = 10
-_AUDIT_EVERY = 32  # tasks of a remote worker
-_LATE = 2  # a shard is late if it still needs this many times as long as an idle worker would
-_JITTER = 0.01  # seconds
-_OVERDUE = 4  # times as long as its worker usually takes
-_REST = 4  # a worker that was overtaken rests this many times as long as its shard took
-_LONGEST_REST = 30.0  # seconds
 _TRIM_EVERY = 5.0  # seconds
 _SPARE_SLOTS = 2
 
@@ -39,9 +35,9 @@ class Collector:
         self.late_shards = 0
         self.is_traced = False
         self._now = self._trimmed_at = 0.0
-        self._audits: set[Audit] = set()
         self._runtime = runtime
         self._crew = Crew()
+        self._audits = Audits(self._crew)
         self._lanes: dict[tuple[str, int, int], Lane] = {}
         self._gathering: dict[Work, float] = {}  # with the time of the first ask, oldest first
         self._queues: dict[bool, list[tuple[int, int, Work]]] = {True: [], False: []}  # heaps, by `local_only`
@@ -69,9 +65,10 @@ class Collector:
         self._now = self._now if now is None else now
         self._handlers[type(event)](event)
         if self._crew.remotes:
-            self._copy_next(self._is_overdue, needs_idle=False)
+            self._copy_next(is_overdue)
         self._dispatch()
-        self._copy_next(self._is_late, needs_idle=True)
+        if (local := self._crew.least_loaded(local_only=True)) and not local.tasks:
+            self._copy_next(is_late)
         commands, self._commands = self._commands, []
         return commands
 
@@ -158,7 +155,7 @@ class Collector:
             if _is_gathered(work):
                 self._admit(work)
         has_a_local_worker = any(w.credits and not w.remote and not w.rests_until for w in self._crew.workers.values())
-        self._wake(event.now if has_a_local_worker else event.now + _LONGEST_REST)
+        self._wake(event.now if has_a_local_worker else event.now + LONGEST_REST)
         if event.now - self._trimmed_at >= _TRIM_EVERY:  # give back the slots that a deeper queue has left
             self._trimmed_at = event.now
             for lane in self._lanes.values():
@@ -183,12 +180,11 @@ class Collector:
         work.worker = None
         if done:
             worker.durations.setdefault(work.lane.stream, deque(maxlen=3)).append(took)
-            # One that was late gets a rest, and then one task at a time until it is in time again.
-            is_slow = work.was_overtaken and (worker.remote or took <= _LATE * (worker.pace(work.lane.stream) or 0))
-            worker.credits = worker.credits and (1 if is_slow else done.credits)
-            worker.rests_until = max(worker.rests_until, is_slow * (self._now + min(_REST * took, _LONGEST_REST)))
+            rest = rest_after(work, worker, took)  # and after it, one task at a time until it is in time again
+            worker.credits = worker.credits and (done.credits if rest is None else 1)
+            worker.rests_until = max(worker.rests_until, 0 if rest is None else self._now + rest)
         self._keep_or_dismiss(worker)
-        self._note_digest(work, done.digest or None if done else None)
+        self._commands += self._audits.note(work, done.digest or None if done else None, self._now)
         return work, worker
 
     def _keep_or_dismiss(self, worker: WorkerState) -> None:
@@ -252,7 +248,7 @@ class Collector:
         worker = self._crew.take(event.worker)
         for work in worker.tasks:
             work.worker = None
-            self._note_digest(work, None)
+            self._commands += self._audits.note(work, None, self._now)
         if worker.tasks and not worker.remote:
             work = worker.tasks[0]
             work.strikes.append(event.sample)
@@ -295,8 +291,9 @@ class Collector:
                 turn, _, work = heapq.heappop(queue)
                 if work.phase is Phase.QUEUED:
                     self._turn = max(self._turn, turn)
-                    if worker.remote and self._is_due_for_an_audit(worker):
-                        self._begin_audit(work, worker)
+                    if worker.remote and self._audits.is_due(worker):
+                        self._assign(self._audits.begin(work, worker), worker)
+                        self._retry(work, local_only=True)
                         self._dispatch()
                         return
                     self._assign(work, worker)
@@ -310,68 +307,16 @@ class Collector:
         self._crew.add(worker)
         self._commands.append(Assign(worker.id, self._task(work)))
 
-    # Copies
-
-    def _copy_next(self, is_due: Callable[[Work, WorkerState], bool], needs_idle: bool) -> None:
+    def _copy_next(self, is_due: Callable[[Work, WorkerState, float], bool]) -> None:
         """Has a local worker also make a shard that training needs next."""
         for session in self.sessions.values():
             for work in itertools.islice(session.awaited(), 2):
-                if not (local := self._crew.least_loaded(local_only=True)) or (needs_idle and local.tasks):
+                if not (local := self._crew.least_loaded(local_only=True)):
                     return
                 # A dataset that is asked by index may count its calls, as it can with PyTorch.
-                if not (work.has_copy or work.audit or work.want.indices) and is_due(work, local):
+                if not (work.has_copy or work.audit or work.want.indices) and is_due(work, local, self._now):
                     work.has_copy = True
                     self._assign(Work(work.lane, work.want, work.turn, original=work), local)
-
-    def _is_overdue(self, work: Work, local: WorkerState) -> bool:
-        """Whether its remote worker has fallen far behind its own pace, as one that has left does."""
-        worker = work.worker
-        usual = worker and worker.remote and max(worker.durations.get(work.lane.stream, ()), default=0)
-        return bool(worker and usual and self._now - worker.began > _OVERDUE * usual + _JITTER)
-
-    def _is_late(self, work: Work, idle: WorkerState) -> bool:
-        """Whether the idle worker would be much sooner."""
-        worker, pace = work.worker, idle.pace(work.lane.stream)
-        if worker is None or pace is None:
-            return False
-        place, spent = worker.tasks.index(work), self._now - worker.began
-        left = (worker.pace(work.lane.stream) or 0) * (place + 1) - spent
-        # What is overdue may take as long again. But a local worker on this very shard has just met a slow sample.
-        return max(left, spent if worker.remote or place else 0) > _LATE * pace + _JITTER
-
-    def _is_due_for_an_audit(self, worker: WorkerState) -> bool:
-        return not worker.is_trusted or (worker.unaudited >= _AUDIT_EVERY and not self._audits)
-
-    def _begin_audit(self, work: Work, worker: WorkerState) -> None:
-        """The trainer gets the local worker's shard."""
-        self._crew.take(worker.id).audit = work.audit = Audit(worker)
-        self._crew.add(worker)
-        self._audits.add(work.audit)
-        self._assign(Work(work.lane, work.want, work.turn, audit=work.audit), worker)
-        self._retry(work, local_only=True)
-
-    def _note_digest(self, work: Work, digest: str | None) -> None:
-        """None if the shard was not made, which calls off its audit."""
-        audit, work.audit = work.audit, None
-        if audit is None or audit not in self._audits:
-            return
-        audit.digests += [] if digest is None else [digest]
-        if digest is not None and len(audit.digests) < 2:
-            return
-        self._audits.remove(audit)
-        if self._crew.workers.get((worker := audit.worker).id) is not worker:
-            return
-        self._crew.take(worker.id).audit = None
-        if digest is None:
-            # Without a pause, one that always fails would be asked all the time.
-            worker.rests_until = max(worker.rests_until, self._now + 1)
-        elif audit.digests[0] == digest:
-            worker.is_trusted, worker.unaudited = True, 0
-        else:
-            worker.rests_until = math.inf
-            what = f"step {work.want.step} of epoch {work.want.epoch} of {work.lane.stream}"
-            self._commands.append(Distrust(worker.id, what))
-        self._crew.add(worker)
 
     def _task(self, work: Work) -> Task:
         assert work.slot
@@ -400,7 +345,7 @@ class Collector:
         work.phase, work.slot = Phase.OVER, None
         self._gathering.pop(work, None)
         lane.parked.pop(work, None)
-        self._note_digest(work, None)
+        self._commands += self._audits.note(work, None, self._now)
         if work.want.indices is None and lane.shareable.get(work.want) is work:
             del lane.shareable[work.want]
         if slot and not lane.sessions:
