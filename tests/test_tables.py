@@ -73,8 +73,13 @@ def test_a_csv_as_people_save_it_reads_like_the_clean_one(table, name):
     assert batch.extras["fold"].tolist() == [0, 1, 2] and batch.extras["weight"].tolist() == [1.5, 2, 0.25]
 
 
-def test_ids_with_leading_zeros_stay_text_among_the_extras(table):
-    assert whole(table(CLEAN, image="id", extras=["id"])).extras["id"] == ["007", "010", "123"]
+@pytest.mark.parametrize("cells", [["007", "010"], ["+", "-"], ["10.100.200.1", "1.200.3"], ["1", "many"]])
+def test_extras_that_only_resemble_numbers_stay_text(table, cells):
+    assert whole(table("id,a\n007,{}\n010,{}\n".format(*cells), image="id", extras=["a"])).extras["a"] == cells
+
+
+def test_a_label_column_that_is_empty_is_said(table):
+    assert len(said(config(table("id,k\n007,\n010,\n", image="id", label="k")), "empty cells in k.*row 2")) == 2
 
 
 @pytest.mark.parametrize(
@@ -87,6 +92,9 @@ def test_ids_with_leading_zeros_stay_text_among_the_extras(table):
         (CLEAN.encode("utf-16"), KEYS, "not UTF-8"),
         ("id,id\n007,1\n", {"image": "id"}, "2 columns named"),
         ('id,a\n007,"1,234"\n', {"image": "id", "label": ["a"]}, "row 2: a is '1,234'"),
+        (CLEAN.replace("0.25", '"1,250.25"'), KEYS, "row 4: weight is '1,250.25'"),
+        (CLEAN.replace("0.25", '"1.250,25"'), KEYS, "row 4: weight is '1.250,25'"),
+        (CLEAN.replace("0.25", "1\u00a0250"), KEYS, "row 4: weight is"),
         (CLEAN, {"image": "kind"}, "no image for any id, such as 'cat'"),
         (CLEAN, {"image": "id", "where": {"fold": 7}}, "no samples.*where leaves out: 3"),
         ("id\n", {"image": "id"}, "no samples"),

@@ -16,7 +16,9 @@ from prefetch.workers.storage.arrow import pyarrow
 
 _TRUTH = {"true": 1.0, "false": 0.0}
 _DECIMAL_COMMA, _THOUSANDS = re.compile(r"[-+]?\d+,\d+"), re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,17})?([.,]\d*)?([eE][-+]\d+)?|(?i:nan)")  # 007 is a name
+_PLAIN = r"(0|[1-9]\d{0,17})([.,]\d*)?|[.,]\d+"  # 007 is a name
+_GROUPED = r"[1-9]\d{0,2}((\.\d{3})+,\d+|(,\d{3})+(\.\d+)?|([\s']\d{3})+([.,]\d+)?)"
+_NUMBER_OR_EMPTY = re.compile(rf"([-+]?({_PLAIN}|{_GROUPED})([eE][-+]\d+)?|(?i:nan))?")
 
 
 def _meaning(value: object) -> object:
@@ -103,7 +105,6 @@ class Cells:
         distinct, codes = self.coded()
         if all(re.fullmatch(r"-?(0|[1-9]\d{0,17})", text) for text in distinct):
             return np.asarray(np.array(list(map(int, distinct)), np.int64)[codes])
-        if any(distinct) and all(map(_PLAIN_NUMBER.fullmatch, distinct)):
-            with suppress(ConfigError):
-                return self.numbers()
+        if any(distinct) and all(map(_NUMBER_OR_EMPTY.fullmatch, distinct)):
+            return self.numbers()
         return np.asarray(text_column(distinct)[codes])

@@ -173,6 +173,8 @@ class TableSource(Labelled, frozen=True, tag="table"):
 
     def _labels(self, cells: Cells, selection: _Selection, census: Census) -> dict[str, Any]:
         columns = labels_of(*cells.coded(), cells.place, census)
+        if not columns and len(cells.values):
+            census.warn(f"empty cells in {cells.name}, so no labels", cells.place(0), len(cells.values))
         if not (names := selection.files[0].class_names.get(cells.name)) or not columns:
             return columns
         for file in selection.files:
