@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -113,6 +114,24 @@ def test_a_label_column_that_is_empty_is_said(table):
 def test_a_table_that_cannot_be_used_is_refused_with_the_cause(table, content, keys, message):
     with pytest.raises(ConfigError, match=message):
         whole(table(content, **keys))
+
+
+def test_json_lines_as_python_writes_them(table):
+    rows = [{"id": "007", "day": "2024-01-31", "a": math.nan, "note": 1}, {"id": "010", "day": "", "a": 2, "note": "b"}]
+    batch = whole(table("\r\n\n".join(map(json.dumps, rows)), "a.jsonl", image="id", extras=["day", "a"]))
+    assert batch.extras["day"] == ["2024-01-31", ""]
+    np.testing.assert_equal(batch.extras["a"], [np.nan, 2])
+
+
+@pytest.mark.parametrize("line", ['{"id": "010",}', '[{"id": "010"}]', "# a comment", "[" * 100_000], ids=range(4))
+def test_a_line_that_is_no_json_object_is_named(table, line):
+    with pytest.raises(ConfigError, match=r"line 3 is .* one whole object"):
+        whole(table(f'{{"id": "007"}}\n\n{line}', "a.jsonl", image="id"))
+
+
+def test_a_json_column_of_numbers_and_texts_is_named(table):
+    with pytest.raises(ConfigError, match="values of 'a' are not of one type"):
+        whole(table('{"id": "007", "a": 1}\n{"id": "010", "a": "N/A"}', "a.jsonl", image="id", extras=["a"]))
 
 
 def test_a_file_that_is_no_parquet_is_refused(table):

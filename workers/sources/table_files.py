@@ -160,10 +160,34 @@ def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
     return Rows(path, {name: column.filter(kept) for name, column in columns.items()}, numbers[kept])
 
 
-def _read_json_lines(path: str, stamp: Stamp) -> Any:
-    arrow, text = pyarrow(), read_text(path, read_file(path, stamp, any_size=True))
-    options = pyarrow("json").ReadOptions(use_threads=False, block_size=1 << 26)
-    return pyarrow("json").read_json(arrow.py_buffer(text.encode()), options)
+def _objects(text: str) -> Iterator[dict[str, Any]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            row = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError):
+            row = line
+        if isinstance(row, dict):
+            yield row
+        elif row is not None:
+            raise ValueError(f"line {number} is {line!r:.60}, and JSON Lines needs one whole object on each line")
+
+
+def _column(name: str, values: list[Any]) -> Any:
+    try:
+        return pyarrow().array(values)
+    except (pyarrow().ArrowException, OverflowError) as error:
+        raise ValueError(f"the values of {name!r} are not of one type, such as all numbers ({error})") from None
+
+
+def _read_json_lines(path: str, stamp: Stamp, wanted: Sequence[str]) -> Any:
+    """Columns that are not wanted stay empty, so their values need not be of one type."""
+    tops = {folded(part.strip()) for name in wanted for part in (name, name.split(".")[0])}
+    is_wanted: dict[str, bool] = {}
+    rows = []
+    for row in _objects(read_text(path, read_file(path, stamp, any_size=True))):
+        is_wanted.update((key, folded(key.strip()) in tops) for key in row if key not in is_wanted)
+        rows.append({key: value for key, value in row.items() if is_wanted[key]})
+    return pyarrow().table({key: _column(key, [row.get(key) for row in rows]) for key in is_wanted})
 
 
 def _is_binary(kind: Any) -> bool:
@@ -212,7 +236,7 @@ def _read_typed(path: str, stamp: Stamp, image: str, others: Sequence[str]) -> R
     elif path.lower().endswith(_ARROW):
         schema = (table := arrow_table(data := arrow_buffer(path, stamp))).schema
     else:
-        schema = (table := _read_json_lines(path, stamp)).schema
+        schema = (table := _read_json_lines(path, stamp, [image, *others])).schema
     routes = {name: _route(name, schema.names, path) for name in (image, *others)}
     top = routes[image][0]
     held, named = _leaves(top, schema.field(top).type) if len(routes[image]) == 1 else (None, top)
