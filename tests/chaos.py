@@ -175,7 +175,7 @@ class Chaos:
     def footprint(self):
         report = self.daemon()[1]
         daemon, trainer = psutil.Process(report["pid"]), psutil.Process(self.trainers[0].pid)
-        figures = {"shared_mb": report["shared_mb"]}
+        figures = {"shared_mb": report["shared_mb"], "depth": report["depth"]}
         for name, process in (("daemon", daemon), ("trainer", trainer)):
             memory = process.memory_info()
             figures |= {f"{name}_mb": (memory.rss - memory.shared) / 1e6, f"{name}_descriptors": process.num_fds()}

@@ -51,7 +51,7 @@ def test_killed_workers_change_no_byte(photos, transport):
 def test_a_worker_that_fails_on_a_sample_is_replaced_and_can_never_write_again(tmp_path, fault):
     with Loader(faulty(fault, tmp_path, times=1, timeout=2 if fault == "hang" else 60)) as loader:
         assert take(loader, 12) == undisturbed(SOUND, 12)
-        assert loader.stats()["restarts"] == 1
+        wait_for(lambda: loader.stats()["restarts"] == 1)  # another worker may have made the shard meanwhile
     assert not is_running(int((tmp_path / "mark0").read_text()))
 
 

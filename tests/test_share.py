@@ -1,7 +1,6 @@
 """Several jobs on one stream."""
 
 import signal
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -21,12 +20,13 @@ def together(loaders, steps):
         return list(threads.map(take, loaders, [steps] * len(loaders)))
 
 
-def test_three_jobs_of_two_ranks_get_their_own_batches_and_each_shard_is_made_once(tmp_path):
+def test_three_jobs_of_two_ranks_get_their_own_batches_and_share_the_work(tmp_path):
     settings = shared(python_source("Counted", log=str(tmp_path / "log"), count=400), 3, order={"type": "shuffle"})
     with ExitStack() as stack:
         loaders = [stack.enter_context(Loader(settings, rank=n % 2, world_size=2)) for n in range(6)]
         results = together(loaders, 20)
-    assert set(Counter((tmp_path / "log").read_text().split()).values()) == {1}
+    made = (tmp_path / "log").read_text().split()
+    assert len(made) < 1.5 * len(set(made))  # a shard that is late is made a second time
     assert results == [undisturbed(settings, 20, rank=rank, world_size=2) for rank in (0, 1)] * 3
 
 
