@@ -3,7 +3,9 @@
 import itertools
 import json
 import os
+import re
 import shutil
+import statistics
 import sys
 from pathlib import Path
 
@@ -124,7 +126,11 @@ def test_503s_and_cut_connections_are_retried_and_never_substituted(s3, home, ki
     tries = {}
 
     def fault(line):
-        return next(tries.setdefault(line, itertools.cycle(["busy", None, None, "cut", None, None, None])))
+        return next(
+            tries.setdefault(
+                line.partition("?X-Amz")[0], itertools.cycle(["busy", None, None, "cut", None, None, None])
+            )
+        )
 
     s3.proxy.fault, stream = (
         fault,
@@ -132,6 +138,17 @@ def test_503s_and_cut_connections_are_retried_and_never_substituted(s3, home, ki
     )
     with Loader(config(moved(home, kind, "s3://data/home"), workers=2, **stream)) as loader:
         assert take(loader, 10) == undisturbed(config(home[1][kind], **stream), 10)
+
+
+@slow
+@pytest.mark.parametrize("are_refused", [False, True])
+def test_samples_are_read_by_signed_urls_unless_the_server_refuses_those(s3, home, are_refused):
+    loader = Loader(config(moved(home, "tar", "s3://data/home"), **SHUFFLED))
+    s3.proxy.requests.clear()
+    s3.proxy.fault = lambda line: "busy" if are_refused and "X-Amz-Signature" in line else None
+    assert take(loader, 60) == undisturbed(config(home[1]["tar"], **SHUFFLED), 60)
+    signed = statistics.mean("X-Amz-Signature" in line for line in s3.proxy.requests)
+    assert signed < 0.3 if are_refused else signed == 1
 
 
 @slow
@@ -218,7 +235,7 @@ def test_a_window_reads_each_tar_whole_and_an_index_beside_them_spares_the_scan(
     assert without_a_scan(source) == fingerprint(whole(home[1]["tar"]))
     s3.proxy.requests.clear()
     assert len(epoch(config(source, 3, order={"type": "shuffle", "window": 2}))) == 7
-    assert sorted(line[-12:] for line in s3.proxy.requests if "part-" in line) == [f"part-00{n}.tar" for n in range(5)]
+    assert sorted(re.findall(r"part-\d+", str(s3.proxy.requests))) == [f"part-00{n}" for n in range(5)]
 
 
 @slow

@@ -10,7 +10,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -30,6 +30,7 @@ _S3 = {
     "max_pool_connections": 2 * THREADS,
     "retries": {"total_max_attempts": 1},
     "response_checksum_validation": "when_required",
+    "signature_version": "s3v4",
 }
 _REFUSALS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "GatedRepoError")
 
@@ -56,6 +57,10 @@ def _client(scheme: str, process: int) -> Any:
     except ImportError:
         raise ConfigError(f"{scheme}:// needs an extra: pip install 'prefetchd[{_EXTRAS[scheme]}]'.") from None
     client.retries = 1
+    if scheme == "s3":
+        from prefetch.system.signed_reads import SignedReads
+
+        client.signed_reads = SignedReads(client.url)
     return client
 
 
@@ -85,7 +90,7 @@ def _requested(url: str, request: Callable[[Any], T]) -> T:
     raise ConnectionError(errno.EIO, why, url)
 
 
-def _stamp(size: int | None, facts: dict[str, Any]) -> tuple[int, int]:
+def _stamp(size: int | None, facts: Mapping[str, Any]) -> tuple[int, int]:
     version = next((str(facts[key]) for key in _VERSION_KEYS if facts.get(key)), "")
     return size or 0, number_of(version.strip('"'))
 
@@ -130,11 +135,15 @@ def read(url: str, expected: Stamp = None, start: int | None = None, stop: int |
 
     def from_s3(client: Any) -> tuple[bytes, Stamp]:
         """The answer itself tells the stamp, which saves a request."""
-        bucket, _, key = url.removeprefix("s3://").partition("/")
         part = {} if start is None or stop is None else {"Range": f"bytes={start}-{stop - 1}"}
-        answer = client.call_s3("get_object", Bucket=bucket, Key=key, **part)
-        data = importlib.import_module("fsspec.asyn").sync(client.loop, answer["Body"].read)
-        return data, _stamp(int(answer.get("ContentRange", f"/{len(data)}").rpartition("/")[2]), answer)
+        if quick := client.signed_reads.get(url, part):
+            data, facts = quick
+        else:
+            bucket, _, key = url.removeprefix("s3://").partition("/")
+            answer = client.call_s3("get_object", Bucket=bucket, Key=key, **part)
+            data = importlib.import_module("fsspec.asyn").sync(client.loop, answer["Body"].read)
+            facts = {"ETag": answer.get("ETag"), "Content-Range": answer.get("ContentRange")}
+        return data, _stamp(int((facts.get("Content-Range") or f"/{len(data)}").rpartition("/")[2]), facts)
 
     if start is not None and start == stop:
         return b""
