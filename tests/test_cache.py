@@ -42,8 +42,9 @@ def misses_of(settings, steps):
 @pytest.mark.parametrize("transforms", [AUGMENTED["transforms"], FIXED, REDUCED], ids=["decoded", "fixed", "reduced"])
 @pytest.mark.parametrize("kind", ["photos", "shapes", "arrays"])
 def test_the_bytes_are_the_same_without_a_cache_and_with_a_cold_and_a_warm_one(
-    request, tmp_path, cache, kind, transforms
+    request, tmp_path, monkeypatch, cache, kind, transforms
 ):
+    monkeypatch.setattr("prefetch.workers.storage.files.SLOW", 60)  # from slow storage, the files are kept too
     source = npz(tmp_path, noise(21, 30, 30, 3)) if kind == "arrays" else request.getfixturevalue(kind)
     source = source | {"targets": ["boxes", "masks"]} if kind == "shapes" else source
     expected = undisturbed(config(source, 8, transforms=transforms), 9)
