@@ -56,7 +56,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def give_back_free_memory() -> None:
     """Our processes tell glibc to keep what they free."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
+from prefetch.system.resources import give_back_free_memory
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census, require_folder
 from prefetch.workers.index.table import Ragged, Table, id_column, text_column
@@ -215,6 +216,7 @@ class Coco(Detection, frozen=True, tag="coco"):
             mirrored_keypoints=mirrors,
         )
         image_of = np.concatenate(parts["images"])
+        give_back_free_memory()
         return with_objects(table, census, image_of, columns, outlines, False, self.targets, self.keep_empty)
 
     def _read(self, block: _Block, owners: list[_Image], census: Census) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from prefetch.shard.geometry import areas, ordered
 from prefetch.system.arrays import Array
+from prefetch.system.resources import give_back_free_memory
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import ObjectTable, Ragged, Table
 from prefetch.workers.sources.base import BuiltInSource
@@ -63,12 +64,14 @@ def with_objects(
     objects = ObjectTable(
         np.searchsorted(image_of[order], np.arange(table.count + 1)),
         {name: np.asarray(column)[order] for name, column in columns.items()},
-        outlines.taken(order) if outlines and (len(order) or "masks" in targets) else None,
-        "masks" in targets,
-        relative,
+        has_masks="masks" in targets,
+        relative=relative,
     )
     if targets:
         _count_odd_objects(table, census, image_of[order], objects)
+    if outlines and (len(order) or "masks" in targets):
+        give_back_free_memory()  # the outlines are most of a large file, and are about to be held twice
+        objects = replace(objects, outlines=outlines.taken(order))
     members = None
     if not keep_empty:
         members = np.unique(image_of[(box_areas > 0) & (columns["iscrowd"] == 0)])
