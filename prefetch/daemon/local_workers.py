@@ -29,7 +29,10 @@ _FALSE_STARTS = 10
 
 
 class Spawner:
-    """Starts children: as new programs or, if the daemon is a fork of its trainer, as forks of that."""
+    """Starts children as new programs or, if the daemon is a fork of its trainer, as forks of that.
+
+    Until the daemon has threads, any child is a fork, which saves the time of its imports.
+    """
 
     def __init__(self, arena: Arena, inherited: set[int] | None) -> None:
         """`inherited` are the trainer's descriptors, which forks keep."""
@@ -38,11 +41,12 @@ class Spawner:
     def __call__(self, module: str, *arguments: object) -> subprocess.Popen[bytes] | Fork:
         # A group of its own keeps Ctrl-C away, and lets us end what the user's code has started.
         fd, words = self.arena.fileno(), list(map(str, (os.getpid(), self.arena.fileno(), *arguments)))
-        if self._inherited is None:
+        if self._inherited is None and psutil.Process().num_threads() > 1:
             return subprocess.Popen(
                 python_command(module, *words), stdin=subprocess.DEVNULL, pass_fds=[fd], process_group=0
             )
-        return Fork(lambda: importlib.import_module(module).main(words), open_descriptors() - self._inherited - {fd})
+        kept = {1, 2} if self._inherited is None else self._inherited
+        return Fork(lambda: importlib.import_module(module).main(words), open_descriptors() - kept - {fd})
 
 
 class Child:

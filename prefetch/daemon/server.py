@@ -81,6 +81,7 @@ class Daemon:
         farewell = None
         try:
             with ExitStack() as resources:
+                self._tend_indexer()  # first, since all else waits for it
                 self._open(resources)
                 while not self._stopping:
                     self._turn()

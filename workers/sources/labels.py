@@ -28,8 +28,11 @@ def _used(table: Table) -> Array:
     if table.labels is None:
         return np.unique(table.objects.columns["labels"]) if table.objects else np.empty(0, np.int64)
     labels = table.labels if table.members is None else table.labels[table.members]
-    is_small = len(labels) and labels.min() >= 0 and labels.max() < _MOST_CLASSES
-    return np.flatnonzero(np.bincount(labels)) if is_small else np.unique(labels)  # counting is far quicker
+    if not len(labels) or labels.min() < 0 or labels.max() >= _MOST_CLASSES:
+        return np.unique(labels)
+    is_used = np.zeros(_MOST_CLASSES, bool)  # far quicker than sorting
+    is_used[labels] = True
+    return np.flatnonzero(is_used)
 
 
 def with_subset(table: Table, source: BuiltInSource, census: Census) -> Table:
