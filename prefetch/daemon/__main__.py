@@ -25,17 +25,19 @@ def main() -> int:
     launch = read_launch(arena)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    log = logging.getLogger("prefetch")  # not the root, which our forks would pass on to the user's code
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each worker and trainer takes a descriptor
 
-    logging.info("Starting %s, as process %d.", launch.name, os.getpid())
+    log.info("Starting %s, as process %d.", launch.name, os.getpid())
     try:
         Daemon(listener, arena, launch).run()
     except PrefetchError as error:
-        logging.error("Error: %s", error)
+        log.error("Error: %s", error)
         return 1
-    logging.info("Stopped.")
+    log.info("Stopped.")
     if launch.log and not launch.stays:
         Path(launch.log).unlink(missing_ok=True)
     return 0

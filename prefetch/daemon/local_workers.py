@@ -140,7 +140,11 @@ class LocalWorkers:
                 yield Retiring(worker)
             else:
                 self.dismiss(worker, now)
-        for _ in range(self.size - len(active)):
+        self.fill(now)
+
+    def fill(self, now: float) -> None:
+        """Starts the workers that are missing."""
+        for _ in range(self.size - sum(not child.retiring for child in self.children.values())):
             seats = {child.seat for child in self.children.values()}
             seat = next(seat for seat in itertools.count(INDEXER_SEAT + 1) if seat not in seats)
             name = f"worker-{next(self._serial)}"

@@ -81,7 +81,9 @@ class Daemon:
         farewell = None
         try:
             with ExitStack() as resources:
-                self._tend_indexer()  # first, since all else waits for it
+                resources.callback(self._end_children)
+                self._tend_indexer()  # before any thread starts: see `Spawner`
+                self._local_workers.fill(self._now)
                 self._open(resources)
                 while not self._stopping:
                     self._turn()
@@ -110,7 +112,6 @@ class Daemon:
         # ZeroMQ decrypts in its I/O threads, and one is too few for a fast link.
         context: zmq.Context[Any] = zmq.Context(io_threads=1 + usable_cores() // 4 if self._runtime.remote else 1)
         resources.callback(context.destroy, linger=0)
-        resources.callback(self._end_children)
         self._ports = [WorkerSocket(context, self._endpoint)]
         if self._runtime.remote:
             self._remote_workers = RemoteWorkers(context, self._runtime.remote, self._launch, self._arena)
