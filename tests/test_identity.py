@@ -153,6 +153,7 @@ def test_code_that_writes_into_the_folder_that_it_lists_gets_a_cache(tmp_path):
     assert len(os.listdir("cache")) == 1
 
 
+@pytest.mark.slow
 def test_a_file_that_is_added_deep_in_a_folder_is_seen_beside_a_running_daemon(tmp_path):
     source = {"type": "folder", "path": write(tmp_path / "d", {"a/sub/0.jpg": None, "b/0.jpg": None})}
     file = saved(config(source, 8, workers=1), tmp_path)

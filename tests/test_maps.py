@@ -182,6 +182,7 @@ def test_the_preset_runs_on_camvid_and_preview_lays_the_labels_over(data, tmp_pa
     assert abs(sheets[0] - sheets[1]).mean() > 15
 
 
+@pytest.mark.slow
 def test_real_depth_keeps_its_sixteen_bits(data):
     folder = data / "maps/rgbd"
     maps = {"depth": {"path": str(folder / "depth"), "kind": "values", "scale": 0.001}}

@@ -157,9 +157,10 @@ NAMES = [
     "maps", "cached_maps", "coco", "voc", "yolo", "list", "hdf5", "npz", "triplets", "mnist", "cifar", "samples",
     "cached_samples", "classification", "ssd", "recent", "turned", "views", "subclasses",
 ]  # fmt: skip
+HEAVY = ["cached_maps", "samples", "cached_samples", "classification", "recent", "views"]
 
 
-@pytest.fixture(params=NAMES)
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in HEAVY)) for name in NAMES])
 def settings(request, streams):
     return {"runtime": {"workers": 0}, "streams": {"train": streams[request.param]}}
 
