@@ -8,7 +8,7 @@ import pytest
 from prefetch import ConfigError, DataWarning, Loader, Sample, SampleError, orders, sources
 from prefetch.sampling.draws import Draws
 from tests.kit import config, epoch, noise, npz, python_source, whole, write
-from tests.packed import listed, shards
+from tests.packed import listed, parquet, shards
 
 
 def mix(**parts):
@@ -98,6 +98,16 @@ def test_parts_are_disjoint_whole_stratified_and_fixed(uneven):
 def test_parts_with_different_filters_share_nothing(uneven):
     train = indices(config(uneven[0] | {"part": [0, 0.5], "subset": {"labels": [1, 2]}}))[0]
     assert len(train) == 20 and not set(train) & set(indices(config(uneven[0] | {"part": [0.5, 1]}))[0])
+
+
+def test_parts_that_are_cut_by_different_classes_are_said(photos, tmp_path):
+    source = parquet(tmp_path / "a.parquet", listed(photos["path"]), 5)
+    train = {"source": source | {"part": [0, 0.5]}, "batch_size": 2}
+    settings = config(source) | {"streams": {"train": train, "val": train | {"source": source | {"part": [0.5, 1]}}}}
+    assert Loader(settings, "val").classes == ["a", "b", "c"]
+    del settings["streams"]["val"]["source"]["label"]
+    with pytest.warns(DataWarning, match="their parts share samples"):
+        Loader(settings, "val")
 
 
 def test_a_part_is_the_same_from_a_folder_and_from_tars_and_works_on_any_source(photos, shapes, tmp_path):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import statistics
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ from pathlib import Path
 import h5py
 import pytest
 
-from prefetch import ConfigError, DataWarning, Loader, SampleError
+from prefetch import ConfigError, DataWarning, Loader, PrefetchError, SampleError
+from prefetch.system import object_storage as client
 from tests.kit import (
     PREFETCHD,
     cli,
@@ -97,11 +99,9 @@ def server(home, tmp_path_factory):
 
 @pytest.fixture
 def s3(server, monkeypatch):
-    from prefetch.system.object_storage import _client
-
     for name, value in server.variables.items():
         monkeypatch.setenv(name, value)
-    _client.cache_clear()
+    client._client.cache_clear()
     server.proxy.latency, server.proxy.fault, server.proxy.requests = 0, lambda line: None, []
     return server
 
@@ -280,9 +280,30 @@ def test_a_url_that_cannot_be_used_is_refused_without_its_secret(path, message):
 
 @pytest.mark.parametrize("scheme", ["s3", "gs", "hf"])
 def test_the_absence_of_a_client_names_the_extra(scheme, monkeypatch):
-    from prefetch.system.object_storage import _client
-
-    _client.cache_clear()
+    client._client.cache_clear()
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(ConfigError, match=rf"prefetchd\[{scheme}\]"):
         Loader(config({"type": "tar", "path": f"{scheme}://a/b.tar"}))
+
+
+@slow
+def test_a_path_may_lead_up_from_its_table(s3, tmp_path):
+    url = s3.upload(write(tmp_path, {"tables/a.csv": "image\n../photos/a.jpg", "photos/a.jpg": None}), "up")
+    far, near = (whole({"type": "table", "path": f"{start}/tables/a.csv"}) for start in (url, tmp_path))
+    assert fingerprint(far) == fingerprint(near)
+
+
+@slow
+def test_a_silent_web_server_is_an_error_that_shows_no_secret_of_a_listed_url(tmp_path, monkeypatch):
+    pytest.importorskip("aiohttp")
+    monkeypatch.setattr(client, "_SILENCE", 0.05)
+    monkeypatch.setattr(client, "_PAUSES", [0.01])
+    client._client.cache_clear()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        pytest.raises(PrefetchError, match="storage fails") as caught,
+    ):
+        write(tmp_path, {"a.csv": f"image\nhttp://me:secret@127.0.0.1:{silent.getsockname()[1]}/a.jpg?key=secret"})
+        whole({"type": "table", "path": str(tmp_path / "a.csv")})
+    client._client.cache_clear()
+    assert "secret" not in str(caught.value) and "/a.jpg" in str(caught.value)

@@ -122,12 +122,15 @@ def test_of_several_ranks_that_start_at_once_one_scans(yolo, tmp_path, spawn):
 
 
 def test_an_index_beside_the_data_serves_a_copy_on_another_machine(yolo, tmp_path, monkeypatch):
+    for file in [Path(yolo["path"], "images", f"{n:0100}") for n in range(99)] * 2:  # a copy's folder will be smaller
+        file.unlink() if file.exists() else file.touch()
     result = cli("index", saved(config(yolo), tmp_path), "--beside-data")
     assert "2 samples" in result.out and "/set/.prefetchd/" in result.out.replace("\n", "")
     expected, copy = without_a_scan(yolo), yolo | {"path": str(shutil.copytree(yolo["path"], tmp_path / "elsewhere"))}
     shutil.rmtree(yolo["path"])
     monkeypatch.setenv("PREFETCH_CACHE_DIR", str(tmp_path / "another home"))
     assert without_a_scan(copy) == expected
+    assert "/elsewhere/.prefetchd/" in cli("index", saved(config(copy), tmp_path)).out.replace("\n", "")
     write(tmp_path / "elsewhere", {"labels/a.txt": "1 .5 .5 .2 .2"})
     assert whole(copy).targets[0]["labels"].tolist() == [1]
 

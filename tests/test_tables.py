@@ -61,6 +61,8 @@ VARIANTS = {
     "spaces": CLEAN.replace(",", " , "),
     "empty rows": CLEAN.replace("\n010", "\n\n,,,\n010") + ",,,\n\n",
     "quotes": "".join(",".join(f'"{cell}"' for cell in line.split(",")) + "\n" for line in CLEAN.splitlines()),
+    "quotes after spaces": CLEAN.replace(",cat,0", ', "cat",0'),
+    "a long cell": CLEAN.replace(",", ";").replace("\n", ";x\n").replace("2;x", f'2;"{"1 " * 99_999}\n"'),
     "zeros dropped": CLEAN.replace("007", "7").replace("010", "10"),
     "joined": CLEAN.replace("\n010", "\nid,Kind,fold,weight\n010"),
     "an index": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
@@ -164,6 +166,7 @@ def test_where_compares_values_and_not_their_spelling(table):
     [
         ("id,a,b,c,d,k\n007,10,20,40,60,x\n010,,,,,\n007,1,2,3,4,y\n", {"columns": list("abcd"), "format": "xyxy"}),
         ('id,b,k\n007,"[10.0, 20, 30, 40]",x\n010,,\n007,1 2 2 2,y\n', {"columns": "b", "format": "xywh"}),
+        ('id,b,k\n007,"[[10,20,30,40]]",x\n010,[],\n007,"[1,2,2,2]",y\n', {"columns": "b", "format": "xywh"}),
         (
             '{"id": "007", "o": [{"b": [0.25, 0.5, 0.3, 0.5]}, {"b": [0.02, 0.0375, 0.02, 0.025]}], "k": ["x", "y"]}\n'
             '{"id": "010", "o": [], "k": []}',
@@ -209,6 +212,23 @@ def test_a_folder_that_holds_several_splits_is_refused_and_a_glob_chooses(photos
         whole(source | {"path": str(tmp_path)})
     for pattern in ("*/train-*", "**/train-?.parquet", "data/train-{0,1}.parquet"):
         assert whole(source | {"path": str(tmp_path / pattern)}).names == [row[0] for row in rows[:9]]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [("train/data-00000-of-00001", r"two saves.*\*of-00001\*"), ("dev/data-00000-of-00002", "several splits")],
+)
+def test_files_of_an_earlier_save_or_of_a_split_with_any_name_are_refused(photos, tmp_path, other, message):
+    for name in ("train/data-00000-of-00002", "train/data-00001-of-00002", other):
+        source = parquet(tmp_path / f"set/{name}.parquet", listed(photos["path"])[:2], 3)
+    with pytest.raises(ConfigError, match=message):
+        whole(source | {"path": str(tmp_path / "set")})
+    assert len(whole(source | {"path": str(tmp_path / "set/train/*of-00002*")})) == 4
+
+
+def test_each_of_several_tables_has_paths_from_its_own_folder(tmp_path):
+    write(tmp_path, {f"{day}/a.csv": "image\n./0.jpg" for day in "xy"} | dict.fromkeys(["0.jpg", "x/0.jpg", "y/0.jpg"]))
+    assert whole({"type": "table", "path": str(tmp_path / "*/a.csv")}).names == ["x/0.jpg", "y/0.jpg"]
 
 
 def test_the_absence_of_pyarrow_names_the_extra(table, monkeypatch):

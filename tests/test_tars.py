@@ -6,7 +6,10 @@ import os
 import tarfile
 from pathlib import Path
 
+import cv2
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import yaml
 from PIL import Image
@@ -178,3 +181,28 @@ def test_init_recognises_shards(rows, tmp_path, form):
         )
     settings = yaml.safe_load(cli("init", tmp_path).out)
     assert [len(whole(stream["source"])) for stream in settings["streams"].values()] == [21, 6]
+
+
+def test_image_names_a_whole_suffix_and_samples_without_it_are_said(rows, tmp_path):
+    members = {f"{n}.{suffix}": rows[n][2] for n in range(3) for suffix in ("jpg", "mask.jpg")}
+    for suffix in ("jpg", "mask.jpg"):
+        assert whole(tar(tmp_path / "a.tar", members) | {"image": suffix}).names == [f"{n}.{suffix}" for n in range(3)]
+    source = tar(tmp_path / "b.tar", members | {"3.jpeg": rows[3][2]}) | {"image": "jpg"}
+    assert len(said(config(source), r"belong to no image.*1 \(first: \S*\s*3\.jpeg")) == 3
+
+
+def test_a_stray_note_leaves_a_tar_its_classes(photos, rows, tmp_path):
+    source = tar(tmp_path / "a.tar", {name: data for name, _, data in rows} | {"a/00.txt": "blurred"})
+    assert fingerprint(whole(source)) == fingerprint(whole(photos))
+
+
+def test_a_pack_that_is_edited_within_its_size_and_time_is_unpacked_again(tmp_path):
+    def pixels_and_labels(levels):
+        files = [cv2.imencode(".bmp", np.full((2, 2, 3), level, np.uint8))[1].tobytes() for level in levels]
+        pq.write_table(pa.table({"image": files, "label": levels}), file := tmp_path / "a.parquet", compression="none")
+        os.utime(file, ns=(1, 1))
+        batch = whole({"type": "table", "path": str(file), "label": "label"}, output=RAW)
+        return batch.images[:, 0, 0, 0].tolist(), batch.labels.tolist()
+
+    for levels in ([1, 2, 3], [3, 2, 1]):
+        assert pixels_and_labels(levels) == (levels, levels)

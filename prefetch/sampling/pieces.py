@@ -9,7 +9,7 @@ from prefetch.system.arrays import Array
 
 
 def _narrowed(samples: Array) -> Array:
-    return samples.astype(np.min_scalar_type(int(samples.max(initial=0))))
+    return samples.astype(np.min_scalar_type(int(samples.max(initial=0))), copy=False)
 
 
 class Pieces:
@@ -21,9 +21,7 @@ class Pieces:
     @classmethod
     def of(cls, samples: Array) -> "Pieces":
         narrow = _narrowed(samples)
-        pieces = cls([len(narrow)], lambda _: narrow)
-        pieces._piece = lru_cache(lambda _: narrow)  # without a second copy
-        return pieces
+        return cls([len(narrow)], lambda _: narrow)
 
     def __getitem__(self, positions: Array) -> Array:
         numbers = np.searchsorted(self._bounds, positions, side="right") - 1

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -10,3 +11,11 @@ Array = NDArray[Any]
 def as_list(values: Any) -> Any:
     """From a list, an array, or a tensor on any device."""
     return values.tolist() if hasattr(values, "tolist") else values
+
+
+def crc32(data: bytes | memoryview | Array, start: int = 0) -> int:
+    """What zlib's gives, several times as fast."""
+    from imagecodecs import deflate_crc32
+
+    plain: Any = np.ascontiguousarray(data).reshape(-1).view(np.uint8) if isinstance(data, np.ndarray) else data
+    return int(deflate_crc32(plain, start))

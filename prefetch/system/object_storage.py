@@ -23,6 +23,8 @@ Stamp = tuple[int, int] | None  # a file's size and time of last change, or None
 
 _EXTRAS = {"s3": "s3", "gs": "gs", "hf": "hf", "https": "http", "http": "http"}
 _URL = re.compile(rf"({'|'.join(_EXTRAS)})://")
+_SECRETS = re.compile(r"(?<=://)[^/?]*@|\?.*")
+_SILENCE = 15  # seconds that a web server may take to connect or to send more, as s3fs allows
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)  # seconds before each new try
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "Last-Modified")
 # The retries are ours, so that every scheme has them.
@@ -43,15 +45,27 @@ def can_be_listed(url: str) -> bool:
     return not url.startswith("http")
 
 
+def shown(path: str) -> str:
+    """For a message. A URL in a table or a list may hold a password, or a signature in its query."""
+    return _SECRETS.sub("", path) if path.startswith("http") else path
+
+
+def missing(url: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "No such object or bucket", shown(url))
+
+
 def changed(path: str) -> SampleError:
-    return SampleError(f"{path} has changed while in use. Make a new Loader, or restart the daemon.")
+    return SampleError(f"{shown(path)} has changed while in use. Make a new Loader, or restart the daemon.")
 
 
 @cache
 def _client(scheme: str, process: int) -> Any:
     """A fork needs one of its own."""
-    options = {"config_kwargs": _S3} if scheme == "s3" else {}
+    options: dict[str, Any] = {"config_kwargs": _S3} if scheme == "s3" else {}
     try:
+        if scheme.startswith("http"):
+            timeout = importlib.import_module("aiohttp").ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
+            options["client_kwargs"] = {"timeout": timeout}
         fsspec = importlib.import_module("fsspec")
         client = fsspec.filesystem(scheme, skip_instance_cache=True, use_listings_cache=False, **options)
     except ImportError:
@@ -79,15 +93,15 @@ def _requested(url: str, request: Callable[[Any], T]) -> T:
             response = getattr(failure, "response", None)
             status = getattr(failure, "status", None) or getattr(response, "status_code", None)
             if isinstance(failure, FileNotFoundError) or status == 404:
-                raise FileNotFoundError(errno.ENOENT, "No such object or bucket", url) from None
+                raise missing(url) from None
             if isinstance(failure, PermissionError) or status in (401, 403) or type(failure).__name__ in _REFUSALS:
                 raise ConfigError(
-                    f"access to {url} is refused. The credentials are missing or wrong, or may not read it."
+                    f"access to {shown(url)} is refused. The credentials are missing or wrong, or may not read it."
                 ) from None
             why = f"The storage fails ({status or type(failure).__name__}) after {len(_PAUSES) + 1} tries"
         if pause:
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
-    raise ConnectionError(errno.EIO, why, url)
+    raise ConnectionError(errno.EIO, why, shown(url))
 
 
 def _stamp(size: int | None, facts: Mapping[str, Any]) -> tuple[int, int]:
@@ -159,7 +173,7 @@ def read(url: str, expected: Stamp = None, start: int | None = None, stop: int |
     if expected and now != expected:
         raise changed(url)
     if start is not None and stop is not None and len(data) != stop - start:
-        raise SampleError(f"The server of {url} does not give parts of a file (range requests).")
+        raise SampleError(f"The server of {shown(url)} does not give parts of a file (range requests).")
     return data
 
 

@@ -19,7 +19,7 @@ class ObjectFile(io.RawIOBase):
 
     def __init__(self, url: str, stamp: Stamp) -> None:
         if stamp is None:
-            raise FileNotFoundError(2, "No such object or bucket", url)
+            raise object_storage.missing(url)
         self._url, self._stamp, self._size, self._position = url, stamp, stamp[0], 0
 
     def readable(self) -> bool:

@@ -30,7 +30,7 @@ from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.labels import numbered
-from prefetch.workers.sources.scanning import scanned
+from prefetch.workers.sources.scanning import overlap_warnings, scanned
 from prefetch.workers.transforms.chain import all_within, chain_of, final_size, split_chain
 
 
@@ -136,6 +136,7 @@ def build_index(
         scan, reference_scan = scan_of(name), scan_of(reference)
         inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
         warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
+        overlaps = overlap_warnings(scan.census.cuts, reference_scan.census.cuts)
         with _about(f"streams.{name}.source"):
             table, theirs = scan.table, reference_scan.table
             if table.classes and theirs.classes and table.classes != theirs.classes:
@@ -167,7 +168,7 @@ def build_index(
             summary=stream.summary(),
             gives_batches=table.gives_samples or not stream.source.user_code(),
             tallies=scan.census.tallies,
-            notes=[*scan.census.notes, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
+            notes=[*scan.census.notes, *overlaps, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
         )
         if not stream.order.follows_world_size:
             info.schedule(1)  # to refuse now what no number of ranks can use

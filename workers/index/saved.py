@@ -11,7 +11,6 @@ import os
 import re
 import struct
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -23,6 +22,7 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.shard.stream_info import Tally
 from prefetch.system import object_storage
+from prefetch.system.arrays import crc32
 from prefetch.system.inputs import Inputs, Stamp, digest, stamps
 from prefetch.system.object_storage import is_url
 from prefetch.system.paths import path_of
@@ -77,7 +77,7 @@ def _encoded(scan: _Scan, base: Path) -> Iterator[bytes | memoryview]:
     parts.insert(0, text + b" " * (-len(text) % _ALIGNMENT))
     checksum = 0
     for part in parts:
-        checksum = zlib.crc32(part, checksum)
+        checksum = crc32(part, checksum)
     yield _FIRST_LINE + _SIZES.pack(len(parts[0]), checksum)
     yield from parts
 
@@ -88,7 +88,7 @@ def _decoded(data: memoryview, base: Path) -> _Scan:
     if data[: len(_FIRST_LINE)] != _FIRST_LINE or not body:
         raise ValueError("it has another format")
     size, checksum = _SIZES.unpack_from(data, len(_FIRST_LINE))
-    if zlib.crc32(body) != checksum:
+    if crc32(body) != checksum:
         raise ValueError("it is damaged")
 
     def built(value: dict[str, Any]) -> Any:
@@ -138,6 +138,7 @@ class SavedIndex:
             result = self._current(own)
             if result is None:
                 result = self._current(self._beside)
+                census.stored += [self._beside] * bool(result and not census.stores_beside)
                 if result is None or is_url(self._beside):
                     self._save(result := result or self._scanned(scan))
             if census.stores_beside:
@@ -160,10 +161,14 @@ class SavedIndex:
             return None
         # On this machine, the time of an inode's change also shows an edit that has kept the file's size and time.
         is_own = file != self._beside
-        for now, then in zip(stamps(scan.stamps, scan.began if is_own else None), scan.stamps.values(), strict=True):
+        present = stamps(list(scan.stamps), scan.began if is_own else None)
+        for now, (path, then) in zip(present, scan.stamps.items(), strict=True):
             self._census.recorder.progress()
             if now != then:
-                return None
+                # A copy of a folder keeps its time, and has a size of its own.
+                if is_own or not (now and then and now[1] == then[1] and os.path.isdir(path)):
+                    return None
+                scan.stamps[path] = now
         with suppress(OSError):
             if is_own:
                 os.utime(file)

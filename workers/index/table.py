@@ -12,7 +12,8 @@ from unicodedata import normalize
 import numpy as np
 
 from prefetch.system.arrays import Array
-from prefetch.system.object_storage import Stamp, is_url, number_of
+from prefetch.system.object_storage import Stamp, is_url, number_of, shown
+from prefetch.system.paths import normalized
 
 Label = int | tuple[float, ...]  # a class, or a number for each class
 
@@ -30,6 +31,8 @@ def texts(column: Array) -> list[str]:
 def on_disk(root: Path | None, name: str) -> str:
     """macOS writes an accent as a letter of its own (NFD), and most annotation tools do not (NFC)."""
     start = "" if name.startswith("/") or (":" in name and is_url(name)) else f"{root}/"
+    if "../" in name and is_url(start):  # in object storage, .. is a name like any other
+        return normalized(start + name)
     forms = () if name.isascii() or is_url(start + name) else (name, normalize("NFD", name), normalize("NFC", name))
     return start + next((form for form in forms if os.path.exists(start + form)), name)
 
@@ -202,7 +205,7 @@ class Table:
     def describe(self, index: int) -> str:
         """Of a sample that is a file, or lies in a pack."""
         if self.packs is None:
-            return self.path(index)
+            return shown(self.path(index))
         return f"{self.packs.files[self.packs.span(index)[0]].path}: {self.names_of(np.array([index]))[0]}"
 
     def hashed_parts(self) -> list[Any]:

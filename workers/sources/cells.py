@@ -80,7 +80,7 @@ class Cells:
         return Cells(self.name, self.values.flatten(), lambda item: self.place(rows[item])), rows
 
     def as_lists(self) -> "Cells":
-        """A CSV holds a list as text, such as `[1, 2, 3, 4]` or `1 2 3 4`."""
+        """A CSV holds lists as text, such as `[[1, 2, 3, 4]]`, or for a single one `[1, 2, 3, 4]` or `1 2 3 4`."""
         if not self._is_text:
             return self
         lists = []
@@ -90,7 +90,10 @@ class Cells:
                 lists.append(json.loads(text) if "[" in text else list(map(float, text.replace(",", " ").split())))
             except (ValueError, RecursionError):
                 raise ConfigError(f"{self.place(row)}: {self.name} is {text!r:.60}, and no list of numbers.") from None
-        return Cells(self.name, pyarrow().array(lists), self.place)
+        nested = [
+            own if isinstance(own, list) and all(isinstance(item, list) for item in own) else [own] for own in lists
+        ]
+        return Cells(self.name, pyarrow().array(nested), self.place)
 
     def extra(self) -> Array:
         """Numbers if all are, and else texts."""

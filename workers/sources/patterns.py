@@ -17,7 +17,8 @@ MAX_FILES = 1_000_000
 
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
 _WILD = re.compile(r"[*?\[]")
-_SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+_SPLIT = re.compile(r"(?<![a-z])(train|val|test|dev|eval)(?:ing|id|idation)?(?![a-z])")
+_NUMBERED = re.compile(r"(.*)-\d{5}-(of-\d{5})\b")  # as Hugging Face names a split's files
 
 
 def folder_of(path: Path) -> Path:
@@ -59,13 +60,26 @@ def _matches(pattern: str, is_wanted: Callable[[str], bool], census: Census) -> 
     return list(filter(is_wanted, found)) or found
 
 
+def _require_one_split(path: Path, names: list[str]) -> None:
+    for pattern in (_SPLIT, _NUMBERED):
+        if len(splits := {match[1]: name for name in names if (match := pattern.search(name.lower()))}) > 1:
+            first, second, *_ = splits.values()
+            raise ConfigError(f"{path} holds several splits, such as {first} and {second}. Name one, as in train*.")
+
+
+def _require_one_save(files: list[str]) -> None:
+    """Saving again with another number of files leaves the old ones in place."""
+    firsts: dict[str, re.Match[str]] = {}
+    for match in filter(None, map(_NUMBERED.search, files)):
+        if (first := firsts.setdefault(match[1], match))[2] != match[2]:
+            raise ConfigError(f"{first.string} and {match.string} are from two saves. Name one, as in *{first[2]}*.")
+
+
 def files_of(path: Path, is_wanted: Callable[[str], bool], kind: str, census: Census) -> dict[str, Stamp]:
     """With their stamps. `is_wanted` tells the files of that `kind` among others."""
     if not _BRACES.search(str(path)) and not _WILD.search(path.name) and path.is_dir():
         names = list(filter(is_wanted, census.listing(path)[1])) or list(filter(is_wanted, census.files_under(path)))
-        if len(splits := {match[1]: name for name in names if (match := _SPLIT.search(name.lower()))}) > 1:
-            first, second, *_ = splits.values()
-            raise ConfigError(f"{path} holds several splits, such as {first} and {second}. Name one, as in train*.")
+        _require_one_split(path, names)
         files = [f"{path}/{name}" for name in names]
     else:
         patterns = list(islice(_unbraced(str(path)), MAX_FILES + 1))
@@ -76,6 +90,7 @@ def files_of(path: Path, is_wanted: Callable[[str], bool], kind: str, census: Ce
         files = [file for pattern in patterns for file in _matches(pattern, is_wanted, census)]
     if not files:
         raise ConfigError(f"There is no {kind} at {path}. Relative paths start from the config's folder.")
+    _require_one_save(files)
     found: dict[str, Stamp] = {}
     for file, stamp in zip(files, overlapped(census.stamp, files), strict=True):
         if stamp is None:

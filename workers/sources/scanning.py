@@ -7,7 +7,7 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws, Topic
-from prefetch.system.arrays import Array
+from prefetch.system.arrays import Array, crc32
 from prefetch.system.object_storage import can_be_listed, is_url
 from prefetch.system.paths import common_folder, path_of
 from prefetch.system.settings import stated
@@ -38,7 +38,7 @@ def scanned(source: BuiltInSource, census: Census) -> Table:
         table = scan(census)
     for file in source.files():
         census.stamp(file)
-    table = with_maps(_with_part(with_subset(table, source, census), source.part), source, census)
+    table = with_maps(_with_part(with_subset(table, source, census), source, census), source, census)
     if not table.used_count:
         reasons = f" It found {summary(census.tallies)}." if census.tallies else ""
         raise ConfigError(f"{source.origin()} gives no samples{' in its part' * bool(source.part)}.{reasons}")
@@ -63,9 +63,9 @@ def _strata(table: Table) -> Array:
     return strata
 
 
-def _with_part(table: Table, part: tuple[float, float] | None) -> Table:
+def _with_part(table: Table, source: BuiltInSource, census: Census) -> Table:
     """Each class is shuffled, in one fixed way, and spread evenly from 0 to 1. Checkpoints rely on these draws."""
-    if part is None:
+    if (part := source.part) is None:
         return table
     if part[0] >= part[1]:
         raise ConfigError(f"part is {list(part)}, which holds nothing. Give its start and its end, such as [0, 0.8].")
@@ -73,6 +73,8 @@ def _with_part(table: Table, part: tuple[float, float] | None) -> Table:
     shuffled = draws.child(0).permutation(table.count)  # of all, so that parts with other filters share nothing either
     strata = _strata(table)[shuffled]
     order = np.argsort(strata, kind="stable")
+    samples = table.count if table.names is None else crc32(table.names)
+    census.cuts[source.origin(), samples] = crc32(order)
     _, starts, counts = np.unique(strata[order], return_index=True, return_counts=True)
     # Each class has an offset of its own, so that tiny ones do not all fall into the same part.
     offsets = draws.child(1).uniform(len(counts))[0] * 0.998 + 0.001
@@ -89,3 +91,13 @@ def _with_versions(table: Table, source: BuiltInSource, census: Census) -> Table
         census.list_all(sorted(folder for folder in folders if is_url(folder) and can_be_listed(folder)))
     stamps = census.listed_objects() | {str(file): census.stamp(file) for file in source.files() if is_url(file)}
     return replace(table, versions=Versions.of(stamps)) if stamps and not table.parts else table
+
+
+def overlap_warnings(cuts: dict[tuple[str, int], int], others: dict[tuple[str, int], int]) -> list[str]:
+    """`cuts` and `others` are those of two streams' censuses."""
+    return [
+        f"Two streams take parts of {origin} by different classes, so their parts share samples. "
+        "Give both the same label or targets."
+        for (origin, samples), order in cuts.items()
+        if others.get((origin, samples), order) != order
+    ]

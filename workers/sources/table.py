@@ -1,6 +1,7 @@
 """A table with a row for each image, or for each box: CSV, TSV, JSON Lines, Parquet or Arrow."""
 
 import os
+import posixpath
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from prefetch.workers.index.table import Packs, Table, text_column
 from prefetch.workers.sources.base import ByStem, Labelled, clean_path, found_under, is_image, stem_of
 from prefetch.workers.sources.cells import Cells
 from prefetch.workers.sources.detection import with_objects
-from prefetch.workers.sources.label_texts import labels_of
+from prefetch.workers.sources.label_texts import coded, labels_of
 from prefetch.workers.sources.patterns import files_of
 from prefetch.workers.sources.table_files import Rows, about_table, is_table, read_rows
 from prefetch.workers.storage.arrow import pyarrow
@@ -89,6 +90,15 @@ class _Selection:
         values = values.dictionary_decode() if arrow.types.is_dictionary(values.type) else values
         return Cells(name, values if len(values) == len(self.rows) else values.take(self.rows), self.place)
 
+    def from_their_folders(self, root: Path, cells: list[str], codes: Array) -> tuple[list[str], Array]:
+        """Coded paths that start at each table's own folder, as coded paths that start at `root`."""
+        starts = [file.path.removeprefix(f"{root}/").removesuffix(os.path.basename(file.path)) for file in self.files]
+        if not any(starts):
+            return cells, codes
+        owners, names = np.searchsorted(self._bounds, self.rows, side="right") - 1, list(map(clean_path, cells))
+        pairs = zip(owners.tolist(), map(names.__getitem__, codes.tolist()), strict=True)
+        return coded([name if "://" in name else posixpath.join(starts[owner], name) for owner, name in pairs])
+
     def packs(self, rows: Array) -> Packs | None:
         """Where the images of these selected rows lie, if the files hold them."""
         files = [file for file in self.files if len(file.numbers)]
@@ -157,12 +167,14 @@ class TableSource(Labelled, frozen=True, tag="table"):
                 raise ConfigError(
                     f"{selection.place(int(np.argmax(codes == distinct.index(''))))} has no {self.image}."
                 )
+            root = self.root or common_folder(os.path.dirname(file.path) for file in selection.files) or Path()
+            if not self.root:
+                distinct, codes = selection.from_their_folders(root, distinct, codes)
             if self.boxes:
                 firsts, image_of = np.unique(codes, return_index=True)[1], codes
             elif len(distinct) < len(codes):
                 again = np.setdiff1d(firsts, np.unique(codes, return_index=True)[1])
                 census.warn("rows that name an image again, used", selection.place(again[0]), len(again))
-            root = self.root or common_folder(os.path.dirname(file.path) for file in selection.files) or Path()
             table = Table(len(firsts), root=root, names=text_column(_files(distinct, root, census))[codes[firsts]])
         table = replace(table, extras={name: selection[name].extra()[firsts] for name in self.extras})
         if self.boxes:

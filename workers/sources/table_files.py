@@ -114,9 +114,17 @@ def _require_closed_quotes(text: str, separator: str, path: str, before: int) ->
         ) from None
 
 
+def _trimmed(column: Any) -> Any:
+    """After a space, as in `a, "b"`, pyarrow takes quotes for a part of the cell."""
+    compute = pyarrow("compute")
+    column = compute.replace_substring_regex(column, r'^ +"([^"]*)" *$', r"\1")
+    return compute.utf8_trim(compute.utf8_trim_whitespace(column), "\ufeff")
+
+
 def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
     arrow, compute, arrow_csv = pyarrow(), pyarrow("compute"), pyarrow("csv")
     text = read_text(path, read_file(path, stamp, any_size=True)).rstrip("\x1a\n") + "\n"
+    csv.field_size_limit(2**31 - 1)  # a cell may hold a whole mask
     separator, cells, lines, before = _header(text[: 1 << 20], wanted, path)
     own = {name: str(cells.index(_route(name, cells, path)[0])) for name in wanted}
     skipped: list[int] = []
@@ -150,7 +158,7 @@ def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
         raise
     if len(table) + len(skipped) < text.count("\n") - lines:
         _require_closed_quotes(text.split("\n", lines)[-1], separator, path, before)
-    columns = {name: compute.utf8_trim(compute.utf8_trim_whitespace(table[key]), "\ufeff") for name, key in own.items()}
+    columns = {name: _trimmed(table[key]) for name, key in own.items()}
     is_empty, is_header = (
         np.all([compute.equal(columns[name], cells[int(key)].strip() * factor) for name, key in own.items()], axis=0)
         for factor in (0, 1)

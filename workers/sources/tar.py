@@ -36,12 +36,16 @@ def _key(name: str) -> str:
     return folder + slash + rest.partition(".")[0]
 
 
+def _suffix(name: str) -> str:
+    return name[len(_key(name)) + 1 :]
+
+
 class _Shard(NamedTuple):
     pack: Pack
     names: Array
     spans: Array
     fields: dict[str, list[Any]]  # a value for each image, or None
-    has_companions: bool  # whether there are files such as key.txt
+    has_companions: bool  # whether most images have files such as key.txt
     census: Census
 
 
@@ -86,12 +90,13 @@ class Tar(Labelled, frozen=True, tag="tar"):
 
     def _images(self, names: list[str], keys_of_others: set[str], path: str) -> list[str]:
         if self.image:
-            return [name for name in names if name.lower().endswith(f".{self.image.lower()}")]
+            alike = [name for name in names if name.lower().endswith(f".{self.image.lower()}")]
+            return [name for name in alike if _suffix(name).lower() == self.image.lower()] or alike  # not a.mask.png
         images = list(filter(is_image, names))
-        keys, suffixes = Counter(map(_key, images)), {name[len(_key(name)) + 1 :] for name in images}
+        keys, suffixes = Counter(map(_key, images)), set(map(_suffix, images))
         is_regular = 1 < len(suffixes) <= 8 and len(keys) > 1 and len(keys) * len(suffixes) == len(images)
         if twice := [key for key, count in keys.items() if count > 1 and (is_regular or key in keys_of_others)]:
-            own = [name[len(twice[0]) + 1 :] for name in images if _key(name) == twice[0]]
+            own = [_suffix(name) for name in images if _key(name) == twice[0]]
             raise ConfigError(f"{path}: {twice[0]} has several images. Set image to one of {', '.join(own[:8])}.")
         return images
 
@@ -111,12 +116,12 @@ class Tar(Labelled, frozen=True, tag="tar"):
                     census.warn("members that come again in their tar, of which the last is used", f"{path}: {name}")
                 spans[name] = span
             others = {name for name in spans if not is_image(name)}
-            images = self._images(list(spans), {_key(n) for n in others if "." not in n[len(_key(n)) + 1 :]}, path)
+            images = self._images(list(spans), {_key(n) for n in others if "." not in _suffix(n)}, path)
             keys = {*map(_key, images), *map(stem_of, images)}
-            strangers = sorted(name for name in others if _key(name) not in keys)
+            strangers = sorted(name for name in spans if _key(name) not in keys)
             if strangers:
                 census.warn("members that belong to no image, skipped", f"{path}: {strangers[0]}", len(strangers))
-            has_companions = len(others) > len(strangers)
+            has_companions = 2 * len(others.difference(strangers)) > len(images)
             images = images if has_companions or not any("/" in name for name in images) else sorted(images)
             wanted = dict.fromkeys([self.label or "cls", *self.extras])
             fields = {field: [_field(tar, path, spans, image, field) for image in images] for field in wanted}

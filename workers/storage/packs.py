@@ -78,7 +78,10 @@ def _pieces(pack: Pack) -> Iterator[bytes | memoryview]:
 
 
 def _name(pack: Pack) -> str:
-    return digest(pack.path, pack.stamp, pack.kind, pack.column, pack.group) + Path(pack.path).suffix[:8]
+    touched = None
+    with suppress(OSError):  # the inode's time also shows an edit that has kept the file's size and time
+        touched = os.stat(pack.path).st_ctime_ns
+    return digest(pack.path, pack.stamp, touched, pack.kind, pack.column, pack.group) + Path(pack.path).suffix[:8]
 
 
 def unpacked(pack: Pack, progress: Progress, tries: int = 3) -> Path:
@@ -127,7 +130,7 @@ def local_copy(path: Path, expected: Stamp, progress: Progress) -> Path:
     if not is_url(path):
         return path
     if expected is None:
-        raise FileNotFoundError(2, "No such object or bucket", str(path))
+        raise object_storage.missing(str(path))
     return unpacked(Pack(str(path), expected, expected[0]), progress)
 
 
