@@ -119,3 +119,10 @@ def test_a_daemon_that_is_about_to_end_does_not_make_a_name_ambiguous(photos, tm
     started = cli_json("status", "job")["pid"]
     Loader(config(photos, workers=1, seed=1) | {"name": "job"}).close()
     assert cli_json("status", "job")["pid"] == started
+
+
+def test_scale_may_fix_the_depth_and_let_the_workers_adapt(photos):
+    with Loader(config(photos, workers="auto")) as loader:
+        pid = loader.stats()["pid"]
+        assert cli("scale", pid).code == 2 and "a depth of 9" in cli("scale", pid, "--depth", 9).out
+        assert (loader.stats()["depth"], loader.stats()["adapts"]) == (9, ["workers"])

@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+from contextlib import nullcontext, suppress
 
 import cv2
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image, ImageOps
 
 from prefetch import DataWarning, SampleError
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.pixels.complaints import complaints
+from prefetch.workers.pixels.complaints import complaints, with_complaints
 from prefetch.workers.pixels.decode import Encoded
 from prefetch.workers.recorder import Recorder
 from tests.kit import RAW, config, epoch, noise, picture, said, whole
@@ -142,5 +143,18 @@ def test_a_decoders_harmless_complaint_comes_with_the_files_name(tmp_path, capfd
 
 def test_other_text_that_is_printed_during_a_decode_is_passed_on(capfd):
     with complaints() as lines:
-        os.write(2, b"loss 0.25\nlibpng warning: iCCP\n")
-    assert (lines, capfd.readouterr().err) == (["libpng warning: iCCP"], "loss 0.25\n")
+        os.write(2, b"\rloss 0.25\n\n[WARN: mine]\nlibpng warning: iCCP\n\n")
+    assert (lines, capfd.readouterr().err) == (["libpng warning: iCCP"], "\rloss 0.25\n\n[WARN: mine]\n")
+
+
+@pytest.mark.parametrize("floods", [1, 100])
+def test_a_flood_of_other_text_hides_no_complaint(floods, capfd):
+    texts = [b"x" * 99_999] * floods
+
+    def decode():
+        with suppress(BlockingIOError):
+            os.write(2, texts.pop() if texts else b"")
+            os.write(2, b"Corrupt JPEG data\n")
+
+    with pytest.raises(BlockingIOError, match="standard error") if floods > 1 else nullcontext():
+        assert with_complaints(decode)[1] == ["Corrupt JPEG data"]

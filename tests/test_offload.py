@@ -1,8 +1,11 @@
 """`offload`: the device finishes the batch. Each test runs on the CPU, and on a GPU where there is one."""
 
+import json
 import os
 import sys
 import threading
+from collections import UserDict
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -122,10 +125,15 @@ def test_the_triton_kernel_passes_the_same_test_under_its_interpreter():
     assert "5 passed" in run(sys.executable, "-m", "pytest", "--slow", "-q", __file__, "-k", tests, env=variables)
 
 
-def test_which_painter_runs():
+def test_which_painter_runs(monkeypatch):
     from prefetch.torch.offload.painting import _painter
 
     assert _painter("cpu").__module__.endswith("kernel" if os.environ.get("TRITON_INTERPRET") else "plain")
+    if find_spec("triton"):
+        for name in ("TRITON_INTERPRET", "CC", "PATH"):
+            monkeypatch.setenv(name, "")
+        with pytest.warns(UserWarning, match="C compiler"):
+            assert _painter.__wrapped__("cuda").__module__.endswith("plain")
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
@@ -261,6 +269,46 @@ def test_a_damaged_file_is_named_or_substituted_as_ever(own_photos):
         assert list(map(all_but_pictures, offloaded(stream, "decode")[0])) == list(map(all_but_pictures, epoch(stream)))
 
 
+def test_a_file_that_is_damaged_after_its_first_use_is_named(own_photos):
+    file = Path(own_photos["path"], "b/08.jpg")
+    stream, data = config(own_photos, 21, workers=1, transforms=[{"type": "resize", "size": 96}]), file.read_bytes()
+    with Loader(stream, device=DEVICE, offload="decode") as loader, pytest.raises(SampleError, match=r"b/08\.jpg"):
+        for step, _ in enumerate(loader.steps(300)):
+            if step == 0:
+                file.with_suffix(".new").write_bytes(data[:-200] + b"\xff\xd9" + data[-198:])
+                file.with_suffix(".new").replace(file)
+
+
+def test_a_decoder_that_fails_is_said_and_a_full_device_is_an_error(photos, monkeypatch):
+    def decode(files, *arguments):
+        if isinstance(files, list):
+            raise failure
+        return real(files, *arguments)
+
+    real, failure = torchvision.io.decode_jpeg, RuntimeError("not compiled with nvJPEG")
+    monkeypatch.setattr(torchvision.io, "decode_jpeg", decode)
+    with pytest.warns(UserWarning, match="trainer's CPU does: not compiled with nvJPEG"):
+        offloaded(config(photos, **IMAGENET), "decode")
+    failure = torch.cuda.OutOfMemoryError("out of memory")
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        offloaded(config(photos, **IMAGENET), "decode")
+    with pytest.raises(ConfigError, match="a process for each GPU"):
+        SplitLoader(config(photos), devices=["cuda:0", "cuda:1"], offload="decode")
+
+
+def test_convert_keeps_the_types_of_a_batch_that_it_only_moves():
+    from torchvision import tv_tensors
+
+    def collate(_):
+        boxes = tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(8, 9))
+        return UserDict(boxes=boxes, labels=torch.ones(1))
+
+    loader = torch.utils.data.DataLoader(range(2), collate_fn=collate)
+    batch = next(iter(convert(loader, offload="resize")))
+    assert type(batch) is UserDict and batch["boxes"].canvas_size == (8, 9) and batch["labels"].tolist() == [1]
+    assert next(iter(convert(loader, device="meta")))["labels"].is_meta
+
+
 def test_each_file_is_decoded_by_the_workers_only_once(photos):
     with Loader(config(photos, 21, workers=1, **IMAGENET), device=DEVICE, offload="decode") as loader:
         assert len(list(loader.steps(5))) == 5 and loader.stats()["streams"]["train"]["decodes"] == 21
@@ -358,9 +406,13 @@ def test_ten_thousand_batches_beside_a_busy_gpu_are_all_within_the_tolerance(pho
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU keeps up")
-def test_the_verdict_names_a_device_that_cannot_keep_up(photos):
+def test_the_verdict_and_the_trace_name_a_device_that_cannot_keep_up(photos, spawn, tmp_path):
     with Loader(config(photos, workers=1, transforms=[{"type": "resize", "size": 700}]), offload="resize") as loader:
         report = wait_for(
             lambda: take(loader, 2) and (now := loader.stats())["verdict"]["code"] == "device" and now, 60
         )
+        tracer = spawn(*PREFETCHD, "trace", report["pid"], "--seconds", 2, "--output", tmp_path / "t.json")
+        wait_for(lambda: take(loader, 4) and tracer.poll() is not None, 60)
     assert 'offload="normalize"' in report["verdict"]["text"]
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert any(event["name"] == "device" and event["dur"] > 0 for event in events)

@@ -99,3 +99,9 @@ def test_a_clusters_config_runs_without_linuxs_facilities(photos, tmp_path, syst
     settings = config(photos, workers="auto", cache={"path": str(tmp_path)}, **stream)
     assert run(sys.executable, "-c", ELSEWHERE, system, json.dumps(settings)) == f"{json.dumps(expected)} True\n"
     assert not os.listdir(os.environ["PREFETCH_RUNTIME_DIR"])
+
+
+def test_the_verdict_tells_waiting_for_storage_from_computing():
+    with Loader(config(python_source("Costly", ms=10), workers=1, runtime=THREADS)) as loader:
+        take(loader, 20)
+        assert loader.stats()["verdict"]["code"] == "storage"

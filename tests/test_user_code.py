@@ -1,6 +1,7 @@
 """The `python` source and transform."""
 
 import random
+import subprocess
 
 import numpy as np
 import pytest
@@ -108,3 +109,8 @@ def test_a_transform_that_drops_a_target_or_cannot_be_imported_is_blamed(shapes,
     (tmp_path / "broken.py").write_text("import absent_library")
     with pytest.raises(ConfigError, match=r"transforms\.1: Cannot load broken:f.*absent_library"):
         whole(shapes, transforms=[{"type": "flip"}, {"type": "python", "function": "broken:f", "path": str(tmp_path)}])
+
+
+def test_a_program_that_a_worker_starts_has_a_standard_input():
+    source = {"type": "python", "factory": lambda: [subprocess.run(["cat"]).returncode]}
+    assert epoch(config(source, 1, workers=1)) == [[0]]

@@ -71,13 +71,16 @@ def stop(name: Name) -> None:
 
 def scale(
     name: Name,
-    workers: Annotated[int, typer.Argument(min=0, max=MAX_WORKERS, help="How many workers it is to have.")],
-    depth: Annotated[int | None, typer.Option(min=1, max=MAX_DEPTH, help="Change runtime.depth too.")] = None,
+    workers: Annotated[int | None, typer.Argument(min=0, max=MAX_WORKERS, help="How many it is to have.")] = None,
+    depth: Annotated[int | None, typer.Option(min=1, max=MAX_DEPTH, help="Its new runtime.depth.")] = None,
     ray: Annotated[bool, typer.Option("--ray", help="Count the workers on Ray, not the local ones.")] = False,
 ) -> None:
     """Change the number of workers of a running daemon. No byte changes."""
+    if workers is None and depth is None:
+        raise typer.BadParameter("Give a number of workers, or --depth.")
     Connection.to(find_daemon(name)).ask(Scale(workers, ray, depth), Pong)
-    say(f"Scaled {name} to {workers} worker{'s' * (workers != 1)}{' on Ray' * ray}.")
+    size = f"a depth of {depth}" if workers is None else f"{workers} worker{'s' * (workers != 1)}{' on Ray' * ray}"
+    say(f"Scaled {name} to {size}.")
 
 
 def run(

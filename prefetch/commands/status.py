@@ -71,7 +71,7 @@ def _parts(report: Status) -> Iterator[RenderableType]:
             kept = f" In the workers, with all before them: {', '.join(stream['kept_in_workers'])}."
             yield Text(printable(f"{name} on the device: {shares}.{kept * bool(stream['kept_in_workers'])}"))
     if ranks := [_rank_row(name, rank) for name, stream in streams.items() for rank in stream["ranks"]]:
-        yield table(["rank", "process", "steps/s", "waiting", "queue"], ranks)
+        yield table(["rank", "process", "steps/s", "waiting", "for device", "queue"], ranks)
     yield table(["worker", "process", "busy", "CPU", "private MB"], map(_worker_row, report["workers"]))
     if slowest := sorted((one for stream in streams.values() for one in stream["slowest"]), key=lambda f: -f["ms"]):
         yield table(["slowest files", "ms"], ([one["file"], f"{one['ms']:.0f}"] for one in slowest[:3]))
@@ -90,6 +90,7 @@ def _rank_row(stream: str, rank: RankStatus) -> list[object]:
         rank["pid"],
         f"{rank['steps_per_s']:.1f}",
         f"{rank['waiting']:.0%}",
+        f"{rank['finishing']:.0%}",
         f"{rank['queued']}/{rank['queue_size']}",
     ]
 

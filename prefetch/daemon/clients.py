@@ -27,6 +27,7 @@ class Client:
         self.is_owner = uid == os.geteuid()
         self.hello: Hello | None = None
         self.holds_daemon = False
+        self.took_at = 0.0  # when it last took a shard
         self._connection, self._poller = connection, poller
         self._outbox: deque[tuple[bytes, Sequence[int]]] = deque()
         self.is_congested = False

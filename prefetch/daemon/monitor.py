@@ -56,10 +56,13 @@ class Monitor:
             if not client.is_congested:  # one that has stopped reading must not fill our memory
                 client.send(timeline)
 
-    def _trace_rank(self, id_: int, now: float, waited: float) -> None:
+    def _trace_rank(self, id_: int, now: float, waited: float, finishing: float = 0) -> None:
         session = self._collector.sessions[id_]
         track = f"{session.lane.stream} rank {session.lane.rank}, process {self._clients[id_].pid}"
         spans = [("waiting", now - waited, now, f"batch {self.sessions[id_].totals['steps']:.0f}")] if waited else []
+        if finishing:  # it is reported a step late
+            start = self._clients[id_].took_at
+            spans.insert(0, ("device", start, max(min(start + finishing, now - waited), start), ""))
         counters = {"ready": (ready := session.ready()), "in the making": len(list(session.awaited())) - ready}
         self._trace(Timeline(track, now, spans, counters))
 
@@ -70,7 +73,8 @@ class Monitor:
         totals["finishing"] += ask.finishing if totals["steps"] > _WARM_UP else 0
         totals["steps"] += 1
         if self.tracers:
-            self._trace_rank(session, now, ask.waited)
+            self._trace_rank(session, now, ask.waited, ask.finishing)
+        self._clients[session].took_at = now
 
     def tick(self, now: float) -> None:
         for meter in (*self.streams.values(), *self.sessions.values(), *self.workers.values()):

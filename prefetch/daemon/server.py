@@ -422,7 +422,9 @@ class Daemon:
     def _scale(self, request: protocol.Scale) -> None:
         if request.depth:
             self._tuner.fix("depth", request.depth)
-        if request.ray and self._remote_workers:
+        if request.workers is None:
+            pass
+        elif request.ray and self._remote_workers:
             self._remote_workers.scale_ray(request.workers)
         elif request.ray:
             raise ConfigError("Workers on Ray need runtime.remote, and this daemon's config has none.")

@@ -1,6 +1,6 @@
 """Chooses the number of workers and the depth while training runs. Like the collector, it has no I/O and no clock.
 
-It grows at once when a rank waits, and shrinks only after a calm time. That time doubles whenever shrinking has made a
+It grows at once when a rank waits, and shrinks only after a calm time. That time grows whenever shrinking has made a
 rank wait, so it cannot oscillate.
 """
 

@@ -1,9 +1,8 @@
 """Turns a status report into one sentence: what limits training, and what to try."""
 
 from prefetch.config.sections import MAX_DEPTH
-from prefetch.ipc.status import Status, StreamStatus, Verdict
+from prefetch.ipc.status import FED, Status, StreamStatus, Verdict
 
-_FED = 0.05  # a trainer that waits for less than this share of its time is fed
 _SATURATED = 0.75
 _UNUSED = 0.5
 _LAGGING = 0.75  # of the fastest rank's pace
@@ -24,23 +23,23 @@ def _judge(report: Status) -> tuple[str, str]:
     slowest = min(ranks, key=lambda rank: rank["steps_per_s"])
     peers = [r for r in ranks if r["world_size"] == slowest["world_size"] and r["rank"] != slowest["rank"]]
     pace = max((rank["steps_per_s"] for rank in peers), default=0)
-    if slowest["steps_per_s"] < _LAGGING * pace and slowest["waiting"] < _FED:
+    if slowest["steps_per_s"] < _LAGGING * pace and slowest["waiting"] < FED:
         return "rank", (
             f"Rank {slowest['rank']} of {name} lags, at {slowest['steps_per_s']:.1f} steps/s against {pace:.1f}, "
             f"although its batches are ready: look at its GPU and at what else process {slowest['pid']} does."
         )
 
     waiting = max(rank["waiting"] for rank in ranks)
-    finishing = max(rank["finishing"] for own in streams.values() for rank in own["ranks"])
-    if finishing > max(waiting, _FED):
-        lower = {"decode": 'offload="resize"', "resize": 'offload="normalize"'}.get(str(stream["offload"]))
+    finishing, level = max((rank["finishing"], str(s["offload"])) for s in streams.values() for rank in s["ranks"])
+    if finishing > max(waiting, FED):
+        lower = {"decode": 'offload="resize"', "resize": 'offload="normalize"'}.get(level)
         return "device", (
             f"Training waits {finishing:.0%} of the time for batches to be copied and finished on its device: "
             f"try {lower or 'fewer masks or smaller images'}."
         )
     local = [worker for worker in workers if worker["kind"] == "local"]
     busy = sum(worker["busy"] for worker in local) / max(len(local), 1)
-    if waiting < _FED:
+    if waiting < FED:
         headroom = max(report["cores"] / max(len(local), 1), 1) if "workers" in report["adapts"] else 1
         return "trainer", (
             f"The trainer is the bottleneck, and the loader could go {headroom / max(busy, 0.01):.1f} times as fast: "
@@ -57,7 +56,7 @@ def _judge(report: Status) -> tuple[str, str]:
         )
     if busy < _SATURATED:
         idle = f"workers are only {busy:.0%} busy, as work comes in bursts"
-        return "queue", f"{waits} although {idle}: {_deeper(report, len(local))}."
+        return "queue", f"{waits} although {idle}: {_deeper(report)}."
     if stream["blocked_ms"] > sum(stream["stage_ms"].values()) / 2:
         is_reading = stream["stage_ms"]["read"] > stream["blocked_ms"] / 2
         remedies = ["a cache on a local disk"] * (not stream["cache_hits"] and not stream["cache_misses"])
@@ -76,12 +75,12 @@ def _judge(report: Status) -> tuple[str, str]:
     )
 
 
-def _deeper(report: Status, workers: int) -> str:
+def _deeper(report: Status) -> str:
     if report["depth"] == MAX_DEPTH:
         return "look at the slowest files"
     if "depth" in report["adapts"]:
         return "the queue grows as memory allows"
-    return f"try `prefetchd scale {report['pid']} {workers} --depth {min(4 * report['depth'], MAX_DEPTH)}`"
+    return f"try `prefetchd scale {report['pid']} --depth {min(4 * report['depth'], MAX_DEPTH)}`"
 
 
 def _offloading(stream: StreamStatus) -> str:

@@ -121,7 +121,7 @@ class GetStatus(Message, frozen=True):
 
 
 class Scale(Message, frozen=True):
-    workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
+    workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] | None
     ray: bool = False
     depth: Depth | None = None
 

@@ -4,6 +4,8 @@ from typing import Literal, NotRequired, TypedDict
 
 from prefetch.system.meter import StreamFigures
 
+FED = 0.05  # a trainer that waits for less than this share of its time is fed
+
 
 class Verdict(TypedDict):
     code: str

@@ -40,7 +40,7 @@ class Fork:
                     signal.signal(number, signal.SIG_DFL)
             nothing = os.open(os.devnull, os.O_RDWR)
             for fd in without:  # not closed, since the objects that own them may still close them
-                os.dup2(nothing, fd, inheritable=False)
+                os.dup2(nothing, fd, inheritable=fd <= 2)
             run()
         except BaseException:
             traceback.print_exc()

@@ -1,6 +1,7 @@
 """A batch of tensors, and the forms in which detection models take it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -24,6 +25,11 @@ def with_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
         return change(value)
     if type(value) is dict:
         return {key: with_tensors(item, change) for key, item in value.items()}
+    if isinstance(value, MutableMapping):  # such as Hugging Face's BatchFeature
+        changed = copy(value)
+        for key, item in value.items():
+            changed[key] = with_tensors(item, change)
+        return changed
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))([with_tensors(item, change) for item in value])
     return value
@@ -61,7 +67,13 @@ class Batch(prefetch.Batch):
         """Without crowds, which neither kind of model can learn from."""
         if not all(self.targets):
             raise ConfigError("The stream has no boxes. Use a coco, voc or yolo source.")
-        return [{name: rows[target["iscrowd"] == 0] for name, rows in target.items()} for target in self.targets]
+        if not self.targets:
+            return []
+        crowds: list[Any] = [target["iscrowd"] for target in self.targets]
+        # Indexing by a mask would wait for the device each time. This waits once.
+        kept = [(own == 0).nonzero()[:, 0] for own in torch.split(torch.cat(crowds).cpu(), list(map(len, crowds)))]
+        places = torch.split(torch.cat(kept).to(crowds[0].device), list(map(len, kept)))
+        return [{name: rows[own] for name, rows in one.items()} for one, own in zip(self.targets, places, strict=True)]
 
     def as_tuple(self) -> tuple[torch.Tensor, Any]:
         """The images, and the first that it has of `soft_labels`, `labels`, a single map and `targets`."""
@@ -97,10 +109,11 @@ class Batch(prefetch.Batch):
             raise ConfigError("DETR takes normalised images. Use normalize: imagenet.")
         images = self._planes("DETR")
         real = torch.zeros((len(images), *images.shape[2:]), dtype=torch.int64, device=images.device)
-        labels = []
-        for mask, target, (height, width) in zip(real, self._objects(), self.sizes.tolist(), strict=True):
+        sizes, labels = self.sizes.tolist(), []
+        sides = real.new_tensor([[width, height] * 2 for height, width in sizes])
+        for mask, target, (height, width), own in zip(real, self._objects(), sizes, sides, strict=True):
             mask[:height, :width] = 1
-            corners = target.pop("boxes") / real.new_tensor([width, height, width, height])
+            corners = target.pop("boxes") / own
             boxes = torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], dim=1)
             labels.append({"class_labels": target.pop("labels"), "boxes": boxes} | target)
         return {"pixel_values": images, "pixel_mask": real, "labels": labels}

@@ -83,6 +83,10 @@ class SplitLoader(prefetch.SplitLoader[Batch]):
     ) -> None:
         if not devices:
             raise ConfigError("devices is empty. Name at least one.")
+        if offload == "decode" and len({one for one in map(torch.device, devices) if one.type == "cuda"}) > 1:
+            raise ConfigError(
+                'offload="decode" needs a process for each GPU, since torchvision keeps only one decoder. Use "resize".'
+            )
         options: dict[str, Any] = {"world_size": len(devices), "normalize": normalize, "pin_memory": pin_memory}
         options |= {"offload": offload, "dtype": dtype, "channels_last": channels_last}
         self._begin(Loader(config, stream, rank=rank, device=one, **options) for rank, one in enumerate(devices))

@@ -41,7 +41,7 @@ class Pins:
         if pin:
             self._cudart.cudaHostUnregister(self._pins.pop(lease.slot).address)
         if error := int(self._cudart.cudaHostRegister(wanted.address, wanted.size, _PORTABLE)):
-            raise DaemonError(f"Cannot pin {wanted.size:,} bytes (CUDA error {error}). Pass pin_memory=False.")
+            raise DaemonError(f"Cannot pin {wanted.size:,} bytes (CUDA error {error}). See Loader's pin_memory.")
         self._pins[lease.slot] = wanted
 
     def close(self) -> None:

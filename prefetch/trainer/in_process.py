@@ -10,7 +10,7 @@ from functools import partial
 
 from prefetch.config.streams import Config
 from prefetch.ipc.protocol import Want
-from prefetch.ipc.status import Status, Verdict
+from prefetch.ipc.status import FED, Status, Verdict
 from prefetch.shard.contents import Shard
 from prefetch.system.inputs import Surroundings
 from prefetch.system.listing_bar import ListingBar
@@ -34,6 +34,7 @@ class InProcessFeed:
         self._meter = Meter(self._started)
         self._threads = usable_cores() if runtime.workers == "auto" else runtime.workers
         self._depth = self._threads and (_DEPTH if runtime.depth == "auto" else runtime.depth)
+        self._has_helpers = bool(self._threads and settings.user_code())
         self._guard = globals_kept if settings.user_code() else nullcontext
         self._process, self._idle = os.getpid(), list[Callable[[Want], Made]]()
         with globals_kept(), ListingBar() as bar:
@@ -41,7 +42,7 @@ class InProcessFeed:
             setting = settings, index, rank, world_size
             self._new_maker: Callable[[], Callable[[Want], Made]] = (
                 partial(Helper, *setting, here)
-                if self._threads and settings.user_code()
+                if self._has_helpers
                 else partial(Maker, *setting, RecentPictures(), max(self._threads, 1))
             )
             self._makers: list[Callable[[Want], Made]] = [self._new_maker()]
@@ -93,14 +94,25 @@ class InProcessFeed:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def note_finishing(self, seconds: float) -> None:
-        pass
+        self._meter.totals["finishing"] += seconds
 
     def _verdict(self, now: float) -> Verdict:
         if not self._threads:
             return {"code": "cpu", "text": "Nothing is prefetched with runtime.workers: 0. Set it to auto."}
-        waiting = self._meter.rates(now)["waited"]
-        text = f"Training waits {min(waiting, 1):.0%} of the time, with {self._threads} threads."
-        return {"code": "trainer" if waiting < 0.05 else "cpu", "text": text}
+        rates, stream = self._meter.rates(now), self._meter.stream_report(now)
+        waiting, half = max(rates["waited"], rates["finishing"]), sum(stream["stage_ms"].values()) / 2
+        # A thread that waits for the interpreter's lock is blocked too. A helper has a lock of its own.
+        is_blocked = stream["blocked_ms"] > half and (self._has_helpers or stream["stage_ms"]["read"] > half)
+        if waiting < FED:
+            code, remedy = "trainer", "tune the model, not the loader"
+        elif rates["finishing"] > rates["waited"]:
+            code, remedy = "device", "its device is slow to finish batches, so offload less"
+        elif is_blocked:
+            code, remedy = "storage", "they wait for I/O, so raise runtime.workers"
+        else:
+            code, remedy = "cpu", "they are short of CPU, so make the work cheaper"
+        text = f"Training waits {min(waiting, 1):.0%} of the time, with {self._threads} threads: {remedy}."
+        return {"code": code, "text": text}
 
     def stats(self) -> Status:
         now = time.monotonic()

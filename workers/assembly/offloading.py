@@ -1,17 +1,16 @@
 """Prepares a shard's images for the trainer's device, in place of painting them."""
 
 import os
-import zlib
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, count, groupby
 from typing import Any
 
 import numpy as np
 
 from prefetch.config.sections import Output
 from prefetch.ipc.serialize import Memory
-from prefetch.shard.unfinished import RESIZED, WARPED, ZERO, Layer, Offload, Tiles, Unfinished
-from prefetch.system.arrays import Array
+from prefetch.shard.unfinished import BOTH_TRACKS, RESIZED, WARPED, ZERO, Layer, Offload, Tiles, Unfinished
+from prefetch.system.arrays import Array, crc32
 from prefetch.workers.assembly.drafting import Drafter
 from prefetch.workers.assembly.reading import TableReader
 from prefetch.workers.pixels import small
@@ -48,7 +47,7 @@ class Offloader:
         if not (isinstance(picture, Encoded) and picture.plain and picture.plain.is_usual):
             return None
         entry = (self._key + program.sample) % len(self._sound_files)
-        mark = zlib.crc32(picture.data[-64:], len(picture.data) + program.sample) | 1
+        mark = crc32(picture.data, program.sample) | 1
         if self._sound_files[entry] != mark:
             self._reader.at("decode", program.sample)
             picture.pixels(8)
@@ -114,8 +113,8 @@ class Offloader:
         (width, height), start = sizes.max(axis=0, initial=0).tolist(), sketcher.tile_bytes
         sketcher.tile_bytes += len(draft) * height * width * 3
         return [
-            Sketch([Layer(RESIZED, 3, 0, 0, *size, 0, 0, 0, start + row * height * width * 3, *size, 3, 3 * width)])  # type: ignore[call-arg]
-            for row, size in enumerate(sizes.tolist())
+            Sketch([Layer(RESIZED, BOTH_TRACKS, 0, 0, *size, 0, 0, 0, at, *size, 3, 3 * width)])  # type: ignore[call-arg]
+            for at, size in zip(count(start, height * width * 3), sizes.tolist())
         ]
 
     def _table(self, draft: Draft, sketches: list[Sketch]) -> tuple[Array, Array]:
@@ -139,4 +138,4 @@ class Offloader:
         counts.update({f"offload.{level}": samples, "device.normalize": samples})
         counts["device.resize"] = int(is_resampled.any(axis=0).sum())
         counts["device.decode"] = int((layers.pixel_stride == 1).any(axis=0).sum())
-        counts.update({f"kept.{what}": count for what, count in sketcher.kept.items()})
+        counts.update({f"kept.{what}": number for what, number in sketcher.kept.items()})

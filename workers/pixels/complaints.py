@@ -2,9 +2,10 @@
 
 They write to descriptor 2, so that is pointed at a pipe for the time of a decode. Any other text that arrives
 meanwhile, from another thread, is passed on. Threads may decode at the same time. If a complaint could be either's,
-each decodes again by itself.
+each decodes again by itself. So does one whose complaint may have found the pipe full.
 """
 
+import errno
 import os
 import re
 import sys
@@ -20,8 +21,11 @@ T = TypeVar("T")
 
 _FROM_A_DECODER = re.compile(
     rb"^(?!.*DataWarning).*(libpng|Corrupt JPEG|JPEG file|JFIF|Adobe color|SOS parameters|progression seq|imdecode_)"
-    rb"|^\[ ?(WARN|ERROR):"
+    rb"|^\[ ?(WARN|ERROR):\d+@"
 )
+_PROBE = b"\0prefetchd\0" * 40  # longer than a complaint, and short enough for a pipe to take it whole or not at all
+_FULL = "so much is written to standard error that a decoder's complaint could be lost"
+_TRIES = 10
 
 
 class _Listeners:
@@ -56,13 +60,23 @@ class _Listeners:
 
     def _drain(self) -> None:
         assert self._pipe
-        with suppress(OSError):  # there is nothing to read
-            for line in os.read(self._pipe[0], 1 << 16).splitlines(keepends=True):
-                if _FROM_A_DECODER.search(line):
-                    for own in self.lists.values():
-                        own.append(line.decode(errors="replace").strip())
-                elif line.strip():
-                    os.write(self._saved, line)
+        has_room, text = False, b""
+        with suppress(OSError):
+            has_room = os.write(self._pipe[1], _PROBE) == len(_PROBE)
+        with suppress(OSError):
+            text = os.read(self._pipe[0], 1 << 16)
+        heard, others, follows = [] if has_room else [_FULL], b"", False
+        for line in text.replace(_PROBE, b"").splitlines(keepends=True):
+            if is_complaint := bool(_FROM_A_DECODER.search(line)):
+                heard.append(line.decode(errors="replace").strip())
+            elif line.strip() or not follows:  # OpenCV ends with an empty line
+                others += line
+            follows = is_complaint
+        for own in self.lists.values():
+            own += heard
+        if others:
+            with suppress(OSError):
+                os.write(self._saved, others)
 
     def after_fork(self) -> None:
         if self.lists:
@@ -93,13 +107,20 @@ def complaints(alone: bool = False) -> Iterator[list[str]]:
             _listeners.remove(lines)
 
 
+def _heard(decode: Callable[[], T], alone: bool) -> tuple[T, list[str]]:
+    for _ in range(_TRIES):
+        with complaints(alone) as lines:
+            result = decode()
+        if _FULL not in lines:
+            return result, lines
+    raise BlockingIOError(errno.EAGAIN, _FULL)
+
+
 def with_complaints(decode: Callable[[], T]) -> tuple[T, list[str]]:
     """The result, and the complaints about just that."""
-    with complaints() as lines:
-        result = decode()
+    result, lines = _heard(decode, alone=False)
     if lines and threading.active_count() > 1:
-        with complaints(alone=True) as again:
-            result = decode()
+        result, again = _heard(decode, alone=True)
         # Another thread may have printed the same words, but hardly both times. OpenCV's lines hold a time.
         lines = [line for line in again if line in lines or line.startswith("[")]
     return result, lines

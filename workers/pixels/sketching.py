@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC
-from prefetch.shard.unfinished import BICUBIC, COLOUR, POINT, RESIZED, TRIANGLE, WARPED, Layer
+from prefetch.shard.unfinished import BICUBIC, BOTH_TRACKS, COLOUR, POINT, RESIZED, TRIANGLE, WARPED, Layer
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels.program import Blank, Blend, Keep, Paste, Place, Program, Rectangle, Tone, Warp
 from prefetch.workers.pixels.render import Renderer, with_one_resampling
@@ -45,7 +45,7 @@ def size_of(program: Program) -> Sequence[int]:
 
 
 def coloured(rectangle: Rectangle, colour: Sequence[float]) -> Layer:
-    return Layer(COLOUR, 3, *rectangle, *[*colour] * (3 // len(colour)))
+    return Layer(COLOUR, BOTH_TRACKS, *rectangle, *[*colour] * (3 // len(colour)))
 
 
 def _moved(layer: Layer, flip: Sequence[bool], shift: Sequence[int], window: Rectangle) -> Layer:
@@ -117,7 +117,7 @@ class Sketcher:
     def _whole(self, program: Program, name: str | None) -> Sketch:
         """All of it as one tile."""
         canvas = [0, 0, *size_of(program)]
-        return Sketch([Layer(RESIZED, 3, *canvas, 0, 0, 0, *self._tile(program, name, canvas))])  # type: ignore[call-arg]
+        return Sketch([Layer(RESIZED, BOTH_TRACKS, *canvas, 0, 0, 0, *self._tile(program, name, canvas))])  # type: ignore[call-arg]
 
     def placed(self, program: Program, place: Place, name: str | None) -> Sketch:
         program, place = with_one_resampling(program, place)
@@ -154,7 +154,7 @@ class Sketcher:
             tile = self._tile(program, name, [left + start_x, top + start_y, *stop])
         across = (-scale_x, 0, (x + extent[0]) * scale_x - start_x) if flips_x else (scale_x, 0, -x * scale_x - start_x)
         down = (0, -scale_y, (y + extent[1]) * scale_y - start_y) if flips_y else (0, scale_y, -y * scale_y - start_y)
-        layer = Layer(RESIZED, 3, *place.visible, 0, 0, 0, *tile, kernel, *radii, *across, *down)  # type: ignore[call-arg]
+        layer = Layer(RESIZED, BOTH_TRACKS, *place.visible, 0, 0, 0, *tile, kernel, *radii, *across, *down)  # type: ignore[call-arg]
         return Sketch([*_fill(place), layer])
 
     def _warped(self, program: Program, warp: Warp, name: str | None) -> Layer | None:

@@ -35,7 +35,7 @@ class PictureReader:
         self.ahead = ReadAhead()
         self.first = 0  # the place of its first sample in a mix
         self.paths: dict[int, str] = {}  # that the user's dataset has given for this shard
-        self.packs = table.packs and PackReader(table.packs, recorder.progress)
+        self.packs = PackReader(table.packs, recorder.progress) if table.packs else None
         self._origin, self._reader = origin, reader
         self.are_files = table.root is not None
         self.are_stacked = not self.are_files and not table.parts and table.sizes is not None

@@ -65,7 +65,7 @@ class Finisher:
         if self._is_cuda:
             torch.cuda.set_device(self._device)  # or this thread would make a context on the first GPU
         done = self._api.Event()
-        with self._api.stream(self.stream):  # which also makes ours the current device
+        with self._api.stream(self.stream):
             if self._pins and shard.lease:
                 self._pins.cover(shard.lease)
             parts: list[Any] = []
@@ -80,20 +80,19 @@ class Finisher:
         return _Started(replace(shard, value=value, masks={}, views={}, lease=None), owners, done)
 
     def _sent(self, parts: list[Any], owners: list[torch.Tensor]) -> list[torch.Tensor]:
-        if not self._finish.offload or self._finish.normalization:
-            # Tensors that are views of one buffer cannot be saved together, so only `offload` asks for that.
-            plain = [part.to(self._device, non_blocking=self._is_cuda) for part in parts if torch.is_tensor(part)]
-            owners += plain
-        else:
-            plain = self._in_one_copy([part for part in parts if torch.is_tensor(part)], owners)
-        others, pixels, results = iter(plain), {}, []
+        # Tensors that are views of one buffer cannot be saved together, so only `offload` asks for that.
+        joins = self._finish.offload and not self._finish.normalization
+        plain = [part for part in parts if joins and type(part) is torch.Tensor]  # a view would lose a subclass
+        sent = dict(zip(map(id, plain), self._in_one_copy(plain, owners), strict=True)) if plain else {}
+        pixels = {}
         for part in parts:
             if isinstance(part, Unfinished):
                 if id(part.tiles) not in pixels:
                     pixels[id(part.tiles)] = pixels_of(part.tiles, self._device)
-                owners.append(painted(part, pixels[id(part.tiles)], self._finish))
-            results.append(owners[-1] if isinstance(part, Unfinished) else next(others))
-        return results
+                owners.append(sent.setdefault(id(part), painted(part, pixels[id(part.tiles)], self._finish)))
+            elif id(part) not in sent:
+                owners.append(sent.setdefault(id(part), part.to(self._device, non_blocking=self._is_cuda)))
+        return [sent[id(part)] for part in parts]
 
     def _in_one_copy(self, tensors: list[torch.Tensor], owners: list[torch.Tensor]) -> list[torch.Tensor]:
         spans, end = [], 0

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import shutil
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -46,9 +48,11 @@ class Finish:
 
 @cache
 def _painter(device_type: str) -> Callable[..., None]:
-    runs_triton = device_type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-    if runs_triton and find_spec("triton"):
-        return importlib.import_module("prefetch.torch.offload.kernel").paint  # type: ignore[no-any-return]
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if (device_type == "cuda" or is_interpreted) and find_spec("triton"):
+        if is_interpreted or os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"):
+            return importlib.import_module("prefetch.torch.offload.kernel").paint  # type: ignore[no-any-return]
+        warnings.warn("Triton needs a C compiler, so slower operations finish the batch. Install gcc.", stacklevel=1)
     return plain.paint
 
 
@@ -64,13 +68,16 @@ def pixels_of(tiles: Tiles, device: torch.device) -> torch.Tensor:
         torch.cuda.current_stream(device).synchronize()  # nvJPEG's hardware engine heeds no stream's order
     try:
         images = io.decode_jpeg(files, io.ImageReadMode.RGB, decoder)
-    except RuntimeError:  # one by one on the host, which also finds a file that is at fault
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except RuntimeError as failure:  # one by one on the host, which also finds a file that is at fault
         images = []
         for name, file in zip(tiles.names, files, strict=True):
             try:
                 images.append(io.decode_jpeg(file, io.ImageReadMode.RGB))
             except RuntimeError as error:
                 raise SampleError(f"{name}: it cannot be decoded ({error}).") from None
+        warnings.warn(f"The device cannot decode a batch, so the trainer's CPU does: {failure}", stacklevel=1)
     return torch.cat([pixels, *(image.reshape(-1).to(device) for image in images)])
 
 
