@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from prefetch import Loader, Runtime
+from prefetch.daemon.state import Phase, SessionState, Work
 from prefetch.daemon.tuner import Reading, Tuner
 from tests.kit import cli, config, python_source, take, undisturbed, wait_for
 from tests.test_status import training
@@ -110,3 +111,19 @@ def test_one_pause_of_the_trainer_does_not_deepen_the_queue():
     for now in range(100):
         tuner.read(replace(reading(tuner, now, cores=4, demand=1000), was_jammed=now % 10 == 0))
     assert tuner.depth == 2
+
+
+def test_one_slow_shard_ahead_of_a_full_queue_deepens_it_at_once():
+    tuner = Tuner(Runtime(workers=4), 4, 1e10)
+    depths = []
+    for now in range(3):
+        tuner.read(replace(reading(tuner, now, cores=4, demand=30, depth_needed=200), was_stuck=True))
+        depths.append(tuner.depth)
+    assert depths[0] > 2 and depths[-1] >= 128
+
+
+def test_batches_behind_a_slow_one_are_no_lead():
+    phases = [Phase.READY, Phase.READY, Phase.GATHERING, Phase.READY, Phase.READY]
+    tickets = {ticket: Work(None, None, 0, phase) for ticket, phase in enumerate(phases)}
+    session = SessionState(0, None, 1, tickets, taken=0)
+    assert (session.ready(), session.lead()) == (3, 1)

@@ -29,7 +29,8 @@ class Readings:
         self._since = self._active_at = now
         self._before, self._steps = self._totals(), 0
         self._members = {*self._workers.children, *self._monitor.sessions}
-        self._was_jammed, self._fewest_ready = False, 1 << 30
+        self._was_jammed = self._was_stuck = False
+        self._least_lead = 1 << 30
 
     def at(self, now: float) -> Reading | None:
         """Call it at each tick. It gives a reading once enough has happened with the same workers and trainers."""
@@ -46,9 +47,12 @@ class Readings:
         if is_starting or self._members != {*children, *self._monitor.sessions} or now - self._active_at > _PAUSE:
             self._begin(now)
             return None
-        ready = [session.ready() for session in collector.sessions.values() if session.tickets]
-        self._was_jammed |= bool(idle) and max(ready, default=0) >= collector.depth
-        self._fewest_ready = min([self._fewest_ready, *ready])
+        sessions = [session for session in collector.sessions.values() if session.tickets]
+        for session in sessions:
+            is_jammed, lead = bool(idle) and session.ready() >= collector.depth, session.lead()
+            self._was_jammed |= is_jammed
+            self._was_stuck |= is_jammed and not lead
+            self._least_lead = min(self._least_lead, lead)
         seconds = now - self._since
         if seconds < _SECONDS or totals["steps"] < _STEPS or totals["shards"] < len(children):
             return None
@@ -61,9 +65,10 @@ class Readings:
             totals["cpu"] / seconds,
             max(totals["busy"] - totals["running"], 0) / seconds,
             self._was_jammed,
-            self._fewest_ready,
+            self._least_lead,
             max(child.private_memory() for child in children.values()) + shard_bytes,
-            shard_bytes * len(ready),
+            shard_bytes * len(sessions),
+            self._was_stuck,
         )
         self._begin(now)
         return reading

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
 
 from prefetch.daemon.events import SessionId, WorkerId
 from prefetch.ipc.protocol import Want
@@ -60,6 +61,10 @@ class SessionState:
 
     def ready(self) -> int:
         return sum(work.phase is Phase.READY for work in self.awaited())
+
+    def lead(self) -> int:
+        """How many batches training could take without waiting. Those behind a slow one do not count."""
+        return sum(1 for _ in takewhile(lambda work: work.phase is Phase.READY, self.awaited()))
 
 
 @dataclass(eq=False, slots=True)

@@ -32,9 +32,10 @@ class Reading:
     computing: float  # of those
     blocked: float  # of those, the ones that waited for something else than a core
     was_jammed: bool  # whether workers have idled beside a full queue
-    fewest_ready: int  # batches in any rank's queue
+    least_lead: int  # batches that any rank could have taken without waiting
     worker_bytes: float  # that one more worker would take
     depth_bytes: float  # that one more step of depth would take
+    was_stuck: bool = False  # whether a full queue has stood behind one slow shard
 
 
 class Tuner:
@@ -89,12 +90,12 @@ class Tuner:
 
     def _grow(self, reading: Reading) -> None:
         waits, busy = f"training waited {reading.waiting:.0%} of the time", reading.busy / self.workers
-        # One jam may be a pause for a checkpoint.
-        self._jams = (self._jams + 1) * reading.was_jammed
+        # One jam may be a pause for a checkpoint, unless a slow shard was seen to cause it.
+        self._jams = (self._jams + 1 + reading.was_stuck) * reading.was_jammed
         if self._jams > 1:
-            wanted = min(
-                self.depth * (2 if busy > _SATURATED else 4), self.depth + self._room(reading, reading.depth_bytes)
-            )
+            # Slow samples make readings rare, so a jam that outlasts a deepening gets a longer stride.
+            stride = 2 if busy > _SATURATED else 4 if self._jams == 2 else 8
+            wanted = min(stride * self.depth, self.depth + self._room(reading, reading.depth_bytes))
             self._change("depth", min(wanted, MAX_DEPTH), reading, f"{waits}, while workers idled behind a full queue")
         running = max(reading.computing / max(reading.computing + reading.blocked, 1e-9), 1e-3)
         enough = min(_HEADROOM / running, _MOST_WORKERS_A_CORE) * self._cores
@@ -112,7 +113,7 @@ class Tuner:
                 self._trial = (max(before, self._cores), reading.steps_per_s) if is_past_the_cores else None
 
     def _shrink(self, reading: Reading) -> bool:
-        busy, unused = max(one.busy for one in self._calm), min(one.fewest_ready for one in self._calm)
+        busy, unused = max(one.busy for one in self._calm), min(one.least_lead for one in self._calm)
         needed = max(math.ceil(busy / _COMFORTABLE), 1)
         why = "the trainer is the bottleneck"
         if needed <= 0.75 * self.workers and self._change("workers", needed, reading, f"{why}, and they mostly idled"):
