@@ -23,7 +23,8 @@ class Part:
 class SourcePart(Part):
     __slots__ = ()
 
-    _catalogue, _code_key, _common_keys = "prefetch.sources", "factory", ("exif", "maps", "part")
+    _catalogue, _code_key = "prefetch.sources", "factory"
+    _common_keys = ("exif", "maps", "part", "part_by", "alpha", "keypoint_flip")
 
     def files(self) -> list[Path]:
         """The files that the index is made from. If they hold the pixels too, they must not change while in use."""

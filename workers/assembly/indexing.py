@@ -30,7 +30,8 @@ from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.labels import numbered
-from prefetch.workers.sources.scanning import overlap_warnings, scanned
+from prefetch.workers.sources.scanning import scanned
+from prefetch.workers.sources.splits import overlap_warnings
 from prefetch.workers.transforms.chain import all_within, chain_of, final_size, split_chain
 
 

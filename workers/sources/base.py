@@ -18,7 +18,7 @@ from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.system.object_storage import Stamp, is_url
 from prefetch.system.paths import path_of
-from prefetch.system.settings import Chance, Count, Given, Seed, Settings, default, values_of
+from prefetch.system.settings import Chance, Count, Given, Natural, Seed, Settings, default, values_of
 from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Table, on_disk
 from prefetch.workers.recorder import Recorder
@@ -61,7 +61,10 @@ class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=Tru
 
     exif: Literal["apply", "ignore"] = "apply"
     maps: dict[str, Map] = {}  # noqa: RUF012 (msgspec copies it)
-    part: tuple[Chance, Chance] | None = None  # the same share of every class
+    part: tuple[Chance, Chance] | None = None  # from which share of the samples to which
+    part_by: str = "name"  # or `class`, `folder`, or a column among the extras
+    alpha: Literal["white", "black", "ignore"] = "white"  # what is put behind transparent pixels
+    keypoint_flip: tuple[Natural, ...] | None = None  # for each keypoint, the one that takes its place in a mirror
 
     @property
     def saves_its_index(self) -> bool:
