@@ -8,7 +8,7 @@ import pytest
 from prefetch import ConfigError, DataWarning, Loader, Sample, SampleError, orders, sources
 from prefetch.sampling.draws import Draws
 from tests.kit import config, epoch, noise, npz, python_source, whole, write
-from tests.packed import listed, parquet, shards
+from tests.packed import listed, shards
 
 
 def mix(**parts):
@@ -84,8 +84,8 @@ def test_the_order_of_a_mixs_sources_tells_two_daemons_apart(photos):
     assert [next(iter(loader)).extras["source"][0] for loader in loaders] == ["a", "b"]
 
 
-def test_parts_are_disjoint_whole_stratified_and_fixed(uneven):
-    source, labels = uneven
+def test_parts_by_class_are_disjoint_whole_stratified_and_fixed(uneven):
+    source, labels = uneven[0] | {"part_by": "class"}, uneven[1]
     train, val = (
         indices(config(source | {"part": part}, seed=seed))[0] for seed, part in enumerate([[0, 0.8], [0.8, 1]])
     )
@@ -95,19 +95,10 @@ def test_parts_are_disjoint_whole_stratified_and_fixed(uneven):
         whole(source | {"part": [0.8, 0.2]})
 
 
-def test_parts_with_different_filters_share_nothing(uneven):
-    train = indices(config(uneven[0] | {"part": [0, 0.5], "subset": {"labels": [1, 2]}}))[0]
-    assert len(train) == 20 and not set(train) & set(indices(config(uneven[0] | {"part": [0.5, 1]}))[0])
-
-
-def test_parts_that_are_cut_by_different_classes_are_said(photos, tmp_path):
-    source = parquet(tmp_path / "a.parquet", listed(photos["path"]), 5)
-    train = {"source": source | {"part": [0, 0.5]}, "batch_size": 2}
-    settings = config(source) | {"streams": {"train": train, "val": train | {"source": source | {"part": [0.5, 1]}}}}
-    assert Loader(settings, "val").classes == ["a", "b", "c"]
-    del settings["streams"]["val"]["source"]["label"]
-    with pytest.warns(DataWarning, match="their parts share samples"):
-        Loader(settings, "val")
+def test_parts_by_class_with_different_subsets_share_nothing(uneven):
+    source = uneven[0] | {"part_by": "class"}
+    train = indices(config(source | {"part": [0, 0.5], "subset": {"labels": [1, 2]}}))[0]
+    assert len(train) == 20 and not set(train) & set(indices(config(source | {"part": [0.5, 1]}))[0])
 
 
 def test_a_part_is_the_same_from_a_folder_and_from_tars_and_works_on_any_source(photos, shapes, tmp_path):
@@ -117,7 +108,7 @@ def test_a_part_is_the_same_from_a_folder_and_from_tars_and_works_on_any_source(
     for source in (shapes, own):
         order = {"type": "shuffle", "group_by_aspect": True}
         halves = [indices(config(source | {"part": part}, 1, order=order))[0] for part in ([0, 0.5], [0.5, 1])]
-        assert sorted(np.concatenate(halves)) == list(range(50)) and 22 <= len(halves[0]) <= 28
+        assert sorted(np.concatenate(halves)) == list(range(50)) and 15 <= len(halves[0]) <= 35
 
 
 def test_weighted_balances_the_classes_and_repeats_no_sample_before_its_turn(uneven):

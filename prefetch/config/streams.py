@@ -94,6 +94,9 @@ class Stream(Settings, frozen=True):
     def portable(self) -> dict[str, Any]:
         """The settings that decide the bytes, by dotted key. Paths and code are left out, so that they may change."""
         settings = stated(self) | {"tail": self.resolved_tail}
+        for source in (settings["source"], *settings["source"].get("sources", {}).values()):
+            if "part" in source:  # always stated, since a checkpoint without it was cut by class
+                source.setdefault("part_by", "name")
         return {
             key: value
             for key, value in _flatten(settings, "").items()

@@ -42,6 +42,19 @@ def restore(state: Mapping[str, Any], info: StreamInfo, world_size: int, strict:
     then, now = saved.stream, info.identity()
     if info.order.follows_world_size:
         then, now = then | {"world_size": saved.world_size}, now | {"world_size": world_size}
+    # Before there was a `part_by`, every part was cut by class.
+    unstated = [
+        key
+        for key in now
+        if key.endswith(".part_by") and key not in then and key.replace(".part_by", ".part.0") in then
+    ]
+    then = then | dict.fromkeys(unstated, "class")
+    if strict and (changed := [key.removesuffix(".part_by") for key in unstated if now[key] != "class"]):
+        raise ConfigError(
+            f"The checkpoint is from a release that cut each part by class, so the stream {info.name} now has other "
+            f"samples. To resume exactly, add `part_by: class` to its {' and '.join(changed)}, and to the other "
+            "streams that take a part of the same data."
+        )
     if strict and (changes := differences(then, now, "in the checkpoint", "now")):
         raise ConfigError(
             f"The checkpoint does not fit the stream {info.name}: {changes}. To go on from its epoch and step anyway, "

@@ -30,8 +30,8 @@ from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.labels import numbered
+from prefetch.workers.sources.overlaps import require_disjoint_parts
 from prefetch.workers.sources.scanning import scanned
-from prefetch.workers.sources.splits import overlap_warnings
 from prefetch.workers.transforms.chain import all_within, chain_of, final_size, split_chain
 
 
@@ -137,7 +137,6 @@ def build_index(
         scan, reference_scan = scan_of(name), scan_of(reference)
         inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
         warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
-        overlaps = overlap_warnings(scan.census.cuts, reference_scan.census.cuts)
         with _about(f"streams.{name}.source"):
             table, theirs = scan.table, reference_scan.table
             if table.classes and theirs.classes and table.classes != theirs.classes:
@@ -169,7 +168,7 @@ def build_index(
             summary=stream.summary(),
             gives_batches=table.gives_samples or not stream.source.user_code(),
             tallies=scan.census.tallies,
-            notes=[*scan.census.notes, *overlaps, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
+            notes=[*scan.census.notes, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
         )
         if not stream.order.follows_world_size:
             info.schedule(1)  # to refuse now what no number of ranks can use
@@ -177,7 +176,10 @@ def build_index(
         cache_key = _cache_key(stream, info, scan) if stream.cache else ""
         return StreamIndex(info, table, population, scan.census.pinned, code_inputs, cache_key)
 
-    return {name: indexed(name) for name in names or config.streams}
+    wanted = list(names or config.streams)
+    sources = {name: source_of(stream) for name, stream in config.streams.items()}
+    require_disjoint_parts(sources, wanted, lambda name: scan_of(name).table)
+    return {name: indexed(name) for name in wanted}
 
 
 def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:
@@ -196,4 +198,7 @@ def _cache_key(stream: Stream, info: StreamInfo, scan: Scan) -> str:
     stamps: list[object] = [*scan.file_stamps, *parts]
     if any(may_differ_from_files(one.modules()) for one in cached_code(stream)):
         stamps.append(psutil.Process().create_time())  # no other process can know which code ran
-    return digest(stated([stream.source, fixed]), stamps, info.data_hash, code, stream.cache.version, cv2.__version__)
+    source = stated(stream.source)
+    for settings in (source, *source.get("sources", {}).values()):
+        settings.pop("part_by", None)  # the hash of the data tells which samples it chose
+    return digest([source, stated(fixed)], stamps, info.data_hash, code, stream.cache.version, cv2.__version__)

@@ -84,6 +84,21 @@ class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=Tru
     def all_maps(self) -> dict[str, Map]:
         return self.maps
 
+    @property
+    def parts(self) -> dict[str, "BuiltInSource"]:
+        """The sources that it joins, if it is a mix."""
+        return {}
+
+    def sample_names(self, table: Table) -> Iterable[str] | None:
+        """What `part` knows the samples by, if not only by their numbers."""
+        if table.names is not None:
+            return (name.decode(errors="surrogateescape") for name in table.names)
+        return None if table.ids is None else map(str, table.ids_of(np.arange(table.count)))
+
+    def has_class_folders(self, table: Table) -> bool:
+        """Whether the first folder in each name is the sample's class."""
+        return False
+
     def scan(self, census: Census) -> Table:
         """Lists the samples. It runs once a machine. Raises ConfigError."""
         raise NotImplementedError

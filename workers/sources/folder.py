@@ -26,6 +26,9 @@ class Folder(Labelled, frozen=True, tag="folder"):
     def saves_its_index(self) -> bool:
         return not is_url(self.path)  # there, to check the index would cost as much as the listing
 
+    def has_class_folders(self, table: Table) -> bool:
+        return not self.reid_names
+
     def scan(self, census: Census) -> Table:
         names = images_under(self.path, census)
         loose = [name for name in names if "/" not in name]

@@ -129,6 +129,9 @@ class Tar(Labelled, frozen=True, tag="tar"):
         places = np.array([spans[name] for name in images], np.int64).reshape(-1, 2)
         return _Shard(pack, text_column(images), places, fields, has_companions, census)
 
+    def has_class_folders(self, table: Table) -> bool:
+        return {name.partition("/")[0] for name in self.sample_names(table) or ()} <= set(table.classes)
+
     def scan(self, census: Census) -> Table:
         files = files_of(self.path, lambda name: name.lower().endswith(_SUFFIXES), "tar", census)
         shards = list(in_threads(partial(self._shard, census), files.items(), _AT_ONCE))
