@@ -21,6 +21,8 @@ from prefetch.system.user_modules import Modules, drop_old_bytecode, module_file
 
 T = TypeVar("T")
 
+_NAME = re.compile(r"[\w.]+:[\w.]+")
+
 _last_key = 0
 
 
@@ -32,6 +34,11 @@ Code = Given[str | Pickled, object]
 class UserCode:
     target: str | Pickled
     folder: Path | None  # searched before `sys.path`
+
+    @property
+    def is_object(self) -> bool:
+        """Whether the user gave the code itself, and not its name."""
+        return isinstance(self.target, Pickled) and not _NAME.fullmatch(self.target.name)
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -78,7 +85,7 @@ class UserCode:
 
 def check_names(*targets: object) -> None:
     for target in targets:
-        if isinstance(target, str) and not re.fullmatch(r"[\w.]+:[\w.]+", target):
+        if isinstance(target, str) and not _NAME.fullmatch(target):
             raise ValueError(f"{target!r} must have the form module:callable")
 
 
