@@ -1,0 +1,85 @@
+"""What the second release (735f695) stored opens. What it misread comes right, also from its caches."""
+
+import gzip
+import json
+import os
+import shutil
+
+import cv2
+import pytest
+
+from prefetch import Loader
+from tests.kit import ROOT
+from tests.released.second.record import AFTER, BEFORE, described, fix_times, torch_loader, working_folder
+
+STORED = ROOT / "tests/released/second"
+RECORDED = json.loads((STORED / "recorded.json").read_text())
+TRANSPARENT = "a/4.png"
+SOUND = ["decoded", "encoded", "materialized", "labels", "samples", "own"]  # but for the transparent image
+MISREAD = ["shrunk", "binary", "binary_materialized"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    folder = shutil.copytree(STORED, tmp_path / "released")
+    fix_times(folder)
+    for file in (folder / "cache").iterdir():
+        file.touch()  # it was filled after the images were written
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(os, "getcwd", working_folder)
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    monkeypatch.setattr(cv2, "__version__", RECORDED["opencv"])  # a cache is for one version of OpenCV
+    return folder
+
+
+def rows_of(batches):
+    return [row for batch in batches for row in batch]
+
+
+def opaque(rows):
+    """With the transparent image's name in place of its row."""
+    return [TRANSPARENT if row[0] == TRANSPARENT else row for row in rows]
+
+
+def run(stream, steps=BEFORE + AFTER, checkpoint=None):
+    with Loader("job.yaml", stream) as loader:
+        if checkpoint:
+            loader.load_state_dict(checkpoint)
+        return rows_of(map(described, loader.steps(steps))), loader.stats()["streams"][stream]
+
+
+@pytest.mark.parametrize("stream", SOUND)
+def test_a_released_config_gives_the_same_batches(stream, folder):
+    shutil.rmtree(folder / "cache")
+    assert opaque(run(stream)[0]) == opaque(rows_of(RECORDED[stream]["batches"]))
+
+
+@pytest.mark.parametrize("stream", SOUND + MISREAD)
+def test_a_released_checkpoint_resumes_with_the_same_samples(stream):
+    rows, _ = run(stream, AFTER, RECORDED[stream]["checkpoint"])
+    then = rows_of(RECORDED[stream]["batches"][BEFORE:])
+    assert [row[:2] for row in rows] == [row[:2] for row in then]
+    assert stream in MISREAD or opaque(rows) == opaque(then)
+
+
+def test_a_released_checkpoint_of_the_dataloader_resumes_with_the_same_draws():
+    torch = pytest.importorskip("torch")
+    loader = torch_loader()
+    with gzip.open("dataloader.pt.gz") as file:
+        loader.load_state_dict(torch.load(file, weights_only=True))
+    assert [[part.tolist() for part in batch] for batch in loader] == RECORDED["dataloader"]
+
+
+@pytest.mark.parametrize("stream", SOUND)
+def test_a_released_cache_serves_what_was_read_right(stream):
+    rows, figures = run(stream)
+    assert opaque(rows) == opaque(rows_of(RECORDED[stream]["batches"]))
+    assert figures["cache_hits"] and figures["cache_misses"] <= 2 * (TRANSPARENT in opaque(rows))  # header and pixels
+
+
+@pytest.mark.parametrize("stream", SOUND + MISREAD)
+def test_a_released_cache_gives_what_a_new_one_would(stream, folder):
+    first, second = run(stream), run(stream)
+    shutil.rmtree(folder / "cache")
+    assert first[0] == second[0] == run(stream)[0]
+    assert not second[1]["cache_misses"]
