@@ -64,7 +64,6 @@ class Census:
         self.pinned = Inputs()  # a change to these spoils the index that is in use
         self.tallies: dict[str, Tally] = {}
         self.notes: list[str] = []  # warnings that are no count
-        self.cuts: dict[tuple[str, int], int] = {}  # a hash of how each set with a `part` falls into classes
         self._listings: dict[str, _Listing] = {}
 
     def fresh(self) -> "Census":

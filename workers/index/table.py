@@ -150,11 +150,13 @@ class Table:
     objects: ObjectTable | None = None
     mirrored_keypoints: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
     maps: dict[str, Array] = field(default_factory=dict)  # each sample's file in the map's folder; empty if missing
+    mask_styles: dict[str, dict[str, int]] = field(default_factory=dict)  # how many probed label maps have each style
     extras: dict[str, Array] = field(default_factory=dict)  # a row for each sample
     lookups: dict[str, Array] = field(default_factory=dict)  # a row for each label
     pixels: Array | None = None  # (count, H, W, C), for formats that cannot be read in place
     packs: Packs | None = None  # for images that lie in tars or tables
     versions: Versions | None = None
+    commits: dict[str, list[str]] = field(default_factory=dict)  # at which repositories behind hf:// were listed
     parts: tuple["Table", ...] = ()  # those that a mix joins
     gives_samples: bool = False  # whether the user's dataset is known to give `Sample`s
     records: Ragged | None = None  # those samples, pickled, if it has listed them

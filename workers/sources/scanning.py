@@ -36,7 +36,7 @@ def scanned(source: BuiltInSource, census: Census) -> Table:
         table = scan(census)
     for file in source.files():
         census.stamp(file)
-    table = with_maps(with_part(with_subset(table, source, census), source, census), source, census)
+    table = with_maps(with_part(with_subset(table, source, census), source), source, census)
     table = with_keypoint_flip(table, source)
     if not table.used_count:
         reasons = f" It found {summary(census.tallies)}." if census.tallies else ""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from prefetch.system import object_storage
 from prefetch.system.arrays import Array
-from prefetch.system.inputs import Stamp
+from prefetch.system.inputs import Stamp, stamp
 from prefetch.system.threads import SLOW, THREADS
 from prefetch.workers.faults import BadSampleError
 
@@ -20,6 +20,7 @@ Job = tuple[Callable[[Any], Any], Hashable]  # a function that waits for storage
 
 T = TypeVar("T")
 
+_ABSENT = (-1, -1)
 _MOST_STARTED = 512
 _LIFE = 10  # shards, after which a result that nobody has taken is dropped
 
@@ -36,6 +37,11 @@ def read_file(path: str, expected: Stamp = None, any_size: bool = False) -> byte
         if file.seekable() and (file.seek(0, 2) > limit or file.seek(0)):
             raise BadSampleError(too_large)
         return file.readall()
+
+
+def current_stamp(path: str) -> Stamp:
+    """For a cache. It costs a request for a URL, and raises if that gets no answer, since any record might fit then."""
+    return (object_storage.head(path) or _ABSENT) if object_storage.is_url(path) else stamp(path)
 
 
 class ReadAhead:

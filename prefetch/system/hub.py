@@ -1,0 +1,7 @@
+"""Repositories behind hf://."""
+
+from collections.abc import Mapping, Sequence
+
+
+def adopt(commits: Mapping[str, Sequence[str]]) -> None:
+    """Takes over the commits at which an index was made."""
