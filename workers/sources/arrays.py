@@ -106,12 +106,15 @@ class KeyedArrays(Labelled, frozen=True):
         return np.broadcast_to(np.array([width, height], np.int32), (shape[0], 2))
 
     def pictures(self, rows: Array) -> Array:
-        """Stored rows as (N, H, W, C), RGB or grey, of 8 or 16 bits."""
+        """Stored rows as (N, H, W, C), grey, RGB or RGBA, of 8 or 16 bits."""
         if rows.ndim == 3:
             rows = rows[..., None]
         elif self._channels_first(rows.shape):
             rows = rows.transpose(0, 2, 3, 1)
-        rows = rows[..., 2::-1] if self.channels == "BGR" else rows[..., :3]
+        if self.alpha == "ignore":
+            rows = rows[..., :3]
+        if self.channels == "BGR" and rows.shape[3] > 1:
+            rows = rows[..., [2, 1, 0, 3][: rows.shape[3]]]
         if self.value_range:
             black, white = self.value_range
             levels = np.rint((rows.astype(np.float32) - black) * (255 / (white - black)))

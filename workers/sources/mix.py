@@ -27,8 +27,8 @@ class Mix(BuiltInSource, frozen=True, tag="mix"):
     sources: Given[Annotated[dict[str, SourcePart], Meta(min_length=1)], Mapping[str, SourcePart | Dataset]]
 
     def __post_init__(self) -> None:
-        if self.maps or self.exif != "apply":
-            raise ValueError("maps and exif belong to each of the sources")
+        if self.maps or self.exif != "apply" or self.alpha != "white":
+            raise ValueError("maps, exif and alpha belong to each of the sources")
         for name, source in self.sources.items():
             if isinstance(source, Mix) or (
                 isinstance(source, Labelled) and (source.one_hot or source.lookup or source.relabel != "none")
