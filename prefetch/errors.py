@@ -1,5 +1,7 @@
 """What prefetch raises. A message gives the thing, its value and the remedy."""
 
+from prefetch.system.terminal import printable, printable_lines
+
 
 class PrefetchError(Exception):
     """The base of every error. `trace` is the traceback from the process that failed, if that was another one."""
@@ -12,7 +14,8 @@ class PrefetchError(Exception):
         self.trace = trace
 
     def __str__(self) -> str:
-        return f"{self.message}\n\n{self.trace}" if self.trace else self.message
+        message = printable(self.message)
+        return f"{message}\n\n{printable_lines(self.trace)}" if self.trace else message
 
 
 class ConfigError(PrefetchError):

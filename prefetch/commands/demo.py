@@ -48,7 +48,7 @@ def demo(
     if not is_there and folder.exists() and any(folder.iterdir()):
         raise ConfigError(f"{folder} is not empty. Name a new folder with --keep.")
     file = folder / "demo.yaml" if is_there else write_demo(folder)
-    say(f"{folder} holds small pictures of shapes, with boxes. Loading them resized, flipped and normalised:\n")
+    say(f"{folder} holds small pictures of shapes, with boxes. Loading them resized, flipped and normalised:", "")
     with Loader(load_config(file, ["streams.train.source.targets=[boxes]"]), rank=0, world_size=1) as loader:
         rates = {"prefetchd": _pace("prefetchd", loader.steps(_WARM_UP + steps), steps)}
         workers = len(loader.stats()["workers"])
@@ -63,5 +63,5 @@ def demo(
         say("Where PyTorch is installed, this also times its DataLoader.")
     with Loader(load_config(file, ["runtime.workers=0"]), rank=0, world_size=1) as loader:
         next(iter(loader)).show().save(folder / "batch.png")
-    say(f"\n{folder / 'batch.png'} shows a batch as a model gets it, and {file} says how it is made.")
+    say("", f"{folder / 'batch.png'} shows a batch as a model gets it, and {file} says how it is made.")
     say(f"Next: {_program()} check {shlex.quote(str(file))}")

@@ -48,10 +48,10 @@ def init(
         for name, text in sorted(presets.items()):
             say(f"{name:<16}{text.splitlines()[0].removeprefix('# ')}")
     elif preset in presets:
-        say(presets[preset].rstrip())
+        say(*presets[preset].rstrip().split("\n"))
     elif Path(preset).is_dir():
         name, sources = recognised(Path(preset).absolute())
-        say(_fitted(presets[name], sources))
+        say(*_fitted(presets[name], sources).split("\n"))
         complain(
             f"Found a {sources['train']['type']} dataset. Save this as a .yaml file, and run `prefetchd check` on it."
         )

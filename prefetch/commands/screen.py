@@ -14,8 +14,8 @@ from prefetch.system.terminal import printable
 console = Console(markup=False, emoji=False, highlight=False)
 
 
-def say(text: str = "") -> None:
-    print(printable(text), flush=True)
+def say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
 
 
 def complain(text: str) -> None:
@@ -28,7 +28,9 @@ def say_json(value: object) -> None:
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     """The first column holds names, and the others figures."""
-    columns = [Column(text, justify="right" if n else "left", overflow="fold") for n, text in enumerate(headings)]
+    columns = [
+        Column(printable(text), justify="right" if n else "left", overflow="fold") for n, text in enumerate(headings)
+    ]
     result = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         result.add_row(*(printable(cell) for cell in row))

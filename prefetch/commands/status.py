@@ -57,7 +57,7 @@ def _parts(report: Status) -> Iterator[RenderableType]:
     )
     yield Text(printable(report["verdict"]["text"]), "green" if report["verdict"]["code"] == "trainer" else "yellow")
     for change in report["changes"][-3:]:
-        yield Text(change, "dim")
+        yield Text(printable(change), "dim")
     if report["remote_trouble"]:
         yield Text(printable(report["remote_trouble"]), "red")
     yield table(["stream", "images/s", "padding", "cache hits", "bad samples"], map(_stream_row, streams.items()))

@@ -166,8 +166,8 @@ def _show(trials: Iterable[dict[str, float]], choice: Setting, gains: Gains, sim
         for trial in trials
     )
     console.print(table(["workers", "depth", "CPU ms", "waiting", "images/s", ""], rows))
-    say(f"\nThe cheapest settings within {1 - _GOOD_ENOUGH:.0%} of the best:\n")
-    say(f"runtime: {{workers: {choice.workers}, depth: {choice.depth}}}\n")
+    say("", f"The cheapest settings within {1 - _GOOD_ENOUGH:.0%} of the best:", "")
+    say(f"runtime: {{workers: {choice.workers}, depth: {choice.depth}}}", "")
     if gains:
         rows = ([text, f"{gain:.2f}x" if gain else "not tried"] for text, gain in gains.items())
         console.print(table(["yours to decide", "loader's speed"], rows))

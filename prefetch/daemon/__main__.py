@@ -35,7 +35,8 @@ def main() -> int:
     try:
         Daemon(listener, arena, launch).run()
     except PrefetchError as error:
-        log.error("Error: %s", error)
+        for line in f"Error: {error}".splitlines():  # it may hold a traceback
+            log.error("%s", line)
         return 1
     log.info("Stopped.")
     if launch.log and not launch.stays:

@@ -5,6 +5,7 @@ from typing import Any
 
 from prefetch.errors import ConfigError
 from prefetch.ipc.status import Status
+from prefetch.system.terminal import printable_lines
 
 # By each figure's key in the status: its metric's name, the factor to that name's unit, and its help.
 Metrics = dict[str, tuple[str, float, str]]
@@ -67,9 +68,9 @@ class Exporter:
                 family = kind(f"prefetchd_{name}", text, labels=["daemon", *labels])
                 for row in rows:
                     if key in row:
-                        family.add_metric(
-                            [report["name"], *(str(row.get(label, "")) for label in labels)], factor * row[key]
-                        )
+                        values = [report["name"], *(row.get(label, "") for label in labels)]
+                        # The format has an escape of its own for a line break.
+                        family.add_metric([printable_lines(str(value)) for value in values], factor * row[key])
                 yield family
 
         streams = [{**stream, "stream": name} for name, stream in report["streams"].items()]

@@ -14,14 +14,16 @@ from ultralytics.models.yolo import detect, segment
 from ultralytics.utils import LOGGER
 from ultralytics.utils.torch_utils import torch_distributed_zero_first
 
-from prefetch import Batch, Config, Loader, Output, Runtime, Sample, Source, Stream, orders
+from prefetch import Batch, Config, Loader, Output, Runtime, Sample, Source, Stream, orders, sources
 from prefetch import transforms as T
 from prefetch.shard.contents import Shard
 from prefetch.shard.unfinished import Offload
+from prefetch.system.arrays import Array
 from prefetch.torch import DataLoader
 from prefetch.torch.batch import with_tensors
 from prefetch.torch.offload.finisher import OnDevice
 from prefetch.torch.offload.painting import Finish
+from prefetch.workers.targets.box_outlines import BoxOutlines
 
 __all__ = ["DetectionTrainer", "SegmentationTrainer"]
 
@@ -29,8 +31,15 @@ _FILL = 114
 
 
 class _Labels(Source):
-    def __init__(self, labels: list[dict[str, Any]], has_masks: bool) -> None:
-        self._labels, self._has_masks = labels, has_masks
+    def __init__(self, labels: list[dict[str, Any]], has_masks: bool, fits_boxes: bool) -> None:
+        """With `fits_boxes`, a rotated box is fitted to its polygon even where no masks are wanted."""
+        self._labels, self._has_masks, self._fits_boxes = labels, has_masks, fits_boxes
+
+    def _polygons(self, label: dict[str, Any], size: Array) -> list[Array] | None:
+        if not (self._has_masks or self._fits_boxes):
+            return None
+        polygons = [ring * size for ring in label["segments"]]
+        return polygons if self._has_masks else BoxOutlines(polygons)
 
     def samples(self) -> Iterator[Sample]:
         for one in self._labels:
@@ -40,7 +49,7 @@ class _Labels(Source):
                 Path(one["im_file"]).absolute(),
                 boxes=np.hstack([middle - sides / 2, middle + sides / 2]),
                 labels=one["cls"].ravel().astype(int),
-                masks=[ring * size for ring in one["segments"]] if self._has_masks else None,
+                masks=self._polygons(one, size),
             )
 
 
@@ -54,10 +63,13 @@ def _extra_steps(dataset: Any) -> tuple[list[Any], bool]:
     )
 
 
+def _has_polygons(dataset: Any) -> bool:
+    return any(len(one["segments"]) for one in dataset.labels)
+
+
 def _not_honoured(args: Any, dataset: Any) -> list[str]:
-    has_polygons = any(len(one["segments"]) for one in dataset.labels)
     doubts = {name: getattr(args, name, 0) for name in ("rect", "bgr", "cutmix")} | {
-        "copy_paste": args.copy_paste and has_polygons,
+        "copy_paste": args.copy_paste and _has_polygons(dataset),
         "augmentations": _extra_steps(dataset)[1],
         "channels": dataset.channels != 3,
     }
@@ -72,7 +84,7 @@ def _transforms(args: Any, dataset: Any, mixes: bool) -> list[Any]:
     alone = [T.Letterbox(dataset.imgsz), T.Affine(scale=scale, fill=_FILL, **turns)]
     chance = args.mosaic * mixes
     steps: list[Any] = mosaic if chance == 1 else [T.OneOf([mosaic, alone], (chance, 1 - chance))] if chance else alone
-    steps.append(T.FilterBoxes(2, min_visibility=0.01 if dataset.use_segments else 0.1, max_aspect=100))
+    steps.append(T.FilterBoxes(2, min_visibility=0.01 if _has_polygons(dataset) else 0.1, max_aspect=100))
     steps += [T.Mixup(32, chance=args.mixup)] * bool(args.mixup * mixes)
     for step in map(copy.deepcopy, _extra_steps(dataset)[0]):
         steps.append(T.Python(step, chance=step.p))
@@ -101,8 +113,10 @@ class _TrainingLoader:
 
     def open(self, mixes: bool) -> None:
         args, ranks = self._trainer.args, max(self._trainer.world_size, 1)
+        fits_boxes = bool(args.degrees or args.shear or args.perspective) and _has_polygons(self.dataset)
+        labels = _Labels(self.dataset.labels, self.dataset.use_segments, fits_boxes)
         stream = Stream(
-            _Labels(self.dataset.labels, self.dataset.use_segments),
+            sources.Python(labels, alpha="ignore"),  # as cv2.imread does
             self.batch_size * ranks,
             seed=args.seed,
             order=orders.Shuffle(),
@@ -117,11 +131,13 @@ class _TrainingLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """A generator, since ranks above 0 make their iterator before they close the mosaic."""
         self._loader.set_epoch(getattr(self._trainer, "epoch", 0))
-        if not self._finish.offload:
-            return map(self._formatted, self._loader)
-        shards = (Shard(self._formatted(batch), len(batch)) for batch in self._loader)
-        return OnDevice(self._finish, self._trainer.device)(shards)
+        if self._finish.offload:
+            shards = (Shard(self._formatted(batch), len(batch)) for batch in self._loader)
+            yield from OnDevice(self._finish, self._trainer.device)(shards)
+        else:
+            yield from map(self._formatted, self._loader)
 
     def reset(self) -> None:
         """Nothing is left over from before a change, since `open` makes a new Loader."""

@@ -1,6 +1,7 @@
 """Sees which files, folders and environment variables the user's code reads through Python.
 
-What a library reads while it is being imported does not count. What C code or a child process reads cannot be seen.
+What a library reads while it is being imported does not count. What a child process reads cannot be seen, nor what C
+code reads, apart from `cv2.imread`.
 """
 
 import os
@@ -17,6 +18,7 @@ from prefetch.system.inputs import Inputs, Stamp, stamp
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/zoneinfo/", "<frozen ")
 _LIBRARY = f"{sysconfig.get_path('stdlib')}/"
+_OUR_READERS = ("prefetch.workers.storage", "prefetch.workers.index", "prefetch.system.inputs")
 
 
 def is_installed(path: str) -> bool:
@@ -50,8 +52,10 @@ _variable_sets: list[set[str]] = []
 
 
 def _is_for_the_user(frame: FrameType | None) -> bool:
-    """False in the import system's own work, and while a library's module is being run."""
+    """False in our own readers, in the import system's own work, and while a library's module is being run."""
     if frame and "importlib" in frame.f_code.co_filename:
+        return False
+    if frame and frame.f_globals.get("__name__", "").startswith(_OUR_READERS):
         return False
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -98,6 +102,27 @@ def _heard_stat(path: Any, **options: Any) -> os.stat_result:
         raise
 
 
+@contextmanager
+def _imread_heard() -> Iterator[None]:
+    """OpenCV opens the file in C, which raises no audit event."""
+    cv2: Any = sys.modules.get("cv2")
+    if cv2 is None:
+        yield
+        return
+    original = cv2.imread
+
+    def imread(filename: Any, *arguments: Any, **options: Any) -> Any:
+        if _traces:  # a module that has imported this function keeps it
+            _traces[-1].read.add(os.path.abspath(os.fsdecode(filename)))
+        return original(filename, *arguments, **options)
+
+    cv2.imread = imread
+    try:
+        yield
+    finally:
+        cv2.imread = original
+
+
 @cache
 def _listen() -> None:
     sys.addaudithook(_hear)  # it cannot be removed
@@ -123,7 +148,7 @@ def traced(progress: Callable[[], None]) -> Iterator[Trace]:
     _traces.append(trace)
     stat, os.stat = os.stat, _heard_stat
     try:
-        with variables_read(trace.variables):
+        with variables_read(trace.variables), _imread_heard():
             yield trace
     finally:
         os.stat = stat

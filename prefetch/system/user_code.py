@@ -16,6 +16,7 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.pickling import Pickled
+from prefetch.system.posix import register_at_fork
 from prefetch.system.settings import Given
 from prefetch.system.user_modules import Modules, drop_old_bytecode, module_file, own_modules
 
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _NAME = re.compile(r"[\w.]+:[\w.]+")
 
 _last_key = 0
+before_seeding: list[Callable[[], None]] = []  # for a cache, which must see the draws that seeding would hide
 
 
 # A setting that names the user's code as "module:callable" or, in Python, is that code.
@@ -92,11 +94,23 @@ def check_names(*targets: object) -> None:
 def seed_globals(key: int, salts: tuple[int, ...] = (0, 0, 0)) -> None:
     """Seeds the generators that user code draws from without saying so: Python's, NumPy's and torch's."""
     global _last_key
+    for listener in before_seeding:
+        listener()
     _last_key = key
     random.seed(key ^ salts[0])
     np.random.seed((key ^ key >> 32 ^ salts[1]) & 0xFFFFFFFF)  # a longer seed takes six times as long
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key ^ salts[2])
+
+
+def _unlock_numpys_generator() -> None:
+    """A thread that was drawing from it during a fork does not exist in the child, and would never let go."""
+    if "numpy.random" in sys.modules:
+        generator: Any = np.random.get_bit_generator()
+        generator.lock._at_fork_reinit()
+
+
+register_at_fork(after_in_child=_unlock_numpys_generator)
 
 
 def globals_were_drawn_from() -> bool:

@@ -4,7 +4,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from prefetch.config.sections import MAX_DEPTH, Runtime
 from prefetch.config.streams import Config, Stream
-from prefetch.errors import ConfigError, DataWarning
+from prefetch.errors import ConfigError, DataWarning, SampleError
 from prefetch.ipc import serialize
 from prefetch.ipc.protocol import Want
 from prefetch.shard.contents import Shard
@@ -249,12 +249,16 @@ def _in_this_process(dataset: Dataset, record: dict[str, Any], tasks: Iterable[T
     """As in PyTorch, the dataset draws from the program's own generators. A converted one is seeded for each batch."""
     assert dataset.collate
     for step, keys in tasks:
-        with globals_kept() if dataset.make else nullcontext():
+        try:
             if dataset.make:
-                seed_globals(hash((record["seed"], record["epoch"], step, checksum(keys, 0))) % (1 << 62))
-                batch = dataset.make(keys, serialize.Memory())
+                with globals_kept():
+                    seed_globals(hash((record["seed"], record["epoch"], step, checksum(keys, 0))) % (1 << 62))
+                    batch = dataset.make(keys, serialize.Memory())
             else:
-                batch = dataset.collate(dataset.get_many(keys) if dataset.get_many else list(map(dataset.get, keys)))
+                samples = dataset.get_many(keys) if dataset.get_many else [dataset.get(key) for key in keys]
+                batch = dataset.collate(samples)
+        except StopIteration as error:  # as it is, it would pass for the end of the epoch
+            raise SampleError(f"The batch of the samples {keys!s:.200}: StopIteration: {error}") from error
         yield Shard(batch, len(keys))
 
 

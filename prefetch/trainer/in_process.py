@@ -77,11 +77,11 @@ class InProcessFeed:
         return self._counted(made)
 
     def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
+        if self._process != os.getpid():  # a fork lacks its parent's threads, and must not talk to its helpers
+            self._process, self._idle = os.getpid(), []
         if not self._threads:
             yield from map(self._in_this_thread, wants)
             return
-        if self._process != os.getpid():  # a fork must not talk to its parent's helpers
-            self._process, self._idle = os.getpid(), []
         threads, started = ThreadPoolExecutor(self._threads, "prefetchd worker"), deque[Future[Made]]()
         try:
             for want in wants:

@@ -42,7 +42,7 @@ class CollatingBuilder:
             self._dataset.seed(keys[0])
             samples = self._dataset.get_many(indices)
         else:
-            samples = list(map(self._value, indices, keys))
+            samples = [self._value(index, key) for index, key in zip(indices, keys, strict=True)]
         self._reader.recorder.at("write", "")
         self._dataset.seed(keys[0] ^ 1)
         return Shard(collated(samples, self._dataset.collate, memory), len(indices))

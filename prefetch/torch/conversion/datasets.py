@@ -126,18 +126,25 @@ class Known:
         if name == "ImageFolder" and dataset.samples == dataset.make_dataset(
             dataset.root, dataset.class_to_idx, dataset.extensions or None, None if dataset.extensions else bool
         ):
-            return {"type": "folder", "path": str(Path(dataset.root).absolute()), "exif": "ignore"}
+            return {"type": "folder", "path": str(Path(dataset.root).absolute()), "exif": "ignore", "alpha": "ignore"}
         if self.kind == "files":
             Path(file := f"{stem}.txt").write_text(
                 "".join(f'"{Path(str(one.image)).absolute()}" {one.label}\n' for one in samples)
             )
-            return {"type": "list", "path": file, "exif": "ignore"}
+            return {"type": "list", "path": file, "exif": "ignore", "alpha": "ignore"}
         if self.kind == "arrays":
             np.savez(file := f"{stem}.npz", **dict(zip(("images", "labels"), self.arrays(), strict=True)))
             return {"type": "npz", "path": file, "labels": "labels", "layout": "NHWC"}
         Path(file := f"{stem}.json").write_text(json.dumps(self._as_coco(range(len(self)))))
         targets = ["boxes", "masks"][: 1 + ("masks" in self.target_keys)]
-        return {"type": "coco", "images": "/", "annotations": file, "targets": targets, "exif": "ignore"}
+        return {
+            "type": "coco",
+            "images": "/",
+            "annotations": file,
+            "targets": targets,
+            "exif": "ignore",
+            "alpha": "ignore",
+        }
 
     def _as_coco(self, indices: Sequence[int]) -> dict[str, Any]:
         content: dict[str, Any] = {

@@ -1,6 +1,7 @@
 """Makes a converted loader's batches: a pipeline of ours, whose result is put into the structure that it had before."""
 
 import copy
+import os
 import random
 import warnings
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from prefetch.shard.batch import Batch
 from prefetch.shard.unfinished import Offload
 from prefetch.system.inputs import Surroundings
 from prefetch.system.pickling import Pickled
+from prefetch.system.terminal import printable
 from prefetch.torch.conversion.chain import Reading, called, like
 from prefetch.torch.conversion.datasets import Known, UnknownDatasetError
 from prefetch.workers.assembly.collate import collated
@@ -62,15 +64,18 @@ class BatchMaker:
 
     def __init__(self, config: Config, stream: str) -> None:
         index = build_index(config, Surroundings.here(), Recorder(), [stream])[stream]
-        self.info, self._pipeline = index.info, Pipeline(config.streams[stream], index, Recorder())
+        self.info, self._stream, self._index = index.info, config.streams[stream], index
+        self._pipelines = {os.getpid(): Pipeline(self._stream, index, Recorder())}
         own_sound_files()  # now, so that the workers share it, and it outlasts them
 
     def __call__(self, keys: list[Any], memory: Memory, offload: Offload | None = None) -> Batch:
         indices = [int(key) % self.info.samples if key < 0 else int(key) for key in keys]
         want = Want(random.getrandbits(62), 0, indices, offload=offload)
-        shard = self._pipeline.make_shard(want, 0, 1, memory)
+        if os.getpid() not in self._pipelines:  # a fork lacks the threads with which its parent reads ahead
+            self._pipelines[os.getpid()] = Pipeline(self._stream, self._index, Recorder())
+        shard = self._pipelines[os.getpid()].make_shard(want, 0, 1, memory)
         for note in shard.notes:
-            warnings.warn(note, DataWarning, stacklevel=1)
+            warnings.warn(printable(note), DataWarning, stacklevel=1)
         batch: Batch = shard.unpack()
         batch._set_legend(self.info.legend())
         return batch
@@ -78,7 +83,7 @@ class BatchMaker:
 
 def _config(known: Known, reading: Reading) -> Config:
     steps = [{"type": "python", "function": Pickled.held(one)} if callable(one) else one for one in reading.transforms]
-    source = {"type": "python", "factory": Pickled.held(known), "exif": "ignore"}  # as Pillow ignores it
+    source = {"type": "python", "factory": Pickled.held(known), "exif": "ignore", "alpha": "ignore"}  # as in Pillow
     config = load_config(
         {"streams": {"train": {"source": source, "batch_size": 1, "transforms": steps, "output": reading.output}}}
     )
@@ -87,7 +92,8 @@ def _config(known: Known, reading: Reading) -> Config:
         table = Table(
             len(labels), labels=labels, pixels=pixels, sizes=np.broadcast_to(pixels.shape[2:0:-1], (len(labels), 2))
         )
-        config.streams["train"] = msgspec.structs.replace(config.streams["train"], source=_Arrays(table=table))
+        arrays = _Arrays(table=table, alpha="ignore")
+        config.streams["train"] = msgspec.structs.replace(config.streams["train"], source=arrays)
     return config
 
 
