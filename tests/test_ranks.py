@@ -87,12 +87,6 @@ def test_variables_that_disagree_with_the_group_are_overruled_and_said(settings,
         assert sum(map(len, Loader(settings))) == 6
 
 
-def test_a_world_size_without_a_rank_is_said(settings, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(DataWarning, match="no process group and no RANK"):
-        list(Loader(settings))
-
-
 def launcher(name):
     """The command's start, and the arguments of `launched.py`."""
     torchrun = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", 2]

@@ -37,12 +37,30 @@ class StreamDataset(torch.utils.data.Dataset[Any]):
         return Batch.of(self._make(keys, memory), lambda same: same).as_dict()
 
 
+def _first_rows(value: Any, count: int, batch_size: int) -> Any:
+    """Of an input that has a row for each sample. Any other stays as it is."""
+    has_rows = isinstance(value, list | tuple) or (isinstance(value, torch.Tensor) and value.ndim > 0)
+    return value[:count] if has_rows and len(value) == batch_size else value
+
+
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """It takes a `StreamDataset`, or any dataset that the original takes. `offload` is that of a Loader."""
 
     def __init__(self, *arguments: Any, offload: Offload | None = None, **options: Any) -> None:
         self._finish = Finish.checked(offload, None, False)
         super().__init__(*arguments, **options)
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *more: Any, **options: Any) -> Any:
+        """On several ranks the last batches are filled up with samples from the start. The loss leaves those out."""
+        loss, logits, labels = super().prediction_step(model, inputs, prediction_loss_only, *more, **options)
+        state, size = self.accelerator.gradient_state, self.args.eval_batch_size
+        is_filled_up = self.accelerator.num_processes > 1 and state.end_of_dataloader and state.remainder > 0
+        if loss is not None and is_filled_up and state.remainder % size:
+            # Every rank runs the model again, since that may hold collectives. One with only filler is not counted.
+            real = max(state.remainder - self.accelerator.process_index * size, 1)
+            without_filler = {name: _first_rows(value, real, size) for name, value in inputs.items()}
+            loss = super().prediction_step(model, without_filler, True, *more, **options)[0]
+        return loss, logits, labels
 
     def _get_dataloader(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         prepare = self.accelerator.prepare

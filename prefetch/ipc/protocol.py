@@ -90,6 +90,7 @@ class Want(Message, frozen=True):
     indices: list[Any] | None = None
     job: Job = "batch"
     offload: Offload | None = None
+    spread: bool = False  # whether a short tail is shared out so that no rank's shard is empty
 
 
 class Ask(Message, frozen=True):

@@ -1,7 +1,7 @@
 """Cuts epochs into steps and steps into shards.
 
 Every rank gets the same number of steps, and a step's samples and random numbers do not depend on the number of
-ranks (unless the order says so).
+ranks (unless the order says so, or a short tail is spread).
 """
 
 from dataclasses import dataclass
@@ -97,15 +97,37 @@ class Plan:
         samples = self._order.arrange(self._population, self._batching, draws, self.schedule.lead(epoch))
         return samples if isinstance(samples, Pieces) else Pieces.of(samples)
 
-    def shard(self, epoch: int, step: int, rank: int, in_pairs: bool = False) -> Rows:
-        """With `in_pairs` it grows at either end to whole pairs of the step's positions, 2k and 2k + 1."""
+    def shard(self, epoch: int, step: int, rank: int, in_pairs: bool = False, spread: bool = False) -> Rows:
+        """With `in_pairs` it grows at either end to whole pairs of the step's positions, 2k and 2k + 1.
+
+        With `spread`, every rank gets a part of a short tail, if the epoch has a sample for each shard.
+        """
         schedule, size = self.schedule, self._batching.shard_size
         first, stop = rank * size, (rank + 1) * size
         start = schedule.lead(epoch) + step * schedule.batch_size
         count = min(schedule.batch_size, schedule.length - start) if schedule.tail == "short" else schedule.batch_size
         if in_pairs:
             return self.at(epoch, start + self._order.paired(count)[first - first % 2 : stop + stop % 2])
+        if spread and (shared_out := self._spread(step)) is not None:
+            return self.at(epoch, np.array_split(shared_out, self._batching.world_size)[rank])
         return self.at(epoch, start + np.arange(first, min(stop, count)))
+
+    def _spread(self, step: int) -> Array | None:
+        """The step's positions, if it is one of the last two of an epoch in which a rank would go empty.
+
+        A last step with fewer samples than ranks takes what it lacks from the one before it.
+        """
+        length, batch_size, ranks = self.schedule.length, self.schedule.batch_size, self._batching.world_size
+        last_step, left_over = divmod(length, batch_size)
+        if self.schedule.tail != "short" or not 0 < left_over <= batch_size - self._batching.shard_size:
+            return None
+        last_start = length - max(left_over, ranks)
+        previous_start = (last_step - 1) * batch_size
+        if last_start < 0 or last_start - previous_start < ranks:
+            return None
+        if step == last_step:
+            return np.arange(last_start, length)
+        return np.arange(previous_start, last_start) if step == last_step - 1 else None
 
     def at(self, epoch: int, positions: Array) -> Rows:
         schedule = self.schedule

@@ -90,9 +90,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         self._latest: weakref.ref[Epoch] | None = None
         self._record: dict[str, Any] = {}  # of the latest epoch
         self._resuming = False
+        self._look: dict[str, Any] = {}  # the checkpoint and the call site, while a resumed epoch was only looked at
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_feed": None, "_latest": None}
+        return vars(self) | {"_feed": None, "_latest": None, "_look": {}}
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if vars(self).get("_feed") and self._feed and not is_finalizing():
@@ -109,8 +110,9 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         state = {"format": FORMAT, "_num_yielded": 0, "_iterator_finished": False} | self._record
         # Lightning counts the batches and never asks past the last, and then goes on with the next epoch.
         # On resuming, it begins that epoch before it has told the samplers.
-        if "lightning" in sys._getframe(1).f_globals.get("__name__", "") and hasattr(self._index_sampler, "__len__"):
-            is_over = not self._is_iterable and state["_num_yielded"] == len(self)
+        has_length = hasattr(self.dataset if self._is_iterable else self._index_sampler, "__len__")
+        if "lightning" in sys._getframe(1).f_globals.get("__name__", "") and has_length:
+            is_over = state["_num_yielded"] >= len(self)
             state |= {"_iterator_finished": True, "advances_samplers": True} if is_over else {}
         return state
 
@@ -118,14 +120,34 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         """The next `for` goes on from there."""
         if state.get("format") != FORMAT:
             raise ConfigError(f"This is no checkpoint of prefetch's DataLoader in format {FORMAT}.")
-        self._record, self._resuming = dict(state), "start" in state
+        if self._is_iterable and state["_num_yielded"] and not state["_iterator_finished"]:
+            raise ConfigError(
+                f"The checkpoint is from after {state['_num_yielded']} batches of an epoch, and "
+                f"{type(self.dataset).__name__} is an IterableDataset, which would begin again. Give it __getitem__ "
+                "and __len__, or use torch.utils.data.DataLoader if it may begin again."
+            )
+        self._record, self._resuming, self._look = dict(state), "start" in state, {}
         if self._feed:  # persistent workers have the seed of their first epoch
             self._feed.close()
             self._feed = None
 
     def __iter__(self) -> Any:
         if self._is_iterable:
-            return super().__iter__()
+            self._record = {"_num_yielded": 0, "_iterator_finished": False}
+            return _counted(super().__iter__(), self._record)
+        caller = sys._getframe(1)
+        site, look, self._look = (caller.f_code, caller.f_lasti), self._look, {}
+        if look and look["site"] != site:  # a program that draws its batches by looks must not get the same one
+            self._record, self._resuming = dict(look["checkpoint"]), True
+        if self._resuming:
+            self._look = {"checkpoint": dict(self._record), "site": site}
+        elif look:
+            self._look = look
+        epoch = self._next_epoch()
+        epoch.on_loop = self._look.clear
+        return epoch
+
+    def _next_epoch(self) -> Epoch:
         earlier, resuming, self._resuming = self._record, self._resuming, False
         if resuming:
             tasks = self._replayed(earlier)
@@ -221,6 +243,14 @@ class _Workers:
             self.feed.close()
 
     __del__ = close
+
+
+def _counted(batches: Iterator[Any], record: dict[str, Any]) -> Iterator[Any]:
+    """Those of an IterableDataset, so that a checkpoint shows whether it was made in mid-epoch."""
+    for batch in batches:
+        record["_num_yielded"] += 1
+        yield batch
+    record["_iterator_finished"] = True
 
 
 def _set_up_worker(dataset: Any, workers: int, seed: int, init: Callable[[int], None] | None, number: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from prefetch.errors import PrefetchError, SampleError
 from prefetch.system.arrays import as_list
+from prefetch.trainer.looks import look_from
 
 Task = tuple[int, list[Any]]  # a step, and the keys of its samples
 Make = Callable[[Iterable[Task]], Generator[Any, None, None]]  # it may draw on the tasks some way ahead
@@ -28,8 +29,10 @@ class Epoch:
 
     def __init__(self, tasks: Iterator[Task], make: Make, length: Callable[[], int], record: dict[str, Any]) -> None:
         """It keeps the counts in `record` up to date."""
+        self.on_loop: Callable[[], None] = lambda: None  # is called once this is known to be more than a look
         self._tasks, self._make, self._length, self._record = tasks, make, length, record
         self._asked: deque[Task] = deque()
+        self._calls = 0
         self._batches: Generator[Any, None, None] | None = None
 
     def __iter__(self) -> Self:
@@ -39,12 +42,16 @@ class Epoch:
         return self._length()
 
     def __next__(self) -> Any:
+        self._calls += 1
+        if self._calls == 2 or (self._calls == 1 and not look_from(sys._getframe(1))):
+            self.on_loop()
         batches, self._batches = self._batches, None
         batches = batches or self._make(chain(list(self._asked), _noted(self._tasks, self._asked)))
         try:
             batch = next(batches)
         except StopIteration:
             self._record["_iterator_finished"] = True
+            self.on_loop()
             raise
         except Exception as error:
             if self._asked and (isinstance(error, SampleError) or not isinstance(error, PrefetchError)):

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from prefetch.config.loading import ConfigLike, load_config
 from prefetch.errors import ConfigError, DaemonError, DataWarning, SampleError
@@ -20,6 +21,8 @@ from prefetch.system.terminal import printable
 from prefetch.system.threads import one_ahead
 from prefetch.trainer import checkpoint
 from prefetch.trainer.feed import Feed, open_feed
+from prefetch.trainer.frameworks import preparation_for
+from prefetch.trainer.looks import CallSite, look_from
 from prefetch.trainer.ranks import Place, Ranks
 
 if TYPE_CHECKING:
@@ -31,6 +34,14 @@ else:
 
 _MOST_NOTES = 100
 _MANY_MASKS = 64
+
+
+class _Look(NamedTuple):
+    """The latest batch was the only one of its iterator, and no loop took it."""
+
+    site: CallSite
+    position: Position  # from before it
+    was_resuming: bool
 
 
 class Loader(Generic[BatchType]):
@@ -53,9 +64,11 @@ class Loader(Generic[BatchType]):
         self._opener, self._ranks = opener, ranks
         self._feed: Feed | None = None
         self._closed = False
-        self._voices_doubts = True
+        self._is_one_rank = True  # and not one of the ranks of a SplitLoader
         self._position = Position(0, 0)  # of the next batch
         self._resuming = False  # whether a checkpoint has set it
+        self._look: _Look | None = None
+        self._prepare_framework: Callable[[], None] | None = None  # if one runs the loop, and shards are unequal
         self._ahead: tuple[Position, Generator[Shard, None, None]] | None = None
         self._process = os.getpid()
         self._notes: set[str] = set()
@@ -91,7 +104,10 @@ class Loader(Generic[BatchType]):
 
     def __getstate__(self) -> dict[str, Any]:
         """For launchers that spawn their processes. The copy attaches when it is first used."""
-        return vars(self) | {"_feed": None, "_ahead": None}
+        state = vars(self) | {"_feed": None, "_ahead": None, "_look": None}
+        if self._look:
+            state |= {"_position": self._look.position, "_resuming": self._look.was_resuming}
+        return state
 
     @property
     def rank(self) -> int:
@@ -108,6 +124,8 @@ class Loader(Generic[BatchType]):
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
+        if self._look and self._look.was_resuming and self._position == (self._look.position.epoch + 1, 0):
+            return self._look.position.epoch  # the look took its last batch, which will come again
         return self._position.epoch
 
     @property
@@ -145,26 +163,71 @@ class Loader(Generic[BatchType]):
         return self._schedule.steps(self.epoch)
 
     def __iter__(self) -> Iterator[BatchType]:
+        yield from self._epoch(sys._getframe(1))
+
+    def _epoch(self, caller: FrameType) -> Iterator[BatchType]:
+        """`caller` is asking for the first batch."""
         self._settled()
+        self._adapt_to_framework(caller)
+        site, earlier = look_from(caller), self._look
+        del caller  # it may be the frame that holds this generator
+        if earlier and earlier.site == site:  # a program that draws its batches in this way must not get the same one
+            self._ranks.require_known()
+            look = earlier
+        else:
+            self._undo_look()
+            look = _Look(site, self._position, self._resuming) if site else None
         if self._position.step and not self._resuming:
             self._position = Position(self.epoch + 1, 0)
         epoch, first = self._position
         steps = self._schedule.steps(epoch)
         if first >= steps:
             self._position, self._resuming = Position(epoch + 1, 0), False
+        elif look:  # until a second batch is asked for
+            yield self._take_a_look(Position(epoch, first), look)
+            self._before_looping_at(Position(epoch, first))
+            self._look, first = None, first + 1
+        self._ranks.require_known()
         for step in range(first, steps):
+            self._before_looping_at(Position(epoch, step))
             yield self._take(Position(epoch, step))
+
+    def _take_a_look(self, position: Position, look: _Look) -> Any:
+        batch = self._take(position)
+        self._look = look
+        return batch
+
+    def _undo_look(self) -> None:
+        if self._look:
+            self._position, self._resuming, self._look = self._look.position, self._look.was_resuming, None
+
+    def _adapt_to_framework(self, caller: FrameType) -> None:
+        schedule = self._schedule
+        is_unequal = self._place.world_size > 1 and schedule.tail == "short" and schedule.length % schedule.batch_size
+        preparation = preparation_for(caller) if is_unequal and self._is_one_rank else None
+        if preparation != self._prepare_framework:
+            self._prepare_framework, self._ahead = preparation, None
+
+    def _before_looping_at(self, position: Position) -> None:
+        """Not for a look. One rank may take that alone, and all ranks have to make the same collectives."""
+        if self._prepare_framework and position.step >= self._schedule.steps(position.epoch) - 2:
+            self._prepare_framework()
 
     def steps(self, count: int) -> Iterator[BatchType]:
         """`count` batches from the current position, across the ends of epochs."""
         self._settled()
+        self._adapt_to_framework(sys._getframe(1))
+        self._ranks.require_known()
         for _ in range(count):
-            yield self._take(self._schedule.first_from(self._position))
+            position = self._schedule.first_from(self._position)
+            self._before_looping_at(position)
+            yield self._take(position)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next `for` give this epoch. If a checkpoint was just loaded within it, it resumes from there."""
         if epoch < 0:
             raise ConfigError(f"The epoch is {epoch}, and epochs count from 0.")
+        self._undo_look()
         if not (self._resuming and epoch == self.epoch):
             self._position, self._resuming = Position(int(epoch), 0), False
 
@@ -175,6 +238,7 @@ class Loader(Generic[BatchType]):
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Goes on from a checkpoint. With `strict=False`, also from one of another stream or dataset."""
         self._position, self._resuming = checkpoint.restore(state, self._info, self.world_size, strict), True
+        self._look = None
 
     def stats(self) -> Status:
         """The figures of `prefetchd status --json`."""
@@ -206,12 +270,13 @@ class Loader(Generic[BatchType]):
     def _take(self, position: Position) -> Any:
         if self._ahead is None or not position.step:
             self._settled()
-            if self._voices_doubts and (doubt := self._ranks.doubt):
+            if self._is_one_rank and (doubt := self._ranks.doubt):
                 self._warn(doubt)
         ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
         if ahead is None or ahead[0] != position or self._process != os.getpid():  # a fork has lost its threads
             self._process = os.getpid()
-            ahead = position, _unpacked(self._open_feed().shards(wants_from(self._schedule, position, self._offload)))
+            wants = wants_from(self._schedule, position, self._offload, spread=bool(self._prepare_framework))
+            ahead = position, _unpacked(self._open_feed().shards(wants))
         shard = next(ahead[1])
         try:
             for note in shard.notes:
@@ -223,7 +288,7 @@ class Loader(Generic[BatchType]):
             raise
         self._ahead = self._schedule.after(position), ahead[1]
         self._position = self._ahead[0] if self._ahead[0].epoch == position.epoch else Position(position.epoch + 1, 0)
-        self._resuming = False
+        self._resuming, self._look = False, None
         if isinstance(value := shard.value, Batch):
             value._set_legend(self._info.legend())
         return value
@@ -252,9 +317,11 @@ def _unpacked(shards: Generator[Shard, None, None]) -> Generator[Shard, None, No
         yield from one_ahead(Shard.unpacked, shards, has_many_masks)
 
 
-def wants_from(schedule: Schedule, position: Position, offload: Offload | None = None) -> Iterator[Want]:
+def wants_from(
+    schedule: Schedule, position: Position, offload: Offload | None = None, spread: bool = False
+) -> Iterator[Want]:
     while True:
-        yield Want(*position, offload=offload)
+        yield Want(*position, offload=offload, spread=spread)
         position = schedule.after(position)
 
 

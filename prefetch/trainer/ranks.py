@@ -49,7 +49,7 @@ def _from_launcher() -> Place | None:
 
 
 class Ranks:
-    """One Loader's place. `doubt` says why that place may be wrong, and is otherwise empty."""
+    """One Loader's place. `doubt` says what disagrees with that place, and is otherwise empty."""
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._given = rank, world_size
@@ -79,7 +79,7 @@ class Ranks:
 
     @property
     def doubt(self) -> str:
-        group, launcher, stated_size = self._group, self._launcher, os.environ.get("WORLD_SIZE", "")
+        group, launcher = self._group, self._launcher
         if group and group != self.place:
             return (
                 f"The Loader was told that it is {self.place}, and the process group says {group}. It does as told, "
@@ -92,9 +92,13 @@ class Ranks:
                 f"The launcher's variables say {launcher}, and the process group says {group}. The Loader follows "
                 "the group. Pass rank and world_size to choose."
             )
-        if not group and not launcher and stated_size not in ("", "1"):
-            return (
-                f"WORLD_SIZE is {stated_size}, but there is no process group and no RANK, so this process gets every "
-                "sample. Make the group before the first batch, or pass rank and world_size."
-            )
         return ""
+
+    def require_known(self) -> None:
+        """Raises ConfigError if this is one of several processes, and nothing says which."""
+        stated_size = os.environ.get("WORLD_SIZE", "")
+        if self._given == (None, None) and not self._group and not self._launcher and stated_size not in ("", "1"):
+            raise ConfigError(
+                f"WORLD_SIZE is {stated_size}, but there is no process group and no RANK, so every process would get "
+                "every sample. Make the group before the loop, or pass rank and world_size (0 and 1 for all samples)."
+            )

@@ -1,8 +1,10 @@
 """One process that feeds several GPUs."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
+from types import FrameType
 from typing import Any, Generic, Self
 
 from prefetch.config.loading import ConfigLike
@@ -24,7 +26,7 @@ class SplitLoader(Generic[BatchType]):
             self._loaders = [stack.enter_context(loader) for loader in loaders]
             stack.pop_all()
         for loader in self._loaders:
-            loader._voices_doubts = False  # one process holds all the ranks on purpose
+            loader._is_one_rank = False
         first = self._loaders[0]
         self.classes, self.category_ids = first.classes, first.category_ids
         self.image_shape, self.normalization = first.image_shape, first.normalization
@@ -38,19 +40,22 @@ class SplitLoader(Generic[BatchType]):
 
     def _together(self, iterators: list[Iterator[Any]]) -> Iterator[list[BatchType]]:
         while True:
-            before = [(loader._position, loader._resuming) for loader in self._loaders]
+            before = [(loader._position, loader._resuming, loader._look) for loader in self._loaders]
             try:
                 step = [batch for iterator in iterators for batch in islice(iterator, 1)]
             except BaseException:  # no rank may be left a step ahead of the others
                 for loader, state in zip(self._loaders, before, strict=True):
-                    loader._position, loader._resuming = state
+                    loader._position, loader._resuming, loader._look = state
                 raise
             if not step:
                 return
             yield step
 
     def __iter__(self) -> Iterator[list[BatchType]]:
-        return self._together([iter(loader) for loader in self._loaders])
+        yield from self._together(self._epochs(sys._getframe(1)))
+
+    def _epochs(self, caller: FrameType) -> list[Iterator[Any]]:
+        return [loader._epoch(caller) for loader in self._loaders]
 
     def steps(self, count: int) -> Iterator[list[BatchType]]:
         return self._together([loader.steps(count) for loader in self._loaders])

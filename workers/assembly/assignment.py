@@ -31,7 +31,7 @@ class Assignment:
         size = stream.batch_size // world_size
         if want.indices is None:
             in_pairs = any(transform.mixes for transform in all_within(stream.transforms))
-            rows = plan().shard(want.epoch, want.step, rank, in_pairs)
+            rows = plan().shard(want.epoch, want.step, rank, in_pairs, want.spread)
             own = np.arange(len(rows.samples))[rank * size % 2 * in_pairs :][:size]
         else:
             own = np.arange(len(samples := source_of(stream).keys(want.indices)))
