@@ -51,9 +51,9 @@ class InheritedSource(PythonSource, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         """`factory` is just a name for messages."""
 
-    def stated(self) -> str:
+    def stated(self) -> dict[str, str]:
         """The user's dataset is not described, since its `repr` may fail or be huge."""
-        return str(self.factory)
+        return {"type": str(self.factory)}
 
     def user_code(self) -> list[UserCode]:
         return []

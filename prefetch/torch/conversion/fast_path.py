@@ -48,8 +48,8 @@ class _Arrays(BuiltInSource, frozen=True, kw_only=True):
     def origin(self) -> str:
         return "The dataset"
 
-    def stated(self) -> str:
-        return "arrays"
+    def stated(self) -> dict[str, str]:
+        return {"type": "arrays"}
 
     def scan(self, census: Census) -> Table:
         return self.table  # type: ignore[no-any-return]
