@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Annotated, ClassVar
 
 import numpy as np
+import psutil
 from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
@@ -17,6 +18,7 @@ from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance, Count, Given, Settings, default
 
 _PIECE = 1 << 16
+_BYTES_A_POSITION = 40  # while a weighted epoch is arranged
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,11 @@ class Weighted(Order, frozen=True, tag="weighted"):
 
     def length(self, population: Population, batch_size: int) -> int:
         self._shares(population)
+        if self.samples and self.samples > (most := psutil.virtual_memory().total // _BYTES_A_POSITION):
+            raise ValueError(
+                f"samples is {self.samples:,}, and this machine's memory holds the order of an epoch of at most "
+                f"{most:,}. Use shorter epochs, and more of them"
+            )
         return self.samples or population.count
 
     def arrange(self, population: Population, batching: Batching, draws: Draws, lead: int) -> Array:
