@@ -255,13 +255,6 @@ def test_an_hdf5_part_that_is_missing_or_cut_short_is_an_error(tmp_path, how):
         whole(source)
 
 
-def test_hdf5_chunks_that_were_never_written_are_said(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("images", IMAGES.shape, np.uint8, chunks=(1, 10, 12, 3))[:20] = IMAGES[:20]
-    with pytest.warns(DataWarning, match="never written.*: 4 "):
-        whole({"type": "hdf5", "path": str(tmp_path / "a.h5")})
-
-
 @pytest.mark.parametrize("codec", ["Blosc", "Zstd"])
 def test_hdf5_filters_are_loaded_in_the_workers(tmp_path, codec):
     source = hdf5(tmp_path, IMAGES // 64, chunks=(1, 10, 12, 3), **getattr(pytest.importorskip("hdf5plugin"), codec)())

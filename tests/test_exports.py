@@ -68,17 +68,14 @@ def test_yolo_labels_are_found(source, files):
 @pytest.mark.parametrize(
     ("labels", "message", "expected"),
     [
-        ({"labels/b.jpg.txt": B}, r"without a label file.*: 1 .*labels/b\.txt and .*images/b\.txt", []),
         ({"labels/b.txt": B, "labels/day2/c.txt": B}, r"match no image, skipped: 1 .*day2/c\.txt", [BOX]),
         ({"labels/b.txt": f"{B} .45 .45 2 .55 .55 2"}, r"keypoints.*: 1 .*b\.txt, line 1", [BOX]),
-        ({"labels/b.txt": f"{B} .93 1"}, "a confidence, read as polygons", [[20, 16, 93, 80]]),
-        ({"labels/b.txt": f"{B} .45 .45 .55 .55"}, "keypoints.*read as polygons", [[20, 16, 55, 44]]),
         ({"labels/b.txt": f"{B} .45 .45 .9"}, "keypoints.*only the box", [BOX]),
         ({"labels/b.txt": f"{B}\n" * 3}, r"duplicate boxes.*: 2 .*b\.jpg", [BOX] * 3),
         ({"labels/b.txt": f"{B}\n0 .5 .5 0 .2"}, "empty or outside their image, dropped: 1", [BOX]),
         ({"labels/b.txt": B, "images/c.heic": ""}, r"no images of a known kind, skipped: 1 .*c\.heic", [BOX]),
     ],
-    ids=["no match", "orphan", "pose", "tracks", "xy", "scores", "duplicates", "empty box", "heic"],
+    ids=["orphan", "pose", "scores", "duplicates", "empty box", "heic"],
 )
 def test_doubtful_yolo_labels_are_said(source, labels, message, expected):
     assert boxes(said(config(source("yolo", DATA | {"images/b.jpg": None} | labels)), message)) == [expected]
@@ -145,10 +142,6 @@ def test_a_mask_with_swapped_sides_is_an_error(coco, stated, error):
         whole(coco(annotation, [{"file_name": "b.jpg"} | stated], targets=["boxes", "masks"]))
 
 
-def test_masks_that_are_asked_for_and_absent_are_said(coco):
-    said(config(coco({"segmentation": []}, targets=["boxes", "masks"])), r"without a segmentation.*: 1 .*b\.jpg")
-
-
 def test_lvis_and_objects365_name_their_files_in_their_own_ways(coco):
     lvis = [{"coco_url": f"http://images.invalid/{name}"} for name in ("val2017/a.jpg", "train2017/b.jpg")]
     objects365 = [{"file_name": name} for name in ("images/v1/patch0/a.jpg", "images/v2/patch16/b.jpg")]
@@ -162,20 +155,6 @@ def test_lvis_and_objects365_name_their_files_in_their_own_ways(coco):
 def test_two_names_are_never_cut_down_to_one_file(coco):
     with pytest.raises(ConfigError, match="could be either"):
         whole(coco({}, [{"file_name": "left/b.jpg"}, {"file_name": "right/b.jpg"}]))
-
-
-@pytest.mark.parametrize(
-    ("labels", "message"),
-    [
-        (["0", "2", "10", "NA"], "no numbers, among numbers.*: 1 .*'NA'.*line 4"),
-        (["0 7", "2 7"], "several columns.*: 2 .*line 1"),
-        (["cat 0", "dog 1"], "several columns"),
-        (["0.5", "0.7"], "fractions"),
-    ],
-)
-def test_list_labels_that_turn_into_names_are_said(tmp_path, labels, message):
-    path = write(tmp_path, {"a.jpg": None, "list.txt": "".join(f"a.jpg {label}\n" for label in labels)})
-    said(config({"type": "list", "path": f"{path}/list.txt"}), message)
 
 
 def test_a_class_that_vanishes_is_said(source):

@@ -14,7 +14,7 @@ from prefetch import ConfigError, Loader, sources
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import texts
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources import list_file
+from prefetch.workers.sources import list_file, text_files
 from tests.kit import cli, config, fingerprint, said, saved, whole, write
 from tests.packed import listed, parquet, shards
 from tests.test_exports import xml
@@ -178,5 +178,5 @@ def test_plain_lines_are_split_as_any_line_is(tmp_path_factory, lines):
         file.write_bytes("\n".join(own).encode())
         with patch.object(list_file, "_KINDS", bytes(1 if byte == 10 else 3 for byte in range(256))):  # all are odd
             expected = scan()
-        with patch.object(list_file, "_BLOCK", 12):
+        with patch.object(text_files, "_BLOCK", 12):
             assert scan() == expected

@@ -91,9 +91,10 @@ def yolo(tmp_path):
 
 
 def test_yolo_has_boxes_and_polygons_and_images_without_either(yolo):
-    first, empty, absent = whole(yolo("1 0.5 0.5 0.5 0.2\r\n0 0 0 1 0 0 1\r\n")).targets
+    first, empty, absent = whole(yolo("1 0.5 0.5 0.5 0.2\r\n0 0 0 1 0 0 1\r\n") | {"targets": ["boxes"]}).targets
     assert first["boxes"] == pytest.approx(np.array([[10, 12, 30, 18], [0, 0, 40, 30]]), abs=1e-4)
-    assert (first["labels"].tolist(), first["masks"].sum(axis=(1, 2)).tolist()) == ([1, 0], [120, 600])
+    assert first["labels"].tolist() == [1, 0]
+    assert whole(yolo("0 0 0 1 0 0 1")).targets[0]["masks"].sum(axis=(1, 2)).tolist() == [600]
     assert empty["boxes"].shape == absent["boxes"].shape == (0, 4)
 
 

@@ -12,6 +12,7 @@ from prefetch.system.arrays import Array
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.table import id_column, text_column, texts
 from prefetch.workers.sources.base import Labelled
+from prefetch.workers.sources.label_texts import MISSING, named_labels
 
 
 def as_text(column: Array) -> Array:
@@ -64,7 +65,9 @@ class KeyedArrays(Labelled, frozen=True):
             )
         if column.dtype.kind == "S":
             classes, labels = np.unique(column, return_inverse=True)
-            return {"labels": labels.astype(np.int64), "classes": texts(classes), "named_labels": True}
+            for missing in MISSING.intersection(texts(classes)):
+                raise ConfigError(f"{self.path}: {self.labels} holds {missing!r}, which stands for a missing label.")
+            return named_labels(texts(classes), labels)
         if column.dtype.kind == "f" and not (np.isfinite(column) & (column == np.rint(column))).all():
             raise ConfigError(f"{self.path}: {self.labels} holds fractions. Name it under extras instead of labels.")
         return {"labels": column.astype(np.int64)}

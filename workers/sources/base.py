@@ -1,6 +1,5 @@
 """What every source is: typed settings that can list their samples and read them."""
 
-import io
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +16,6 @@ from prefetch.sampling.draws import Draws
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.system.object_storage import Stamp, is_url
-from prefetch.system.paths import path_of
 from prefetch.system.settings import Chance, Count, Given, Natural, Seed, Settings, default, values_of
 from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Table, on_disk
@@ -211,27 +209,6 @@ def found_under(root: Path, names: list[str], census: Census) -> list[str]:
         if owners.setdefault(short, name) != name:
             raise ConfigError(f"{owners[short]} and {name} are not both under {root}, and {short} could be either.")
     return shorter
-
-
-def read_text(path: Path | str, data: bytes | None = None) -> str:
-    """`data` are the file's bytes, if they have been read."""
-    try:
-        text = io.TextIOWrapper(io.BytesIO(path_of(path).read_bytes() if data is None else data), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes, so it is UTF-16 or no text. Save it as UTF-8.")
-    return text
-
-
-def stripped(line: str) -> str:
-    """Ctrl-Z, the end mark of DOS, counts as a blank."""
-    return line.strip().strip("\ufeff\x1a").strip()
-
-
-def read_lines(path: Path | str, data: bytes | None = None) -> list[tuple[int, str]]:
-    """The lines that are not blank, stripped, with their numbers."""
-    return [(number, line) for number, line in enumerate(map(stripped, read_text(path, data).split("\n")), 1) if line]
 
 
 def clean_path(text: str) -> str:

@@ -12,13 +12,16 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.workers.index.table import text_column
+from prefetch.workers.sources.label_texts import MISSING
 from prefetch.workers.storage.arrow import pyarrow
+
+MISSING_NUMBER = MISSING | {"", "None", "none", "na", "-", "?"}  # among numbers, these can be no names
 
 _TRUTH = {"true": 1.0, "false": 0.0}
 _DECIMAL_COMMA, _THOUSANDS = re.compile(r"[-+]?\d+,\d+"), re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _PLAIN = r"(0|[1-9]\d{0,17})([.,]\d*)?|[.,]\d+"  # 007 is a name
 _GROUPED = r"[1-9]\d{0,2}((\.\d{3})+,\d+|(,\d{3})+(\.\d+)?|([\s']\d{3})+([.,]\d+)?)"
-_NUMBER_OR_EMPTY = re.compile(rf"([-+]?({_PLAIN}|{_GROUPED})([eE][-+]\d+)?|(?i:nan))?")
+_NUMBER = re.compile(rf"[-+]?(({_PLAIN}|{_GROUPED})([eE][-+]\d+)?|inf)|(?i:nan)")
 
 
 def _meaning(value: object) -> object:
@@ -59,19 +62,23 @@ class Cells:
         return np.asarray(np.array([_meaning(text) in meanings for text in distinct], bool)[codes])
 
     def numbers(self) -> Array:
-        """float64, with NaN for an empty cell."""
+        """float64, with NaN for a cell that is empty or says n/a."""
         if not self._is_text:
             return np.asarray(self.values.cast(pyarrow().float64(), safe=False).to_numpy(zero_copy_only=False))
         (distinct, codes), numbers = self.coded(), []
         commas = list(filter(_DECIMAL_COMMA.fullmatch, distinct))
         has_decimal_commas = not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in text for text in distinct)
         for code, text in enumerate(distinct):
-            number = _meaning((text.replace(",", ".") if has_decimal_commas else text) or "nan")
+            spelling = text.replace(",", ".") if has_decimal_commas else text
+            number = np.nan if text in MISSING_NUMBER else _meaning(spelling)
             if isinstance(number, str):
                 where = self.place(int(np.argmax(codes == code)))
                 raise ConfigError(f"{where}: {self.name} is {text!r:.60}. Write numbers like 1234.5.")
             numbers.append(number)
         return np.asarray(np.array(numbers, np.float64)[codes])
+
+    def taken(self, rows: Array) -> "Cells":
+        return Cells(self.name, self.values.take(rows), lambda row: self.place(rows[row]))
 
     def flattened(self) -> tuple["Cells", Array]:
         """The items of all lists, and the row of each."""
@@ -96,7 +103,7 @@ class Cells:
         return Cells(self.name, pyarrow().array(nested), self.place)
 
     def extra(self) -> Array:
-        """Numbers if all are, and else texts."""
+        """Numbers if all are, or are missing, and else texts."""
         if self.are_lists:
             items, rows = self.flattened()
             if len(set(np.bincount(rows, minlength=len(self.values)).tolist())) > 1:
@@ -108,6 +115,7 @@ class Cells:
         distinct, codes = self.coded()
         if all(re.fullmatch(r"-?(0|[1-9]\d{0,17})", text) for text in distinct):
             return np.asarray(np.array(list(map(int, distinct)), np.int64)[codes])
-        if any(distinct) and all(map(_NUMBER_OR_EMPTY.fullmatch, distinct)):
+        others = [text for text in distinct if not _NUMBER.fullmatch(text)]
+        if len(others) < len(distinct) and MISSING_NUMBER.issuperset(others):
             return self.numbers()
         return np.asarray(text_column(distinct)[codes])

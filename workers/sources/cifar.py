@@ -15,6 +15,8 @@ from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.arrays import as_text
 from prefetch.workers.sources.base import Labelled
+from prefetch.workers.sources.tar_members import CheckedHeader
+from prefetch.workers.storage.files import MAX_FILE_BYTES
 
 _BATCHES = {"train": r"(data_batch_\d+|train)(\.bin)?", "test": r"(test_batch|test)(\.bin)?"}
 _CLASS_NAMES = r"batches\.meta(\.txt)?|meta|(fine|coarse)_label_names\.txt"
@@ -74,9 +76,15 @@ class Cifar(Labelled, frozen=True, tag="cifar"):
             if len({file.parent for file in files}) > 1:
                 raise ValueError("it holds several CIFAR folders. Name one of them")
             return {file.name: file.read_bytes() for file in files}
-        with tarfile.open(self.path) as archive:
-            members = ((Path(member.name).name, archive.extractfile(member)) for member in archive if member.isfile())
-            return {name: file.read() for name, file in members if file and self._wanted(name)}
+        with tarfile.open(self.path, tarinfo=CheckedHeader) as archive:
+            contents = {}
+            for member in archive:
+                name = Path(member.name).name
+                if member.isfile() and self._wanted(name) and (file := archive.extractfile(member)):
+                    if member.size > MAX_FILE_BYTES:
+                        raise ValueError(f"{name} declares {member.size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
+                    contents[name] = file.read()
+            return contents
 
     def scan(self, census: Census) -> Table:
         try:

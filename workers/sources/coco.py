@@ -19,8 +19,9 @@ from prefetch.system.resources import give_back_free_memory
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census, require_folder
 from prefetch.workers.index.table import Ragged, Table, id_column, text_column
-from prefetch.workers.sources.base import clean_path, found_under, read_text
-from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated, with_objects
+from prefetch.workers.sources.base import clean_path, found_under
+from prefetch.workers.sources.detection import NO_OUTLINE, ROTATED, Detection, around_rotated, with_objects
+from prefetch.workers.sources.text_files import decoded_text
 from prefetch.workers.storage.packs import local_copy
 from prefetch.workers.targets.mask_shapes import polygon_row, runs_row
 from prefetch.workers.targets.objects import mirrored
@@ -157,7 +158,9 @@ class Coco(Detection, frozen=True, tag="coco"):
             try:
                 return decoder.decode(text)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                read_text(self.annotations, path.read_bytes())  # it names a wrong encoding
+                if isinstance(error, UnicodeDecodeError):
+                    raise ConfigError(f"{self.annotations} is not UTF-8 text. Save it as UTF-8.") from None
+                decoded_text(bytes(text[:4]).partition(b'"')[0], self.annotations)  # it names UTF-16
                 problem = str(error).replace("`$", f"`${place}") + f" - at `${place}`" * (
                     "`$" not in str(error) and bool(place)
                 )
@@ -217,7 +220,8 @@ class Coco(Detection, frozen=True, tag="coco"):
         )
         image_of = np.concatenate(parts["images"])
         give_back_free_memory()
-        return with_objects(table, census, image_of, columns, outlines, False, self.targets, self.keep_empty)
+        form = "COCO's bbox is x, y, width and height in pixels, and not two corners"
+        return with_objects(table, census, image_of, columns, form, outlines, False, self.targets, self.keep_empty)
 
     def _read(self, block: _Block, owners: list[_Image], census: Census) -> dict[str, Any]:
         annotations = block.annotations
@@ -246,13 +250,17 @@ class Coco(Detection, frozen=True, tag="coco"):
                 if short := sum(len(polygon) < 6 for polygon in shape):
                     census.count("polygons of fewer than 3 points, skipped", image.name(), short)
                 if short == len(shape) and "masks" in self.targets:
-                    census.warn("objects without a segmentation, whose masks are empty", image.name())
+                    census.count(NO_OUTLINE, image.name())
                 return polygon_row(shape)
             if image.height and image.width and shape.size != (image.height, image.width):
                 sizes = f"RLE size {list(shape.size)} on an image {image.height:g} high and {image.width:g} wide"
                 if shape.size == (image.width, image.height):
                     raise ValueError(f"it has the {sizes}. Its height and width are swapped")
-                census.warn("masks of another size than their image, not scaled", f"{image.name()}, {sizes}")
+                if "masks" not in self.targets:  # it was only wanted to fit a turned box to
+                    return polygon_row([])
+                census.count(
+                    "masks of another size than their image, which make it a bad sample", f"{image.name()}, {sizes}"
+                )
             return runs_row(*shape.size, shape.counts)
 
         return block.each(outline)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from prefetch.errors import ConfigError
 from prefetch.shard.geometry import areas, ordered
 from prefetch.system.arrays import Array
 from prefetch.system.resources import give_back_free_memory
@@ -14,6 +15,7 @@ from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import ObjectTable, Ragged, Table
 from prefetch.workers.sources.base import BuiltInSource
 
+NO_OUTLINE = "objects without a segmentation, which make their image a bad sample"
 ROTATED = "rotated boxes, delivered as the upright box around each"
 
 
@@ -44,12 +46,13 @@ def with_objects(
     census: Census,
     images: Sequence[int] | Array,
     columns: dict[str, Any],
+    box_form: str,
     outlines: Ragged | None = None,
     relative: bool = False,
     targets: Sequence[str] = ("boxes",),
     keep_empty: bool = True,
 ) -> Table:
-    """`images`, `outlines` and the columns have a row for each object."""
+    """`images`, `outlines` and the columns have a row for each object. `box_form` tells users how boxes were read."""
     image_of = np.array(images, np.int64)
     order = np.argsort(image_of, kind="stable")
     boxes = ordered(np.array(columns["boxes"], np.float32).reshape(-1, 4))
@@ -68,7 +71,10 @@ def with_objects(
         relative=relative,
     )
     if targets:
-        _count_odd_objects(table, census, image_of[order], objects)
+        sizes = np.zeros((len(order), 2)) if table.sizes is None else table.sizes[image_of[order]]
+        sizes = np.ones_like(sizes) if relative else sizes
+        _require_boxes_that_fit(table, image_of[order], objects, sizes, box_form)
+        _count_odd_objects(table, census, image_of[order], objects, sizes)
     if outlines and (len(order) or "masks" in targets):
         give_back_free_memory()  # the outlines are most of a large file, and are about to be held twice
         objects = replace(objects, outlines=outlines.taken(order))
@@ -82,9 +88,29 @@ def with_objects(
     return replace(table, objects=objects if targets else None, members=members, named_labels=True)
 
 
-def _count_odd_objects(table: Table, census: Census, image_of: Array, objects: ObjectTable) -> None:
+def are_most(marks: Array) -> bool:
+    """Whether so many boxes are marked that the fault is in how all are read. One or two may be slips."""
+    return bool(marks.sum() >= 3 and marks.mean() > 0.5)
+
+
+def _require_boxes_that_fit(table: Table, image_of: Array, objects: ObjectTable, sizes: Array, box_form: str) -> None:
+    """`sizes` are those of each object's image, and 0 where unknown."""
+    rows = np.flatnonzero(sizes.all(axis=1))
+    boxes, sizes = objects.columns["boxes"][rows], sizes[rows]
+    slack = 0.02 * sizes + (0 if objects.relative else 1)  # boxes that are drawn to the edge often pass it a little
+    overruns = ((boxes[:, :2] < -slack) | (boxes[:, 2:] > sizes + slack)).any(axis=1)
+    if are_most(overruns):
+        raise ConfigError(
+            f"{overruns.sum():,} of {len(rows):,} boxes overrun their image, first in "
+            f"{table.describe(image_of[rows[overruns][0]])}. They are in another form, or for images of another size: "
+            f"{box_form}. If they are meant so, clip them in the annotations."
+        )
+    if not objects.relative and len(rows) >= 3 and boxes.max() <= 2 and (boxes % 1).any():
+        raise ConfigError(f"every box lies within two pixels of the corner, as shares of the size would: {box_form}.")
+
+
+def _count_odd_objects(table: Table, census: Census, image_of: Array, objects: ObjectTable, sizes: Array) -> None:
     boxes, labels = objects.columns["boxes"], objects.columns["labels"]
-    sizes = np.full(2, objects.relative) if objects.relative or table.sizes is None else table.sizes[image_of]
     visible = np.minimum(boxes[:, 2:], np.where(sizes > 0, sizes, np.inf)) - np.maximum(boxes[:, :2], 0)
     useless = ~(visible > 0).all(axis=1)
     rows = np.column_stack([image_of, labels, boxes])

@@ -11,7 +11,7 @@ from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table, text_column
 from prefetch.workers.sources.base import Labelled, images_under
-from prefetch.workers.sources.label_texts import coded, named_labels
+from prefetch.workers.sources.class_folders import labels_by_folder
 
 _IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
 
@@ -36,8 +36,8 @@ class Folder(Labelled, frozen=True, tag="folder"):
         if self.reid_names:
             columns = self._identities(names)
         elif not loose:
-            columns = named_labels(*coded([name.partition("/")[0] for name in names]))
-            for folder in sorted(set(census.listing(self.path)[0]) - set(columns["classes"])):
+            columns = labels_by_folder(names, self.path, "Add one to `path`, as in .../{}.")
+            for folder in sorted(set(census.listing(self.path)[0]) - {name.partition("/")[0] for name in names}):
                 census.warn("subfolders without an image, which are no classes", self.path / folder)
         elif len(loose) < len(names):
             raise ConfigError(

@@ -1,8 +1,10 @@
 """Labels as text files give them: whole numbers, or names of classes."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -10,8 +12,13 @@ from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.workers.index.census import Census
 
+# What pandas, R, databases and spreadsheets write for a value that is missing. "None" is often a class.
+MISSING = frozenset(["nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "\\N"])
+
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?")
-_NUMBER_FIRST, _NUMBER_LAST = re.compile(r"[-+]?[\d.]+(\s.*)?"), re.compile(r".*\s[-+]?[\d.]+")
+_NUMBERS = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]\d+)?([\s,;|]+[-+]?\d*\.?\d+)*")
+_LIST = re.compile(r"\[.*\]|.+\|.+")
+_INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 
 
 def coded(texts: Sequence[str]) -> tuple[list[str], Array]:
@@ -21,40 +28,88 @@ def coded(texts: Sequence[str]) -> tuple[list[str], Array]:
     return list(places), codes
 
 
+def plain_spelling(name: str) -> str:
+    """Equal for names that look the same, whatever their kinds of space and of accent."""
+    return " ".join(normalize("NFC", _INVISIBLE.sub("", name)).split())
+
+
+def merged_spellings(names: Iterable[str]) -> dict[str, str]:
+    """The class of each name: the name itself or, where it is spelt in several ways, its plain spelling."""
+    plain = {name: plain_spelling(name) for name in names}
+    counts = Counter(plain.values())
+    return {name: spelling if counts[spelling] > 1 else name for name, spelling in plain.items()}
+
+
 def named_labels(distinct: Sequence[str], codes: Array) -> dict[str, Any]:
     """The columns of a Table. Classes are numbered in sorted order."""
-    numbers = {name: number for number, name in enumerate(sorted(set(distinct)))}
-    labels = np.array([numbers[name] for name in distinct], np.int64)[codes]
+    class_of = merged_spellings(distinct)
+    numbers = {name: number for number, name in enumerate(sorted(set(class_of.values())))}
+    labels = np.array([numbers[class_of[name]] for name in distinct], np.int64)[codes]
     return {"labels": labels, "classes": list(numbers), "named_labels": True}
 
 
 def labels_of(distinct: Sequence[str], codes: Array, place: Callable[[int], str], census: Census) -> dict[str, Any]:
     """The same, where they may be numbers. `place` says where a row stands in its file."""
 
-    def rows_of(*labels: str) -> Array:
+    def rows_of(labels: Iterable[str]) -> Array:
         wanted = set(labels)
         return np.flatnonzero(np.array([label in wanted for label in distinct])[codes])
+
+    def refusal(labels: Iterable[str], problem: str) -> ConfigError:
+        row = rows_of(labels)[0]
+        return ConfigError(f"{place(row)}: the label {distinct[codes[row]]!r:.80} {problem}.")
 
     if not any(distinct):
         return {}
     if "" in distinct:
         raise ConfigError(
-            f"{place(rows_of('')[0])} has no label, and other lines have one. Label all or none, and remove any "
+            f"{place(rows_of([''])[0])} has no label, and other lines have one. Label all or none, and remove any "
             "header line."
         )
     numbers = {label: int(match[1]) for label in distinct if (match := _WHOLE_NUMBER.fullmatch(label))}
-    others = [label for label in distinct if label not in numbers]
-    if not others:
+    names = [label for label in distinct if label not in numbers]
+    if not names:
         return {"labels": np.array([numbers[label] for label in distinct], np.int64)[codes]}
-    if numbers and not any(map(str.isalpha, "".join(others))):
-        row = rows_of(*others)[0]
-        raise ConfigError(f"{place(row)}: the label {distinct[codes[row]]!r} is not one whole number.")
-    odd = [label for label in others if numbers or _NUMBER_FIRST.fullmatch(label)]
-    if not odd and all(map(_NUMBER_LAST.fullmatch, distinct)):
-        odd = list(distinct)
-    if odd:
-        kind = "are no numbers, among numbers" if numbers else "are fractions or look like several columns"
-        rows = rows_of(*odd)
-        first = f"{distinct[codes[rows[0]]]!r} in {place(rows[0])}"
-        census.warn(f"labels that {kind}, so all labels are taken as class names", first, len(rows))
+    if missing := MISSING.intersection(names):
+        raise refusal(
+            missing,
+            "stands for a missing value. Label that sample or leave it out, in a table with `where`. If it is a "
+            "class, give it another name",
+        )
+    if all(map(_NUMBERS.fullmatch, names)):
+        raise refusal(
+            names, "is not one whole number. For measurements or several labels, give a table's `label` as a list"
+        )
+    if compounds := _compounds(names):
+        raise refusal(
+            compounds,
+            "looks like several labels. Give each class a column of 0 and 1, and list those under a table's `label`. "
+            "If it is one class, join its words with _",
+        )
+    if numbers:
+        # Digits and letters, or playing cards, have many of both kinds. A few names among numbers are slips.
+        named_rows = rows_of(names)
+        if len(names) <= min(2, len(numbers)) or 10 * len(named_rows) < len(codes):
+            raise refusal(
+                names,
+                "is no whole number, and the others are. Correct it or leave it out, in a table with `where`. If "
+                "all are names of classes, write them so, as class_7",
+            )
+        census.warn(
+            "labels that are numbers among names, taken as class names", place(rows_of(numbers)[0]), len(numbers)
+        )
     return named_labels(distinct, codes)
+
+
+def _compounds(names: list[str]) -> list[str]:
+    """The names that are lists, or are made of others, as `rust scab` is of `rust` and `scab`."""
+    if lists := list(filter(_LIST.fullmatch, names)):
+        return lists
+    known = set(map(plain_spelling, names))
+    for separator in ",; ":
+        pieces = {name: plain_spelling(name).split(separator) for name in names if separator in plain_spelling(name)}
+        compounds = [name for name, own in pieces.items() if all(piece.strip() in known for piece in own)]
+        # Among many names of several words, a `baseball bat` beside `baseball` and `bat` is chance.
+        if compounds and 2 * len(compounds) >= len(pieces):
+            return compounds
+    return []

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from prefetch.system.inputs import stamp
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.base import BuiltInSource, Labelled
+from prefetch.workers.sources.label_texts import plain_spelling
 from prefetch.workers.sources.npz import load_numpy
 from prefetch.workers.storage.packs import local_copy
 
@@ -72,7 +72,7 @@ def _told_apart(classes: list[Any]) -> list[tuple[Any, int]]:
     """Some exports give two classes one name."""
     seen: Counter[Any] = Counter()
     keys = []
-    for name in (normalize("NFC", str(name)) for name in classes):
+    for name in (plain_spelling(str(name)) for name in classes):
         keys.append((name, seen[name]))
         seen[name] += 1
     return keys

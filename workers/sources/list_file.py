@@ -1,8 +1,6 @@
 """A text file that names the images. It is read in blocks, whose plain lines NumPy splits all at once."""
 
 import re
-from codecs import BOM_UTF8
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +12,19 @@ from prefetch.system.arrays import Array
 from prefetch.system.settings import AnyPath, OptionalPath, default
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table, text_column, texts
-from prefetch.workers.sources.base import IMAGE_SUFFIXES, Labelled, clean_path, read_text, stripped
+from prefetch.workers.sources.base import IMAGE_SUFFIXES, Labelled, clean_path
 from prefetch.workers.sources.label_texts import labels_of
+from prefetch.workers.sources.text_files import line_blocks, read_text, stripped
 from prefetch.workers.storage.packs import local_copy
 
 _LABEL = r'(?:(?P<separator>\s*[\s,;]\s*)(?P<quote>"?)(?P<label>.*?)"?)?'
 # Names may hold spaces, so the path is what is quoted, or runs to its image suffix, or to a whole number at the end.
 _QUOTED = re.compile(rf'"([^"]+)"{_LABEL}')
+_URL_WITH_QUERY = re.compile(rf"(https?://[^\s?]+\?[^\s,;]*(?:[,;][^\s,;=]*=[^\s,;]*)*){_LABEL}")
 _WITH_SUFFIX = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)})){_LABEL}", re.IGNORECASE)
 _ANY_NAME = re.compile(r"(.+?)(?:(?P<separator>[\s,;])(?P<quote>)(?P<label>[-+]?\d+))?")
 _LONGEST_LINE, _LONGEST_PLAIN_LINE = 4096, 256
-_BLOCK = 1 << 20  # bytes
+_INDEX_COLUMN = re.compile(r"(?P<number>\d+)\s+(?P<name>\D.*)"), re.compile(r"(?P<name>.*\D)\s+(?P<number>\d*\.?\d+)")
 
 # What each byte is: part of a word, the end of a line, a separator, or something that needs a closer look.
 _WORD, _END, _SEPARATOR, _ODD = range(4)
@@ -80,13 +80,13 @@ def _plain_lines(block: bytes) -> tuple[Array, Array, Array, Array]:
     return ends, is_plain, _cut(data, starts[is_plain], middles[is_plain]), labels[has_no_dot]
 
 
-def _blocks(file: Path) -> Iterator[bytes]:
-    """Whole lines, each ending in a line feed."""
-    with file.open("rb") as opened:
-        opened.read(3 * opened.peek(3).startswith(BOM_UTF8))
-        while block := opened.read(_BLOCK) + opened.readline():
-            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
-            yield block if block.endswith(b"\n") else block + b"\n"
+def _have_an_index_column(labels: list[str]) -> bool:
+    """Whether they are like `cat 0` and `dog 1`, or `cat 0.93`. `grade 1` and `grade 2`, or `Audi 2012`, are names."""
+    for form in _INDEX_COLUMN:
+        matches = [match for label in labels if (match := form.fullmatch(label))]
+        if len(matches) == len(labels) and len({match["name"] for match in matches}) > 1:
+            return all(float(match["number"]) <= len(labels) for match in matches)
+    return False
 
 
 def _repeats(names: Array) -> tuple[int, int]:
@@ -130,8 +130,9 @@ class List(Labelled, frozen=True, tag="list"):
             return None
         if len(line) > _LONGEST_LINE:
             raise ConfigError(f"{self.path}, line {number} is longer than the limit of {_LONGEST_LINE} characters.")
-        match = _QUOTED.fullmatch(line) or _WITH_SUFFIX.fullmatch(line) or _ANY_NAME.fullmatch(line)
-        assert match
+        match = next(
+            filter(None, (form.fullmatch(line) for form in (_QUOTED, _URL_WITH_QUERY, _WITH_SUFFIX, _ANY_NAME)))
+        )
         label = match["label"] or ""
         if label and not match["quote"] and (mark := match["separator"].strip(" ")) and mark in label:
             raise ConfigError(f"{self.path}, line {number} has more than a path and a label. Remove the other columns.")
@@ -155,11 +156,11 @@ class List(Labelled, frozen=True, tag="list"):
 
     def scan(self, census: Census) -> Table:
         file = local_copy(self.path, census.stamp(self.path), census.recorder.progress)
-        most = sum(block.count(b"\n") for block in _blocks(file))
+        most = sum(block.count(b"\n") for block in line_blocks(file.open("rb"), self.path))
         names, lines, codes = np.zeros(most, "S1"), np.empty(most, np.uint32), np.empty(most, np.uint32)
         places: dict[str, int] = {}
         count = before = 0
-        for block in _blocks(file):
+        for block in line_blocks(file.open("rb"), self.path):
             numbers, own_names, labels = self._entries(block, before, census)
             census.recorder.progress(len(numbers))
             rows = slice(count, count := count + len(numbers))
@@ -180,4 +181,9 @@ class List(Labelled, frozen=True, tag="list"):
         if again:
             census.count("lines that name an image again, used", place(first), again)
         columns = labels_of(list(places), codes[:count], place, census)
+        if _have_an_index_column(list(places)):
+            raise ConfigError(
+                f"{place(0)} has {columns['classes'][columns['labels'][0]]!r} after its path, which looks like two "
+                "columns. Remove one, or use a table source and name the column under `label`."
+            )
         return Table(count, root=self.root or self.path.parent, names=names[:count], **columns)

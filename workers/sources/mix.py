@@ -16,6 +16,7 @@ from prefetch.system.user_code import UserCode
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import ObjectTable, Table, text_column
 from prefetch.workers.sources.base import BuiltInSource, Labelled
+from prefetch.workers.sources.label_texts import merged_spellings, plain_spelling
 from prefetch.workers.sources.labels import numbered, renamed
 from prefetch.workers.sources.scanning import scanned
 from prefetch.workers.targets.maps import Map
@@ -122,8 +123,9 @@ def _shared_classes(tables: dict[str, Table]) -> Table:
     if not named or any(table.label_rows is not None for table in tables.values()):
         return Table(0, classes=max(lists.values(), key=len, default=[]))
     first = lists[named[0]]
-    is_enough = all(set(classes) <= set(first) for classes in lists.values())
-    return Table(0, classes=first if is_enough else sorted(set().union(*lists.values())), named_labels=True)
+    names = set(merged_spellings(set().union(*lists.values())).values())
+    is_enough = set(map(plain_spelling, names)) <= set(map(plain_spelling, first))
+    return Table(0, classes=first if is_enough else sorted(names), named_labels=True)
 
 
 def _joined(columns: list[Array | None]) -> Array | None:

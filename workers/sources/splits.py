@@ -24,7 +24,7 @@ from prefetch.workers.sources.base import IMAGE_SUFFIXES, BuiltInSource, is_imag
 _ROBOFLOW_COPY = re.compile(rf"(_({'|'.join(IMAGE_SUFFIXES)}))?\.rf\.\w+.*", re.IGNORECASE)
 
 
-def with_part(table: Table, source: BuiltInSource, census: object = None) -> Table:
+def with_part(table: Table, source: BuiltInSource) -> Table:
     if source.part is None or not table.count:
         return table
     start, end = source.part

@@ -19,7 +19,7 @@ from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Packs, Table, text_column
 from prefetch.workers.sources.base import ByStem, Labelled, clean_path, found_under, is_image, stem_of
 from prefetch.workers.sources.cells import Cells
-from prefetch.workers.sources.detection import with_objects
+from prefetch.workers.sources.detection import are_most, with_objects
 from prefetch.workers.sources.label_texts import coded, labels_of
 from prefetch.workers.sources.patterns import files_of
 from prefetch.workers.sources.table_files import Rows, about_table, is_table, read_rows
@@ -43,8 +43,8 @@ class Boxes(Settings, frozen=True):
     def names(self) -> tuple[str, ...]:
         return (self.columns,) if isinstance(self.columns, str) else self.columns
 
-    def read(self, columns: list[Cells]) -> tuple[Array, Array]:
-        """The corners of each box, and its row."""
+    def read(self, columns: list[Cells]) -> tuple[Array, Array, Array]:
+        """The row of each entry, whether it is a box, and the corners of those that are."""
         first, rows = columns[0], np.arange(len(columns[0].values))
         if len(columns) == 4:
             rows = first.flattened()[1] if first.are_lists else rows
@@ -58,7 +58,8 @@ class Boxes(Settings, frozen=True):
             if len(wrong := np.flatnonzero(lengths != 4)):
                 raise ConfigError(f"{first.place(rows[wrong[0]])}: {first.name} needs four numbers for each box.")
             numbers, rows = items.numbers().reshape(-1, 4), rows[::4]
-        is_box = ~np.isnan(numbers).all(axis=1)  # an image without objects has a row with empty cells
+        # An image without objects has a row of empty cells, of -1 or of 0.
+        is_box = ~(np.isnan(numbers).all(axis=1) | (numbers == -1).all(axis=1) | (numbers == 0).all(axis=1))
         limit = 2 if self.relative else 1e9
         if len(wrong := np.flatnonzero(is_box & ~(abs(numbers) <= limit).all(axis=1))):
             kind = "shares from 0 to 1" if self.relative else "numbers"
@@ -68,8 +69,14 @@ class Boxes(Settings, frozen=True):
         if not self.relative and is_box.any() and numbers[is_box].max() <= 1:
             raise ConfigError("no number of any box is above 1. If they are shares of the size, set boxes.relative.")
         start, sides = numbers[is_box, :2], numbers[is_box, 2:]
+        is_reversed = (sides < start).any(axis=1)
+        if self.format == "xyxy" and are_most(is_reversed):
+            raise ConfigError(
+                f"{first.place(rows[is_box][is_reversed][0])}: this box and most others end before they start, so they "
+                "are no corners. Set boxes.format to xywh or cxcywh, or check the order of boxes.columns."
+            )
         start = start - sides / 2 if self.format == "cxcywh" else start
-        return np.hstack([start, sides if self.format == "xyxy" else start + np.maximum(sides, 0)]), rows[is_box]
+        return rows, is_box, np.hstack([start, sides if self.format == "xyxy" else start + np.maximum(sides, 0)])
 
 
 class _Selection:
@@ -170,18 +177,20 @@ class TableSource(Labelled, frozen=True, tag="table"):
             root = self.root or common_folder(os.path.dirname(file.path) for file in selection.files) or Path()
             if not self.root:
                 distinct, codes = selection.from_their_folders(root, distinct, codes)
+            files, file_codes = coded(_files(distinct, root, census))  # a file may be named in several ways
+            image_of = file_codes[codes]
             if self.boxes:
-                firsts, image_of = np.unique(codes, return_index=True)[1], codes
-            elif len(distinct) < len(codes):
-                again = np.setdiff1d(firsts, np.unique(codes, return_index=True)[1])
-                census.warn("rows that name an image again, used", selection.place(again[0]), len(again))
-            table = Table(len(firsts), root=root, names=text_column(_files(distinct, root, census))[codes[firsts]])
+                firsts = np.unique(image_of, return_index=True)[1]
+            table = Table(len(firsts), root=root, names=text_column(files)[image_of[firsts]])
         table = replace(table, extras={name: selection[name].extra()[firsts] for name in self.extras})
         if self.boxes:
             return self._with_boxes(table, self.boxes, selection, image_of, census)
         if isinstance(self.label, str) and not selection[self.label].are_lists:
-            return replace(table, **self._labels(selection[self.label], selection, census))
-        return replace(table, **self._label_rows(selection)) if self.label else table
+            table = replace(table, **self._labels(selection[self.label], selection, census))
+        elif self.label:
+            table = replace(table, **self._label_rows(selection))
+        _check_repeated_images(table, image_of, selection, census)
+        return table
 
     def _labels(self, cells: Cells, selection: _Selection, census: Census) -> dict[str, Any]:
         columns = labels_of(*cells.coded(), cells.place, census)
@@ -210,24 +219,54 @@ class TableSource(Labelled, frozen=True, tag="table"):
         return {"label_rows": rows, "classes": names}
 
     def _with_boxes(self, table: Table, boxes: Boxes, selection: _Selection, image_of: Array, census: Census) -> Table:
-        corners, rows = boxes.read([selection[name] for name in boxes.names])
+        rows, is_box, corners = boxes.read([selection[name] for name in boxes.names])
         found: dict[str, Any] = {}
         if isinstance(self.label, str):
             cells = selection[self.label]
-            if not cells.are_lists:
-                cells = Cells(cells.name, cells.values.take(rows), lambda box: selection.place(rows[box]))
-            else:
+            if cells.are_lists:
                 cells, owners = cells.flattened()
-                counts = [np.bincount(one, minlength=len(image_of)) for one in (owners, rows)]
-                for row in np.flatnonzero(counts[0] != counts[1])[:1]:
+                # An entry that is no box may have a label or not.
+                counts = [np.bincount(one, minlength=len(image_of)) for one in (owners, rows[is_box], rows)]
+                for row in np.flatnonzero((counts[0] != counts[1]) & (counts[0] != counts[2]))[:1]:
                     raise ConfigError(f"{selection.place(row)} has {counts[1][row]} boxes and {counts[0][row]} labels.")
+                has_label = is_box | (counts[0] == counts[2])[rows]
+                cells = cells.taken(np.flatnonzero(is_box[has_label]))
+            else:
+                cells = cells.taken(rows[is_box])
+            if len(cells.values) and not any(cells.coded()[0]):
+                raise ConfigError(f"{cells.name} is empty for every box. If all are of one class, remove `label`.")
             found = self._labels(cells, selection, census)
         if found and not found.get("named_labels"):  # numbers are ids of categories, as in COCO
+            for box in np.flatnonzero(found["labels"] < 0)[:1]:
+                raise ConfigError(
+                    f"{cells.place(box)} has a box of the class {found['labels'][box]}. For an image without objects, "
+                    "leave the box's cells empty. `where` can leave out such rows."
+                )
             ids, labels = np.unique(found["labels"], return_inverse=True)
             found = {"labels": labels, "classes": list(map(str, ids.tolist())), "category_ids": ids.tolist()}
         labels = found.pop("labels", np.zeros(len(rows), np.int64))
         table = replace(table, **found or {"classes": ["object"]})
-        return with_objects(table, census, image_of[rows], {"boxes": corners, "labels": labels}, None, boxes.relative)
+        columns = {"boxes": corners, "labels": labels}
+        form = f"boxes.format says {boxes.format}"
+        return with_objects(table, census, image_of[rows[is_box]], columns, form, relative=boxes.relative)
+
+
+def _check_repeated_images(table: Table, image_of: Array, selection: _Selection, census: Census) -> None:
+    """Each row is a sample. Rows that differ only in their label are more likely one image with several."""
+    counts = np.bincount(image_of)
+    labels: dict[tuple[object, ...], object] = {}
+    rows = np.flatnonzero(counts[image_of] > 1)
+    for row, label in zip(rows.tolist(), table.labels_of(rows), strict=True):
+        sample = (image_of[row], *(column[row : row + 1].tobytes() for column in table.extras.values()))
+        if labels.setdefault(sample, label) != label:
+            raise ConfigError(
+                f"{selection.place(row)} names {table.describe(row)} again, with another label. For objects, set "
+                "`boxes`. For several labels, list a column for each class under `label`. If each row is a sample, "
+                "name a column that tells them apart under `extras`."
+            )
+    if len(rows):
+        again = np.setdiff1d(rows, np.unique(image_of, return_index=True)[1])
+        census.warn("rows that name an image again, used", selection.place(again[0]), len(again))
 
 
 def _files(cells: list[str], root: Path, census: Census) -> list[str]:

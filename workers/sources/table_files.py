@@ -19,7 +19,7 @@ from prefetch.system.inputs import Stamp
 from prefetch.system.object_storage import is_url
 from prefetch.workers.index.census import folded
 from prefetch.workers.index.table import Pack
-from prefetch.workers.sources.base import read_text
+from prefetch.workers.sources.text_files import read_text
 from prefetch.workers.storage.arrow import (
     arrow_buffer,
     arrow_table,
@@ -29,7 +29,6 @@ from prefetch.workers.storage.arrow import (
     parquet_file,
     pyarrow,
 )
-from prefetch.workers.storage.files import read_file
 
 MAX_TITLE_LINES = 100
 
@@ -123,7 +122,7 @@ def _trimmed(column: Any) -> Any:
 
 def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
     arrow, compute, arrow_csv = pyarrow(), pyarrow("compute"), pyarrow("csv")
-    text = read_text(path, read_file(path, stamp, any_size=True)).rstrip("\x1a\n") + "\n"
+    text = read_text(path, stamp).rstrip("\x1a\n") + "\n"
     csv.field_size_limit(2**31 - 1)  # a cell may hold a whole mask
     separator, cells, lines, before = _header(text[: 1 << 20], wanted, path)
     own = {name: str(cells.index(_route(name, cells, path)[0])) for name in wanted}
@@ -192,7 +191,7 @@ def _read_json_lines(path: str, stamp: Stamp, wanted: Sequence[str]) -> Any:
     tops = {folded(part.strip()) for name in wanted for part in (name, name.split(".")[0])}
     is_wanted: dict[str, bool] = {}
     rows = []
-    for row in _objects(read_text(path, read_file(path, stamp, any_size=True))):
+    for row in _objects(read_text(path, stamp)):
         is_wanted.update((key, folded(key.strip()) in tops) for key in row if key not in is_wanted)
         rows.append({key: value for key, value in row.items() if is_wanted[key]})
     return pyarrow().table({key: _column(key, [row.get(key) for row in rows]) for key in is_wanted})

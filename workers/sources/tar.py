@@ -2,9 +2,7 @@
 
 import json
 import os
-import tarfile
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any, NamedTuple
@@ -17,17 +15,22 @@ from prefetch.system.inputs import Stamp
 from prefetch.system.object_storage import is_url
 from prefetch.system.settings import AnyPath
 from prefetch.system.threads import in_threads
-from prefetch.workers.index.census import Census, is_stray
+from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Pack, Packs, Table, text_column, texts
-from prefetch.workers.sources.base import Labelled, clean_path, is_image, read_text, stem_of
-from prefetch.workers.sources.label_texts import coded, labels_of, named_labels
+from prefetch.workers.sources.base import Labelled, is_image, stem_of
+from prefetch.workers.sources.cells import MISSING_NUMBER
+from prefetch.workers.sources.class_folders import labels_by_folder
+from prefetch.workers.sources.label_texts import coded, labels_of
 from prefetch.workers.sources.patterns import files_of
+from prefetch.workers.sources.tar_members import member_spans
+from prefetch.workers.sources.text_files import decoded_text
 from prefetch.workers.storage.packs import decompressor, open_unpacked, opened
 
 MAX_FIELD_BYTES = 1 << 20
 
 _SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _AT_ONCE = 4
+_CLASS_FIELDS = ("cls", "class")  # WebDataset's
 
 
 def _key(name: str) -> str:
@@ -40,6 +43,16 @@ def _suffix(name: str) -> str:
     return name[len(_key(name)) + 1 :]
 
 
+def _is_numbered(name: str) -> bool:
+    """As cat.12.jpg is, whose dot starts no field."""
+    return stem_of(_suffix(name)).isdecimal()
+
+
+def _is_named_after_its_folder(name: str) -> bool:
+    folder, own = os.path.split(_key(name))
+    return bool(folder) and os.path.basename(folder).lower().startswith(own.lower())
+
+
 class _Shard(NamedTuple):
     pack: Pack
     names: Array
@@ -49,52 +62,31 @@ class _Shard(NamedTuple):
     census: Census
 
 
-def _members(file: IO[bytes], path: str, census: Census) -> Iterator[tuple[str, int, int]]:
-    """The name, the offset and the size of each file."""
-    size, spans = file.seek(0, os.SEEK_END), dict[str, tuple[int, int]]()
-    file.seek(0)
-    try:
-        with tarfile.open(fileobj=file, mode="r:") as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # or it keeps them all
-                if member.size < 0:  # older releases of tarfile would go round in a circle
-                    raise tarfile.ReadError("a member has a negative size")
-                census.recorder.progress()
-                name = clean_path(member.name)
-                span = (member.offset_data, member.size) if member.isfile() and not member.issparse() else None
-                if span := span or (spans.get(clean_path(member.linkname)) if member.islnk() else None):
-                    spans[name] = span
-                    yield name, *span
-                elif not member.isdir():
-                    census.warn("members that are symbolic links or special files, skipped", f"{path}: {name}")
-            file.seek(end := archive.offset)
-    except tarfile.TarError as error:
-        raise ConfigError(f"{path} is no tar, or is cut short ({error}). It may be plain, gzip, bzip2 or xz.") from None
-    # At a damaged header, and at a cut between two members, tarfile stops without a word.
-    if end >= size or any(file.read(tarfile.BLOCKSIZE)):
-        raise ConfigError(f"{path} is cut short or damaged after {end:,} bytes. Make or download it again.")
-    while rest := file.read(1 << 20):
-        if rest.strip(b"\0"):
-            raise ConfigError(
-                f"{path} goes on after its end mark, as tars that were joined with cat do. Name the parts."
-            )
-
-
 class Tar(Labelled, frozen=True, tag="tar"):
     """Tar shards. A field is the suffix of a sample's other file, such as `cls`, or a key in one, such as `json.id`."""
 
     path: AnyPath
     image: str | None = None  # the suffix of the image, where a sample has several
-    label: str | None = None  # by default `cls`, or else the subfolder
+    label: str | None = None  # by default `cls` or `class`, or else the subfolder
     extras: tuple[str, ...] = ()
 
     def _images(self, names: list[str], keys_of_others: set[str], path: str) -> list[str]:
         if self.image:
             alike = [name for name in names if name.lower().endswith(f".{self.image.lower()}")]
-            return [name for name in alike if _suffix(name).lower() == self.image.lower()] or alike  # not a.mask.png
+            exact = {name for name in alike if _suffix(name).lower() == self.image.lower()}
+            keys_of_exact = set(map(_key, exact))
+            # Beside a.png, a.mask.png is another field, and cat.1.png is another sample.
+            numbered = {name for name in alike if _is_numbered(name) and _key(name) not in keys_of_exact}
+            return [name for name in alike if name in exact or name in numbered] if exact else alike
         images = list(filter(is_image, names))
-        keys, suffixes = Counter(map(_key, images)), set(map(_suffix, images))
-        is_regular = 1 < len(suffixes) <= 8 and len(keys) > 1 and len(keys) * len(suffixes) == len(images)
+        # Those that may be fields of one sample, as a.jpg and a.seg.png are, or a.0.jpg and a.1.jpg beside a.cls.
+        fields = [
+            name
+            for name in images
+            if not _is_numbered(name) or (_key(name) in keys_of_others and not _is_named_after_its_folder(name))
+        ]
+        keys, suffixes = Counter(map(_key, fields)), set(map(_suffix, fields))
+        is_regular = 1 < len(suffixes) <= 8 and len(keys) > 1 and len(keys) * len(suffixes) == len(fields)
         if twice := [key for key, count in keys.items() if count > 1 and (is_regular or key in keys_of_others)]:
             own = [_suffix(name) for name in images if _key(name) == twice[0]]
             raise ConfigError(f"{path}: {twice[0]} has several images. Set image to one of {', '.join(own[:8])}.")
@@ -107,14 +99,7 @@ class Tar(Labelled, frozen=True, tag="tar"):
             pack = Pack(path, stamp, stamp[0], "compressed" if decompressor(raw.read(8)) else "plain")
         is_in_place = pack.kind == "plain" and not is_url(path)
         with open(path, "rb") if is_in_place else open_unpacked(pack, census.recorder.progress) as tar:
-            spans: dict[str, list[int]] = {}
-            for name, *span in _members(tar, path, census):
-                if any(map(is_stray, name.split("/"))):
-                    census.count("hidden or system files, skipped", f"{path}: {name}")
-                    continue
-                if name in spans:
-                    census.warn("members that come again in their tar, of which the last is used", f"{path}: {name}")
-                spans[name] = span
+            spans = member_spans(tar, path, census)
             others = {name for name in spans if not is_image(name)}
             images = self._images(list(spans), {_key(n) for n in others if "." not in _suffix(n)}, path)
             keys = {*map(_key, images), *map(stem_of, images)}
@@ -123,7 +108,7 @@ class Tar(Labelled, frozen=True, tag="tar"):
                 census.warn("members that belong to no image, skipped", f"{path}: {strangers[0]}", len(strangers))
             has_companions = 2 * len(others.difference(strangers)) > len(images)
             images = images if has_companions or not any("/" in name for name in images) else sorted(images)
-            wanted = dict.fromkeys([self.label or "cls", *self.extras])
+            wanted = dict.fromkeys([*([self.label] if self.label else _CLASS_FIELDS), *self.extras])
             fields = {field: [_field(tar, path, spans, image, field) for image in images] for field in wanted}
             pack = replace(pack, size=tar.seek(0, os.SEEK_END))
         places = np.array([spans[name] for name in images], np.int64).reshape(-1, 2)
@@ -144,29 +129,31 @@ class Tar(Labelled, frozen=True, tag="tar"):
         for field in filter(None, (self.label, *self.extras)):
             if None in fields[field]:
                 raise ConfigError(f"{table.describe(fields[field].index(None))} has no {field}.")
-        for row, value in enumerate(fields[self.label or "cls"]):
+        label = self.label or max(_CLASS_FIELDS, key=lambda field: len(names) - fields[field].count(None))
+        for row, value in enumerate(fields[label]):
             if isinstance(value, list | dict):
                 raise ConfigError(
                     f"{table.describe(row)} has several values under {self.label}. Put it among the extras."
                 )
-        labels = ["" if value is None else str(value) for value in fields[self.label or "cls"]]
+        labels = ["" if value is None else str(value) for value in fields[label]]
         columns = labels_of(*coded(labels), table.describe, census)
         if not columns and not any(shard.has_companions for shard in shards):
             columns = _by_subfolder(texts(names), table)
         return replace(table, **columns, extras={field: _column(fields[field]) for field in self.extras})
 
 
-def _field(tar: IO[bytes], path: str, spans: dict[str, list[int]], image: str, field: str) -> Any:
+def _field(tar: IO[bytes], path: str, spans: dict[str, tuple[int, int]], image: str, field: str) -> Any:
     suffix, _, inner = field.partition("json.")
     suffix = f"{suffix}json" if inner else field
-    name = next((name for key in (stem_of(image), _key(image)) if (name := f"{key}.{suffix}") in spans), None)
+    candidates = (f"{key}.{end}" for end in (suffix, suffix.upper()) for key in (stem_of(image), _key(image), image))
+    name = next(filter(spans.__contains__, candidates), None)
     if name is None:
         return None
     offset, size = spans[name]
     if size > MAX_FIELD_BYTES:
         raise ConfigError(f"{path}: {name} is larger than the limit of {MAX_FIELD_BYTES:,} bytes for a field.")
     tar.seek(offset)
-    value: Any = read_text(f"{path}: {name}", tar.read(size)).strip()
+    value: Any = decoded_text(tar.read(size), f"{path}: {name}").strip()
     try:
         value = json.loads(value) if inner else value
     except (ValueError, RecursionError) as error:
@@ -177,8 +164,9 @@ def _field(tar: IO[bytes], path: str, spans: dict[str, list[int]], image: str, f
 
 
 def _column(values: list[Any]) -> Array:
-    if all(isinstance(value, int | float) and abs(value) < 2**63 for value in values):
-        return np.array(values)
+    given = [value for value in values if not (isinstance(value, str) and value in MISSING_NUMBER)]
+    if given and not any(not isinstance(value, int | float) or abs(value) >= 2**63 for value in given):
+        return np.array([np.nan if isinstance(value, str) else value for value in values])
     return text_column(value if isinstance(value, str) else json.dumps(value) for value in values)
 
 
@@ -193,4 +181,6 @@ def _by_subfolder(names: list[str], table: Table) -> dict[str, Any]:
         )
     if loose or not names:
         return {}
-    return {"names": text_column(names), **named_labels(*coded([name.partition("/")[0] for name in names]))}
+    assert table.packs
+    labels = labels_by_folder(names, table.packs.files[0].path, "Pack {} into tars of its own.")
+    return {"names": text_column(names), **labels}

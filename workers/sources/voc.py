@@ -1,9 +1,10 @@
 """Pascal VOC: an XML file for each image."""
 
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,8 +13,10 @@ from prefetch.errors import ConfigError
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table, id_column, text_column
-from prefetch.workers.sources.base import ByStem, clean_path, is_image, read_lines, stem_of
+from prefetch.workers.sources.base import ByStem, clean_path, is_image, stem_of
 from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated, with_objects
+from prefetch.workers.sources.label_texts import coded, named_labels
+from prefetch.workers.sources.text_files import numbered_lines, read_text
 
 
 def _without_strays(stems: list[str], pictures: ByStem, folder: Path, census: Census) -> list[str]:
@@ -26,6 +29,24 @@ def _without_strays(stems: list[str], pictures: ByStem, folder: Path, census: Ce
         else:
             census.warn("XML files in subfolders without an image of their own, skipped", f"{folder}/{stem}.xml")
     return kept
+
+
+class _Annotation(NamedTuple):
+    file_name: str
+    size: list[float]
+    objects: list[tuple[str, Sequence[float], bool]]  # each one's class, corners and `difficult`
+
+
+def _image_of(stem: str, stated_name: str, pictures: ByStem, namesakes: dict[str, list[str]]) -> str:
+    """`namesakes` are the images by their stems. Among several, the name that the XML file states decides."""
+    found = pictures.get(stem)
+    if found is None:
+        return f"{stem}.jpg"
+    candidates = namesakes[stem_of(found)]
+    stated = [name for name in candidates if os.path.basename(name) == os.path.basename(clean_path(stated_name))]
+    if len(stated or candidates) > 1:
+        raise ConfigError(f"{stem} could be {' or '.join(candidates)}. Remove one, or name it in the XML's filename.")
+    return (stated or candidates)[0]
 
 
 class Voc(Detection, frozen=True, tag="voc"):
@@ -51,7 +72,7 @@ class Voc(Detection, frozen=True, tag="voc"):
 
     def _listed(self, annotations: ByStem, census: Census) -> list[str]:
         stems: dict[str, None] = {}
-        for number, line in read_lines(self.files()[0]):
+        for number, line in numbered_lines(read_text(self.files()[0])):
             # The lists for one class add a column of 1, 0 or -1.
             is_marked = line.split()[1:][-1:] in (["1"], ["0"], ["-1"]) and not annotations.get(line)
             stem = clean_path(line.rsplit(maxsplit=1)[0] if is_marked else line)
@@ -69,13 +90,23 @@ class Voc(Detection, frozen=True, tag="voc"):
         annotations = ByStem(name for name in census.files_under(folder) if name.lower().endswith(".xml"))
         picture_names = [name for name in census.files_under(root) if is_image(name)]
         pictures = ByStem(picture_names)
+        namesakes = defaultdict(list)
+        for name in picture_names:
+            namesakes[stem_of(name)].append(name)
         if self.maps and not self.targets:  # a set for segmentation alone has no XML files
             stems = self._listed(pictures, census) if self.split else sorted(pictures.exact)
-            files = text_column(pictures.get(stem) or f"{stem}.jpg" for stem in stems)
+            files = text_column(_image_of(stem, "", pictures, namesakes) for stem in stems)
             return Table(len(stems), root=root, names=files, ids=id_column(stems))
         stems = self._listed(annotations, census) if self.split else sorted(annotations.exact)
         stems = stems if self.split else _without_strays(stems, pictures, folder, census)
-        names = [pictures.get(stem) or f"{stem}.jpg" for stem in stems]
+        xml = [f"{folder}/{annotations.get(stem) or f'{stem}.xml'}" for stem in stems]
+        if stems and picture_names and not any(map(pictures.get, stems)):
+            raise ConfigError(
+                f"No XML file matches an image: there are {xml[0]} and {root}/{picture_names[0]}. Give each XML file "
+                "its image's name, with .xml in place of the suffix."
+            )
+        parsed = [_read(file, data, census) for file, data in zip(xml, census.read_all(xml), strict=True)]
+        names = [_image_of(stem, one.file_name, pictures, namesakes) for stem, one in zip(stems, parsed, strict=True)]
         if not self.split:
             for name in sorted(set(picture_names) - set(names)):
                 census.warn("images without an XML file, skipped", root / name)
@@ -83,17 +114,12 @@ class Voc(Detection, frozen=True, tag="voc"):
                 if not name.lower().endswith(".xml"):
                     census.warn("files among the annotations that are no XML, skipped", folder / name)
 
-        sizes, images, objects = [], [], []
-        xml = [f"{folder}/{annotations.get(stem) or f'{stem}.xml'}" for stem in stems]
-        for number, (file, data) in enumerate(zip(xml, census.read_all(xml), strict=True)):
-            size, found = _read(file, data, census)
-            sizes.append(size)
-            images += [number] * len(found)
-            objects += found
-        classes = sorted({name for name, _, _ in objects})
+        images = [number for number, annotation in enumerate(parsed) for _ in annotation.objects]
+        objects = [one for annotation in parsed for one in annotation.objects]
+        classes = named_labels(*coded([name for name, _, _ in objects]))
         columns: dict[str, Any] = {
             "boxes": [box for _, box, _ in objects],
-            "labels": [classes.index(name) for name, _, _ in objects],
+            "labels": classes["labels"],
             "difficult": np.array([difficult for _, _, difficult in objects], bool),
         }
         table = Table(
@@ -101,15 +127,16 @@ class Voc(Detection, frozen=True, tag="voc"):
             root=root,
             names=text_column(names),
             ids=id_column(stems),
-            classes=classes,
-            sizes=np.array(sizes, np.int64).reshape(-1, 2),
+            classes=classes["classes"],
+            sizes=np.array([annotation.size for annotation in parsed], np.int64).reshape(-1, 2),
             sizes_bind=True,
         )
-        return with_objects(table, census, images, columns, targets=self.targets, keep_empty=self.keep_empty)
+        form = "VOC's xmin, ymin, xmax and ymax are corners, in the pixels of the stated size"
+        return with_objects(table, census, images, columns, form, targets=self.targets, keep_empty=self.keep_empty)
 
 
-def _read(file: str, data: bytes, census: Census) -> tuple[list[float], list[tuple[str, Sequence[float], bool]]]:
-    """The stated size, and each object's class, corners and `difficult`. The parts of an object are no objects."""
+def _read(file: str, data: bytes, census: Census) -> _Annotation:
+    """The parts of an object are no objects."""
 
     def text(element: ElementTree.Element, path: str, default: str = "") -> str:
         value = (element.findtext(path) or "").strip() or default
@@ -132,9 +159,13 @@ def _read(file: str, data: bytes, census: Census) -> tuple[list[float], list[tup
         for element in root.iter():
             element.tag = element.tag.rpartition("}")[2].lower()  # without any namespace
         size = [float(text(root, f"size/{side}", "0")) for side in ("width", "height")]
-        return size, [
+        elements = [*root.findall("object"), *root.findall("objects/object")]
+        if not elements and any(one.tag in ("object", "bndbox", "box", "polygon") for one in root.iter()):
+            raise ValueError("its objects are not `object` elements right below the root. Export it as Pascal VOC")
+        objects = [
             (text(element, "name"), box(element), text(element, "difficult", "0").lower() in ("1", "true"))
-            for element in [*root.findall("object"), *root.findall("objects/object")]
+            for element in elements
         ]
+        return _Annotation((root.findtext("filename") or "").strip(), size, objects)
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise ConfigError(f"{file} is not a usable VOC annotation: {error}.") from None

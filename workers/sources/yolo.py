@@ -16,9 +16,10 @@ from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Ragged, Table, id_column, text_column
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.base import clean_path, found_under, images_under, read_lines, stem_of
-from prefetch.workers.sources.detection import Detection, with_objects
-from prefetch.workers.sources.yolo_labels import CLASS_LISTS, LabelFiles, classes_in, read_objects
+from prefetch.workers.sources.base import clean_path, found_under, images_under, stem_of
+from prefetch.workers.sources.detection import NO_OUTLINE, Detection, with_objects
+from prefetch.workers.sources.text_files import read_lines
+from prefetch.workers.sources.yolo_labels import CLASS_LISTS, Found, LabelFiles, classes_in, read_objects
 from prefetch.workers.targets.mask_shapes import polygon_row
 
 _SAME_SPLIT = {"val": "valid", "valid": "val"}
@@ -60,7 +61,7 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             for folder in (self._home, self._home / "images", self._home / self.split):  # they decide the layout
                 if census.is_folder(folder):
                     census.listing(folder)
-            return {"names": [line for _, line in read_lines(self._file)], self.split.lower(): self._usual_place()}
+            return {"names": read_lines(self._file), self.split.lower(): self._usual_place()}
         description = read_yaml(self._file, as_text=True)  # or the classes no and 010 would be False and 8
         if not isinstance(description, dict):
             raise ConfigError(f"{self._file} has no list of class names under `names`.")
@@ -84,7 +85,7 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             census.listing(self._home)  # in case a list appears
         if names is None and (file := _class_list(self._home, self.split)):
             census.inputs.add_stamp(file)
-            names = [line for _, line in read_lines(file)]
+            names = read_lines(file)
         if names is None and count.isdecimal() and len(count) < 7:
             names = list(range(int(count)))
         if not isinstance(names, list | dict):
@@ -131,9 +132,12 @@ class Yolo(Detection, frozen=True, tag="yolo"):
                 label_files.expect_all_under(place)
             else:
                 census.inputs.add_stamp(place)
-                lines = found_under(place.parent, [clean_path(line) for _, line in read_lines(place)], census)
+                lines = found_under(place.parent, list(map(clean_path, read_lines(place))), census)
                 paths += [normalized(joined(place.parent, line)) for line in lines]
-        return paths, label_files.of(paths)
+        files = label_files.of(paths)
+        if self.targets:
+            label_files.require_matches(paths, files, may_have_none="test" in self.split.lower())
+        return paths, files
 
     def _counts_from_zero(self, description: dict[str, Any], last: int, census: Census) -> bool:
         """For `names` that count from 1. All splits are asked, since they must agree."""
@@ -145,6 +149,17 @@ class Yolo(Detection, frozen=True, tag="yolo"):
                 used |= classes_in(msgspec.structs.replace(self, split=split)._images(description, others)[1], others)
         return "0" in used and str(last) not in used
 
+    def _outlines(self, found: Found, paths: list[str], census: Census) -> Ragged:
+        """A box's rectangle serves to turn it, and is no mask."""
+        rows = []
+        for image, polygon, is_box in zip(found.images, found.polygons, found.are_boxes, strict=True):
+            if is_box and "masks" in self.targets:
+                census.count(NO_OUTLINE, paths[image])
+                rows.append(polygon_row([]))
+            else:
+                rows.append(polygon_row([polygon]))
+        return Ragged.of(rows, np.float32)
+
     def scan(self, census: Census) -> Table:
         description = self._description(census)
         names = self._names(description, census)
@@ -154,13 +169,9 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             numbers = list(range(len(names)))
         else:
             numbers = list(names)
-        found = read_objects(label_files, numbers, "kpt_shape" in description, census)
+        found = read_objects(label_files, numbers, "kpt_shape" in description, "masks" in self.targets, census)
         boxes = [(min(p[::2]), min(p[1::2]), max(p[::2]), max(p[1::2])) for p in found.polygons]
-        outlines = (
-            Ragged.of([polygon_row([one]) for one in found.polygons], np.float32)
-            if self.needs_outlines(census)
-            else None
-        )
+        outlines = self._outlines(found, paths, census) if self.needs_outlines(census) else None
         root = common_folder({os.path.dirname(path) for path in paths}) or self._home
         start = f"{str(root).rstrip('/')}/"
         table = Table(
@@ -172,4 +183,5 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             category_ids=[] if list(names) == list(range(len(names))) else list(names),
         )
         columns = {"boxes": boxes, "labels": found.labels}
-        return with_objects(table, census, found.images, columns, outlines, True, self.targets, self.keep_empty)
+        form = "a YOLO box is its centre, width and height, as shares of the size"
+        return with_objects(table, census, found.images, columns, form, outlines, True, self.targets, self.keep_empty)

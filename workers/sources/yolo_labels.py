@@ -10,12 +10,35 @@ from typing import NamedTuple
 
 from prefetch.errors import ConfigError
 from prefetch.workers.index.census import Census, folded
-from prefetch.workers.sources.base import is_image, read_lines, stem_of
+from prefetch.workers.sources.base import IMAGE_SUFFIXES, is_image, stem_of
+from prefetch.workers.sources.text_files import decoded_text, numbered_lines
 
 CLASS_LISTS = ("classes.txt", "obj.names")
 
 _NO_LABELS = (*CLASS_LISTS, "train.txt", "val.txt", "valid.txt", "test.txt")
 _IMAGE_FOLDER = re.compile(r"(.*)/(?:jpeg)?images(/.*|)", re.IGNORECASE)
+_WORD = re.compile(r"[^\W\d_]+|\d+")
+_STARTS_WITH_AN_OBJECT = re.compile(rb"\W*\d[\d.]*([ \t,]+[-+.\de]+){4}")
+
+
+def _words(path: str) -> tuple[str, ...]:
+    """Of a file's name, without its suffixes and leading zeros."""
+    words = _WORD.findall(folded(stem_of(os.path.basename(path))))
+    return tuple(word.lstrip("0") for word in words if word not in (*IMAGE_SUFFIXES, "txt"))
+
+
+def _with_an_end_cut(words: tuple[str, ...]) -> set[tuple[str, ...]]:
+    return {words[:cut] for cut in range(1, len(words) + 1)} | {words[cut:] for cut in range(len(words))}
+
+
+def _lookalikes(images: list[str], label_files: list[str]) -> tuple[str, str] | None:
+    """An image and a label file of which one has the other's name, perhaps with more words before or after it."""
+    for shorter, longer in ((images, label_files), (label_files, images)):
+        by_words = {_words(path): path for path in shorter}
+        for path in longer:
+            for words in sorted(_with_an_end_cut(_words(path)) & by_words.keys()):
+                return (by_words[words], path) if shorter is images else (path, by_words[words])
+    return None
 
 
 class LabelFiles:
@@ -66,23 +89,45 @@ class LabelFiles:
             self._expected |= {f"{labels}/{name}" for name in self._census.files_under(labels)}
 
     def of(self, images: Sequence[str]) -> list[str | None]:
-        files = [self._find(image) for image in images]
-        say = self._census.count if any(files) else self._census.warn
-        for image, file in zip(images, files, strict=True):
-            if file is None:
-                say(
-                    "images without a label file, used as background",
-                    f"{image}, tried {' and '.join(self._tried(image))}",
+        return [self._find(image) for image in images]
+
+    def require_matches(self, images: Sequence[str], files: Sequence[str | None], may_have_none: bool) -> None:
+        """An image without a label file is background, unless there are signs that its file was missed."""
+        bare = [image for image, file in zip(images, files, strict=True) if file is None]
+        orphans = self._orphans(images, files)
+        if bare:
+            contents = zip(orphans, self._census.read_all(orphans), strict=True)
+            unused = [file for file, data in contents if _STARTS_WITH_AN_OBJECT.match(data)]
+            pair = _lookalikes(bare, unused)
+            if pair or len(unused) > len(images) - len(bare):
+                image, file = pair or (bare[0], unused[0])
+                raise ConfigError(
+                    f"{len(unused):,} label files match no image, such as {file}, and {len(bare):,} images have no "
+                    f"label file, such as {image}. Its file must be {self._tried(image)[0]}, and be empty if it has "
+                    "no objects. To load the images alone, set targets: []."
                 )
+            if not any(files) and not may_have_none:
+                raise ConfigError(
+                    f"no image has a label file: for {bare[0]} it would be {' or '.join(self._tried(bare[0]))}. To "
+                    "load the images alone, set targets: []."
+                )
+            say = self._census.count if any(files) else self._census.warn
+            tried = " and ".join(self._tried(bare[0]))
+            say("images without a label file, used as background", f"{bare[0]}, tried {tried}", len(bare))
+        if orphans:
+            self._census.warn("label files that match no image, skipped", orphans[0], len(orphans))
+
+    def _orphans(self, images: Sequence[str], files: Sequence[str | None]) -> list[str]:
         # A list may use only some of a folder's images. The label files of the others are not lost.
         folders = {os.path.dirname(image) for image in images}
         owned = {self._find(f"{at}/{name}") for at in folders for name in self._files_in(at) if is_image(name)}
         met = {f"{at}/{name}" for folder in folders for at in self._folders(folder) for name in self._files_in(at)}
-        for file in sorted((met | self._expected) - owned - set(files)):
-            name = os.path.basename(file).lower()
-            if name.endswith(".txt") and name not in _NO_LABELS and not name.startswith("readme"):
-                self._census.warn("label files that match no image, skipped", file)
-        return files
+        names = {file: os.path.basename(file).lower() for file in sorted((met | self._expected) - owned - set(files))}
+        return [
+            file
+            for file, name in names.items()
+            if name.endswith(".txt") and name not in _NO_LABELS and not name.startswith("readme")
+        ]
 
 
 class Found(NamedTuple):
@@ -91,6 +136,7 @@ class Found(NamedTuple):
     images: list[int]
     labels: list[int]
     polygons: list[list[float]]
+    are_boxes: list[bool]
 
 
 def _has_more_columns(values: list[float]) -> bool:
@@ -132,10 +178,12 @@ def _read_all(files: Sequence[str | None], census: Census) -> Iterator[tuple[int
     """The number, the file and the lines of each image that has a file."""
     present = [(image, file) for image, file in enumerate(files) if file]
     for (image, file), data in zip(present, census.read_all(file for _, file in present), strict=True):
-        yield image, file, read_lines(file, data)
+        yield image, file, numbered_lines(decoded_text(data, file))
 
 
-def read_objects(files: Sequence[str | None], numbers: list[int], has_keypoints: bool, census: Census) -> Found:
+def read_objects(
+    files: Sequence[str | None], numbers: list[int], has_keypoints: bool, wants_masks: bool, census: Census
+) -> Found:
     """`numbers` are those that the classes have in the files."""
     rows = []
     for image, file, lines in _read_all(files, census):
@@ -154,11 +202,16 @@ def read_objects(files: Sequence[str | None], numbers: list[int], has_keypoints:
     if odd and not has_keypoints and 2 * len(odd) >= len(longer):  # a real polygon seldom looks so
         is_no_polygon = any(len(values) % 2 or max(values) >= 2 for values, _ in odd)
         only_boxes = is_no_polygon and len(odd) == len(longer)
-        outcome = "only the box is used" if only_boxes else "read as polygons unless data.yaml has kpt_shape"
-        census.warn(f"lines that look like a box with keypoints or a confidence, {outcome}", odd[0][1], len(odd))
+        if only_boxes:
+            census.warn("lines with keypoints or a confidence, of which only the box is used", odd[0][1], len(odd))
+        elif not wants_masks:
+            raise ConfigError(
+                f"{odd[0][1]} could be a polygon, or a box with keypoints or a confidence. For polygons, add masks to "
+                "`targets`. For boxes with further columns, put `kpt_shape` into data.yaml."
+            )
 
     labels: dict[float, int] = {number: label for label, number in enumerate(numbers)}
-    found = Found([], [], [])
+    found = Found([], [], [], [])
     for image, label, values, place in rows:
         if label not in labels:
             known = f"{len(numbers)} classes, from {min(numbers, default=0)} to {max(numbers, default=0)}"
@@ -166,4 +219,5 @@ def read_objects(files: Sequence[str | None], numbers: list[int], has_keypoints:
         found.images.append(image)
         found.labels.append(labels[label])
         found.polygons.append(_polygon(values[:4] if only_boxes else values, place))
+        found.are_boxes.append(only_boxes or len(values) == 4)
     return found

@@ -1,0 +1,40 @@
+"""Labels from the subfolders that images lie in, on disk or in a tar."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from prefetch.errors import ConfigError
+from prefetch.workers.sources.label_texts import coded, named_labels
+
+_SPLIT = re.compile(r"(?<![a-z])(train|val|test|dev|eval)(?:ing|id|idation|uation)?(?:set)?(?![a-z])")
+
+
+def labels_by_folder(names: Sequence[str], origin: object, remedy: str) -> dict[str, Any]:
+    """The columns of a Table. `remedy` says how to choose one split, and has {} for its folder."""
+    if splits := _split_folders({name.rpartition("/")[0] + "/" for name in names}):
+        raise ConfigError(
+            f"{origin} has the subfolder{'s' * (len(splits) > 1)} {' and '.join(splits)}, and a split is no class. "
+            + remedy.format(splits[0])
+        )
+    return named_labels(*coded([name.partition("/")[0] for name in names]))
+
+
+def _split_folders(folders: set[str]) -> list[str]:
+    """Those that are splits, the one for training first. A `train` beside a `bus`, or a `test tube`, is a class."""
+    shared = os.path.commonprefix(list(folders)).rpartition("/")[0]  # noqa: RUF071 (cut to a whole folder)
+    if len(folders) > 1 and _SPLIT.fullmatch(shared.lower()):  # train/cat and train/dog
+        return [shared]
+    start = len(shared) + bool(shared)
+    tops = {folder[start:].partition("/")[0] for folder in folders}
+    parents = {folder[start:].partition("/")[0] for folder in folders if folder[start:].count("/") > 1}
+    families: dict[str, list[str]] = defaultdict(list)  # seg_train and seg_test are one
+    for top in sorted(tops, key=lambda top: ("train" not in top.lower(), top)):
+        if _SPLIT.search(top.lower()):
+            families[_SPLIT.sub("", top.lower())].append(top)
+    for family in families.values():
+        if len(family) > 1 and (2 * len(family) > len(tops) or parents.intersection(family)):
+            return [os.path.join(shared, top) for top in family]
+    return []
