@@ -110,7 +110,7 @@ def test_a_killed_build_goes_on_where_it_stopped(cache, tmp_path, spawn):
     log.write_text("")
     (tmp_path / "gate").touch()
     assert np.concatenate([images[:, 0] for images, _ in epoch(file)]).tolist() == list(range(200))
-    assert list(map(int, log.read_text().split())) == list(range(96, 200))  # three tasks of 32 were whole
+    assert list(map(int, log.read_text().split())) == list(range(100, 200))
 
 
 @pytest.mark.parametrize("share", [0, 0.002, 0.5])

@@ -166,12 +166,12 @@ def test_a_file_that_is_added_deep_in_a_folder_is_seen_beside_a_running_daemon(t
 
 @pytest.mark.parametrize("name", ["Flipping", "WithItsOwnGenerator"])
 def test_a_cache_that_would_freeze_augmentation_is_said(tmp_path, name):
-    said(config(python_source(name), cache={"path": str(tmp_path / "cache")}), "keeps the first for all epochs")
+    said(config(python_source(name), cache={"path": str(tmp_path / "cache")}), "its results are not cached")
 
 
 def test_a_random_function_before_materialize_is_said(photos, tmp_path):
     transforms = [{"type": "python", "function": "tests.user_code:noisy"}, {"type": "materialize"}]
-    with pytest.warns(DataWarning, match="keeps the first for all epochs"):
+    with pytest.warns(DataWarning, match="its results are not cached"):
         Loader(config(photos, transforms=transforms, cache={"path": str(tmp_path / "cache")}))
 
 

@@ -43,12 +43,12 @@ def test_a_released_checkpoint_resumes_with_the_same_batches(stream):
 
 @every_stream
 def test_a_released_cache_serves_every_sample(stream, folder):
-    files = sorted((folder / "cache").iterdir())
+    files = {file: file.read_bytes() for file in (folder / "cache").iterdir()}
     with Loader("job.yaml", stream) as loader:
         assert list(map(described, loader.steps(BEFORE + AFTER))) == RECORDED[stream]["batches"]
         figures = loader.stats()["streams"][stream]
     assert figures["cache_hits"] and not figures["cache_misses"]
-    assert sorted((folder / "cache").iterdir()) == files
+    assert {file: file.read_bytes() for file in files} == files
 
 
 def test_a_released_cache_of_other_results_is_not_served(folder):

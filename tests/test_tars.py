@@ -27,7 +27,7 @@ def rows(photos):
 
 
 def unpacked():
-    return list(Path(os.environ["PREFETCH_CACHE_DIR"]).glob("unpacked/*"))
+    return [file for file in Path(os.environ["PREFETCH_CACHE_DIR"]).glob("unpacked/*") if file.suffix != ".crc"]
 
 
 @pytest.mark.parametrize("form", ["tar", "tgz", "classes", "classes:bz2", "classes:xz"])

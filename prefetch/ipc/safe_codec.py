@@ -1,4 +1,4 @@
-"""How a shard from another machine is encoded. Decoding builds only the types named here, and runs no code.
+"""Encodes remote shards and the records of caches. Decoding builds only the types named here, and runs no code.
 
 Every container is a MessagePack array that starts with its kind. The two functions mirror pickle's, with its
 out-of-band buffers.
@@ -7,6 +7,7 @@ out-of-band buffers.
 import importlib
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from pickle import PickleBuffer
 from typing import Any
 
@@ -17,11 +18,12 @@ from prefetch.shard.batch import Batch
 from prefetch.shard.contents import Shard
 from prefetch.shard.geometry import Homography
 from prefetch.shard.masks import PackedMasks
+from prefetch.shard.sample import Sample
 from prefetch.shard.unfinished import Tiles, Unfinished
 from prefetch.system.arrays import Array
 
 _ATOMS = (type(None), bool, int, float, str, bytes)
-_RECORDS = {record.__name__: record for record in (Shard, Batch, Homography, PackedMasks, Tiles, Unfinished)}
+_RECORDS = {record.__name__: record for record in (Shard, Batch, Homography, PackedMasks, Sample, Tiles, Unfinished)}
 _NUMBERS = "biufc"  # the kinds of dtype that hold no pointer
 
 
@@ -42,6 +44,8 @@ def dumps(value: object, stays_in_band: Callable[[PickleBuffer], bool]) -> bytes
             return [kind.__name__, *map(encode, value)]
         if kind is dict:
             return ["dict", *([encode(key), encode(item)] for key, item in value.items())]
+        if isinstance(value, Path) and kind.__module__.startswith("pathlib"):
+            return ["path", encode(str(value))]
         if _RECORDS.get(kind.__name__) is kind:
             return [kind.__name__, encode(vars(value))]
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _NUMBERS:
@@ -57,6 +61,8 @@ def loads(data: memoryview, buffers: Iterable[Array]) -> Any:
     out_of_band = iter(buffers)
 
     def decode(value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
         match value:
             case ["str", bytes(text)]:
                 return text.decode(errors="surrogatepass")
@@ -66,6 +72,8 @@ def loads(data: memoryview, buffers: Iterable[Array]) -> Any:
                 return tuple(map(decode, items))
             case ["dict", *items]:
                 return {decode(key): decode(item) for key, item in items}
+            case ["path", text]:
+                return Path(decode(text))
             case [str(kind), fields] if kind in _RECORDS:
                 return _RECORDS[kind](**decode(fields))
             case ["array" | "scalar" | "tensor" as kind, str(dtype), shape, content] if (
@@ -77,8 +85,6 @@ def loads(data: memoryview, buffers: Iterable[Array]) -> Any:
                 if kind == "tensor":
                     return importlib.import_module("torch").from_numpy(values)
                 return values if kind == "array" else values[()]
-            case _ if type(value) in _ATOMS:
-                return value
         raise ValueError("it holds a value of an unknown kind")
 
     return decode(msgspec.msgpack.decode(data))

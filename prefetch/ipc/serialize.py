@@ -2,7 +2,7 @@
 
     | header | array | array | ... | spans of the arrays | the rest |
 
-Between processes of one user on one machine the rest is a pickle. From other machines it is `prefetch.ipc.safe_codec`.
+Between processes of one user on one machine the rest is a pickle. Otherwise it is `prefetch.ipc.safe_codec`.
 """
 
 import io
@@ -133,13 +133,18 @@ def dump(value: object, remote: bool = False) -> memoryview:
     return reserve(Writer(reserve).finish(value, remote))
 
 
-def load(memory: Array, remote: bool = False) -> Any:
-    """The value in `memory`, a uint8 array. Its large arrays are views that keep `memory` alive."""
+def parts(memory: Array) -> tuple[memoryview, list[Array]]:
+    """The rest, and the large arrays' bytes."""
     data = memory.data
     start, count, end = _HEADER.unpack_from(data)
     spans = struct.unpack_from(f"<{count}Q", data, start)
     buffers = [memory[first:last] for first, last in zip(spans[::2], spans[1::2], strict=True)]
-    rest = data[start + 8 * count : end]
+    return data[start + 8 * count : end], buffers
+
+
+def load(memory: Array, remote: bool = False) -> Any:
+    """The value in `memory`, a uint8 array. Its large arrays are views that keep `memory` alive."""
+    rest, buffers = parts(memory)
     return safe_codec.loads(rest, buffers) if remote else pickle.loads(rest, buffers=buffers)
 
 

@@ -42,7 +42,8 @@ class StreamInfo:
     notes: list[str]
     summary: str  # the source, the order and the transforms, for people
     gives_batches: bool  # False if the user's dataset may give something else
-    freezes_draws: bool = False  # whether the cache holds results of random code
+    freezes_draws: bool = False  # whether a cache of the user's results would, so that none are kept
+    adopts_old_results: bool = True  # whether those in a cache of format 1 were found to be right
 
     def identity(self) -> dict[str, Any]:
         """Equal for two streams that give the same batches."""

@@ -1,6 +1,8 @@
 """A sample at `materialize`, in the form that a cache stores."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +10,18 @@ import numpy as np
 from prefetch.shard.geometry import Affine
 from prefetch.shard.masks import Patch
 from prefetch.system.arrays import Array
-from prefetch.system.inputs import stamp
+from prefetch.system.object_storage import is_url
+from prefetch.system.url_secrets import has_secret
+from prefetch.workers.assembly.reading import TableReader
 from prefetch.workers.index.table import Table
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Decoded, Plane
+from prefetch.workers.storage.cache import CacheFile, file_state
+from prefetch.workers.storage.files import current_stamp
+from prefetch.workers.storage.results import cached_result
 from prefetch.workers.targets.mask_shapes import Bitmap, Outlines
 from prefetch.workers.targets.objects import Objects
+from prefetch.workers.transforms.chain import Chain, all_within, final_size
 
 
 class Fixed(NamedTuple):
@@ -36,8 +44,9 @@ class Fixed(NamedTuple):
         own = {name: getattr(draft, name)[0] for name in usual}
         more = {name: value for name, value in own.items() if value != usual[name]}
         maps = {name: (plane.picture.pixels(), plane.kind, plane.fill) for name, plane in draft.maps[0].items()}
-        more |= {name: value for name, value in (("maps", maps), ("files", {f: stamp(f) for f in files})) if value}
-        more |= {"history": history} if history[0, 1] or history[1, 0] or history[2, :2].any() else {}
+        more |= {name: value for name, value in (("maps", maps), ("files", {f: _state(f) for f in files})) if value}
+        only_scales_and_shifts = not (history[0, 1] or history[1, 0] or history[2, :2].any() or np.isnan(history).any())
+        more |= {} if only_scales_and_shifts else {"history": history}
         return cls(
             draft.picture(0).pixels(),
             draft.original_sizes[0],
@@ -53,7 +62,10 @@ class Fixed(NamedTuple):
         return tuple(self) if self.more else tuple(self)[:-1]
 
     def is_current(self) -> bool:
-        return all(stamp(file) == before for file, before in self.more.get("files", {}).items())
+        """Never if a file's URL holds a secret, so that it is not stored."""
+        return all(
+            not has_secret(file) and _state(file) == before for file, before in self.more.get("files", {}).items()
+        )
 
     def columns_of_a_draft(self, index: int, table: Table) -> dict[str, Any]:
         outlines = None if self.patches is None else Outlines.of([Bitmap(Patch(*patch)) for patch in self.patches])
@@ -69,6 +81,40 @@ class Fixed(NamedTuple):
             },
             "extras": copy.deepcopy(self.extras),
         }
+
+
+def _state(file: str) -> tuple[int, ...]:
+    return tuple((current_stamp(file) if is_url(file) else file_state(file)) or ())
+
+
+def cached_fixed(cache: CacheFile, reader: TableReader, chain: Chain, index: int, make: Callable[[], Fixed]) -> Fixed:
+    """`chain` holds the transforms before `materialize`."""
+    record = cached_result(
+        cache,
+        index,
+        reader.stamp(index),
+        lambda: make().record(),
+        was_right=partial(was_fixed_right, reader, chain, index),
+        is_current=lambda record: Fixed(*record).is_current(),
+    )
+    return Fixed(*record)
+
+
+def was_fixed_right(reader: TableReader, chain: Chain, index: int, record: tuple[Any, ...]) -> bool:
+    """Whether a record of format 1 is clear of all that its releases got wrong for some samples and not for others."""
+    sample, steps = Fixed(*record), list(all_within(chain))
+    kinds = [step.__struct_config__.tag for step in steps]
+    has_keypoints = "keypoints" in (sample.columns or ())
+    if "maps" in sample.more or "files" in sample.more or (has_keypoints and {"flip", "python"} & set(kinds)):
+        return False
+    if sum(kind in ("resize", "letterbox") for kind in kinds) > 1:  # they were merged
+        return False
+    if "python" in kinds:  # where it changed the size, it was taken to have stretched the image
+        first = kinds.index("python")
+        size = final_size(steps[:first], sample.original_size)
+        if set(kinds[first:]) != {"python"} or size is None or sample.pixels.shape[1::-1] != tuple(size):
+            return False
+    return True
 
 
 def _from_the_table(indices: Array, table: Table) -> dict[str, Any]:

@@ -97,9 +97,9 @@ class Pipeline:
         )
         order, schedule = stream.order, index.info.schedule
         self._window = getattr(order, "window", None)
-        for reader in self.reader.readers:
-            if reader.pictures.packs:
-                reader.pictures.packs.downloads = bool(self._window)
+        self._packs = [reader.pictures.packs for reader in self.reader.readers if reader.pictures.packs]
+        for packs in self._packs:
+            packs.downloads = bool(self._window)
         self._plan = cache(lambda ranks: Plan(order, index.population, schedule(ranks), stream.seed, ranks))
 
     def _cache(self, purpose: str) -> CacheFile | None:
@@ -108,9 +108,14 @@ class Pipeline:
             self._stream.cache.holds == "encoded" and not purpose.endswith(FILES) and "map " not in purpose
         ):
             return None
+        info, may_hold_results = self._index.info, not purpose.rpartition("/")[2]
+        if may_hold_results and info.freezes_draws:
+            return None
         if key and purpose not in self._caches:
             key = digest(key, purpose) if purpose else key
-            self._caches[purpose] = CacheFile(self._stream.cache, key, self._index.table.count, self._recorder)
+            reads_old = info.adopts_old_results or not may_hold_results
+            count = self._index.table.count
+            self._caches[purpose] = CacheFile(self._stream.cache, key, count, self._recorder, reads_old)
         return self._caches.get(purpose)
 
     def _batch_builder(self) -> BatchBuilder:
@@ -171,9 +176,11 @@ class Pipeline:
             with _one_thread:
                 shard = self._persevere(attempt, substitutes)
         finally:
+            for packs in self._packs:
+                packs.end_shard()
             _require_unchanged(self._index.read_in_place)  # a rewritten file may have given zeros, or an odd error
         for file in self._caches.values():
-            file.publish(waits=want.job != "batch" or not self.is_slow)
+            file.end_shard()
             if file.trouble and want.job == "cache":
                 raise SampleError(file.trouble)
         recorder.at("transport", "")

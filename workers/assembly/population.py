@@ -20,7 +20,7 @@ from prefetch.workers.faults import is_bad_sample, reason
 from prefetch.workers.index.table import Table, texts
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
-from prefetch.workers.storage.packs import unpack_folder
+from prefetch.workers.storage.unpacked import unpack_folder
 
 _TRIES = 8
 

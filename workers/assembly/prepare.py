@@ -4,17 +4,20 @@ from collections.abc import Iterable
 
 from prefetch.config.streams import Config
 from prefetch.system.inputs import Surroundings
-from prefetch.workers.assembly.cache_choice import with_chosen_cache
+from prefetch.workers.assembly.cache_choice import open_files, with_chosen_cache
 from prefetch.workers.assembly.indexing import StreamIndex, build_index, cached_code
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.transforms.chain import split_chain
 
 
 def prepare(
     config: Config, here: Surroundings, recorder: Recorder, names: Iterable[str] = ()
 ) -> dict[str, StreamIndex]:
     """For the named streams, or for all."""
+    were_open = open_files() if any(map(cached_code, config.streams.values())) else set()
     indexes = build_index(config, here, recorder, names)
     for name, index in indexes.items():
-        if cached_code(config.streams[name]):
-            indexes[name] = with_chosen_cache(config.streams[name], index, here, recorder)
+        stream = config.streams[name]
+        if cached_code(stream) or (stream.cache and split_chain(stream.transforms)[0] is not None):
+            indexes[name] = with_chosen_cache(stream, index, here, recorder, were_open)
     return indexes

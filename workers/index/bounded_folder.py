@@ -12,30 +12,69 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from prefetch.errors import ConfigError
 from prefetch.system.posix import fcntl
+from prefetch.workers.index.privacy import make_private_folder, open_private
 
 FOLDER_VARIABLE = "PREFETCH_CACHE_DIR"
+SECRET = "secret"  # the file with which the user's caches sign their pickles
 
 _PATIENCE = 10.0  # seconds without a sign of life from a lock's holder, after which we do its work too
+_ABANDONED = 600.0  # seconds without a write, after which an unfinished file is deleted even if it may have a writer
+_SLACK = 0.1  # the share of the limit that is cleared beyond need, so that few writes have to list the folder
 
 
-def write_whole(path: Path, chunks: Iterable[bytes | memoryview], make_room: Callable[[int], None]) -> int:
-    """Gives the file's size. `make_room` gets the size that it is about to have."""
+def home() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "prefetchd")
+    return Path(os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or usual)).absolute()
+
+
+def make_home(folder: Path) -> None:
+    make_private_folder(folder, lambda name: name.partition(".")[0] in ("index", "unpacked", SECRET))
+
+
+def _lock(file: IO[bytes], waits: bool = False) -> bool:
+    """False if another holds the lock. Where there are no locks, nobody does."""
+    try:
+        if fcntl:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _unlock(file: IO[bytes]) -> None:
+    """Closing the file is not enough, since a fork would keep the lock."""
+    with suppress(OSError):
+        if fcntl:
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def write_whole(path: Path, chunks: Iterable[bytes | memoryview], make_room: Callable[[int], None]) -> None:
+    """`make_room` gets the size of each chunk before it is written."""
     part = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
     try:
-        with part.open("wb") as file:
+        with open(part, "wb", opener=open_private) as file:
+            _lock(file)  # it ends with our process, and so shows whether the file still has a writer
             for chunk in chunks:
-                make_room(file.tell() + len(chunk))
+                file.truncate(file.tell() + len(chunk))  # whoever lists the folder counts it from now on
+                make_room(len(chunk))
                 file.write(chunk)
             file.flush()
-            os.fsync(file.fileno())
-            size = file.tell()
-        part.replace(path)
-        return size
+            if fcntl is None:
+                file.close()  # Windows renames no open file
+            part.replace(path)
     finally:
         part.unlink(missing_ok=True)
+
+
+def _is_abandoned(part: str, status: os.stat_result) -> bool:
+    if time.time() - status.st_mtime > _ABANDONED:
+        return True
+    with open(part, "rb") as file:  # an empty one may not have its lock yet
+        return fcntl is not None and status.st_size > 0 and _lock(file)
 
 
 @dataclass(frozen=True)
@@ -46,12 +85,15 @@ class BoundedFolder:
 
     @classmethod
     def named(cls, name: str, variable: str, usual_gb: float) -> "BoundedFolder":
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "prefetchd")
         try:
             limit = 1e9 * float(os.environ.get(variable) or usual_gb)
         except ValueError:
             raise ConfigError(f"{variable} is {os.environ[variable]!r}, and must be a number of gigabytes.") from None
-        return cls(Path(os.environ.get(FOLDER_VARIABLE) or home, name).absolute(), limit, variable)
+        return cls(home() / name, limit, variable)
+
+    def make(self) -> None:
+        make_home(self.path.parent)
+        make_private_folder(self.path)
 
     @contextmanager
     def turn(self, name: str, progress: Callable[[], None], done_so_far: Callable[[], int]) -> Iterator[None]:
@@ -59,7 +101,7 @@ class BoundedFolder:
 
         Others wait for us only while `done_so_far` grows.
         """
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.make()
         if fcntl is None:
             yield
             return
@@ -72,18 +114,11 @@ class BoundedFolder:
                     if before != (before := done_so_far()):
                         os.utime(lock)
 
-        with lock.open("ab") as file:
+        with open(lock, "ab", opener=open_private) as file:
             since = time.time()
-            while time.time() - max(os.fstat(file.fileno()).st_mtime, since) < _PATIENCE:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    progress()
-                    time.sleep(0.01)
-                    continue
-                except OSError:  # a file system without locks
-                    pass
-                break
+            while not _lock(file) and time.time() - max(os.fstat(file.fileno()).st_mtime, since) < _PATIENCE:
+                progress()
+                time.sleep(0.01)
             threading.Thread(target=beat, daemon=True).start()
             try:
                 yield
@@ -91,26 +126,53 @@ class BoundedFolder:
                 done.set()
                 with suppress(OSError):
                     lock.unlink()
-                with suppress(OSError):
-                    fcntl.flock(file, fcntl.LOCK_UN)  # a fork would keep it
+                _unlock(file)
 
-    def store(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        def make_room(size: int) -> None:
+    def store(self, name: str, chunks: Iterable[bytes | memoryview]) -> int:
+        """Gives the file's size."""
+        size = 0
+
+        def make_room(more: int) -> None:
+            nonlocal size
+            size += more
             if size > self.limit:
                 raise OSError(errno.EFBIG, f"it needs more than {self.limit / 1e9:g} GB. Raise {self.variable}")
-            self._trim(self.limit - size, name)
+            self._reserve(more, name)
 
-        size = write_whole(self.path / name, chunks, make_room)
-        make_room(size)  # others may have written meanwhile
+        write_whole(self.path / name, chunks, make_room)
+        self._reserve(0, name)  # files that had writers can go now
+        return size
 
-    def _trim(self, limit: float, own: str) -> None:
-        files = []
+    def _reserve(self, size: int, own: str) -> None:
+        """A file beside the folder holds an upper bound of its size."""
+        with open(self.path.with_suffix(".size"), "a+b", buffering=0, opener=open_private) as tally:
+            _lock(tally, waits=True)
+            try:
+                tally.seek(0)
+                stated = tally.read()
+                total = int(stated) + size if stated.isdigit() else None
+                if total is None or total > self.limit:
+                    total = self._trim(self.limit * (1 - _SLACK), own)
+                tally.truncate(0)
+                tally.write(b"%d" % total)
+            finally:
+                _unlock(tally)
+
+    def _trim(self, limit: float, own: str) -> int:
+        """Spares `own`, and the file whose name it extends. Gives the size of what is left."""
+        total, whole = 0, []
         for entry in os.scandir(self.path):
             with suppress(FileNotFoundError):
-                if not entry.name.startswith(own) and not entry.name.endswith(".lock"):
-                    files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-        total = sum(size for _, size, _ in files)
-        for used, size, path in sorted(files):
-            if total > limit and not (path.endswith(".part") and time.time() - used < 600):  # it is being written
-                Path(path).unlink(missing_ok=True)
+                status = entry.stat()
+                if entry.name.endswith(".part") and _is_abandoned(entry.path, status):
+                    os.unlink(entry.path)
+                    continue
+                total += status.st_size
+                if not entry.name.endswith((".part", ".lock")) and not own.startswith(entry.name):
+                    whole.append((status.st_mtime, status.st_size, entry.path))
+        for _, size, path in sorted(whole):
+            if total > limit:
+                with suppress(FileNotFoundError, PermissionError):  # Windows deletes no open file
+                    os.unlink(path)
                 total -= size
+        return total

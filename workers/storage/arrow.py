@@ -1,6 +1,8 @@
 """Parquet and Arrow files, through pyarrow."""
 
 import importlib
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ from prefetch.system.inputs import Stamp
 from prefetch.system.object_storage import is_url
 from prefetch.system.paths import ObjectFile
 from prefetch.workers.index.table import Pack
+from prefetch.workers.storage.cache import file_state
+
+_MOST_ROWS = 1024  # at a time, since a dictionary may make the rows far larger than their file says
 
 
 def pyarrow(part: str = "") -> Any:
@@ -24,8 +29,9 @@ def is_parquet(path: str) -> bool:
     return path.lower().endswith((".parquet", ".pq"))
 
 
-def parquet_file(path: str, stamp: Stamp) -> Any:
-    return pyarrow("parquet").ParquetFile(ObjectFile(path, stamp) if is_url(path) else path, pre_buffer=False)
+def parquet_file(path: str, stamp: Stamp, **options: Any) -> Any:
+    source = ObjectFile(path, stamp) if is_url(path) else path
+    return pyarrow("parquet").ParquetFile(source, pre_buffer=False, **options)
 
 
 def arrow_table(data: Any) -> Any:
@@ -51,12 +57,30 @@ def offsets_in(array: Any) -> Array:
     return np.frombuffer(array.buffers()[1], kind)[array.offset :][: len(array) + 1].astype(np.int64)
 
 
-def image_column(pack: Pack) -> tuple[Array, memoryview]:
-    """The offsets of the rows, and their bytes."""
-    if is_parquet(pack.path):
-        table = parquet_file(pack.path, pack.stamp).read_row_group(pack.group, [pack.column], use_threads=False)
-    else:
-        table = arrow_table(arrow_buffer(pack.path, pack.stamp))
-    array = bytes_of(table[pack.column]).cast(pyarrow().large_binary()).combine_chunks()
-    offsets = offsets_in(array)
-    return offsets - offsets[0], memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
+@lru_cache(4)
+def _footer(path: str, stamp: Stamp, state: object) -> Any:
+    """It describes every row group, so reading it for each would take quadratic time."""
+    return parquet_file(path, stamp).metadata
+
+
+def _chunks(pack: Pack, piece: int) -> Iterator[Any]:
+    if not is_parquet(pack.path):
+        yield from arrow_table(arrow_buffer(pack.path, pack.stamp))[pack.column].chunks
+        return
+    footer = _footer(pack.path, pack.stamp, file_state(pack.path))
+    rows = max(footer.row_group(pack.group).num_rows * piece // max(pack.size, 1), 1)
+    with parquet_file(pack.path, pack.stamp, metadata=footer, buffer_size=piece) as file:
+        for batch in file.iter_batches(min(rows, _MOST_ROWS), [pack.group], [pack.column], use_threads=False):
+            yield batch[pack.column]
+
+
+def image_column(pack: Pack, piece: int) -> Iterator[tuple[Array, memoryview]]:
+    """For about `piece` bytes at a time: where each row ends, and the rows' bytes."""
+    try:
+        for chunk in filter(len, _chunks(pack, piece)):
+            array = bytes_of(chunk).cast(pyarrow().large_binary())
+            offsets = offsets_in(array)
+            yield offsets[1:] - offsets[0], memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
+    finally:
+        if pack.size > piece:
+            pyarrow().default_memory_pool().release_unused()

@@ -3,7 +3,7 @@
 A plain pack is read where it lies. Any other is first unpacked into one local file, whose name is a hash. So no path
 that an archive names is ever written to. A column becomes
 
-    | the offset of each row's bytes, and of their end | bytes | bytes | ...
+    | bytes | bytes | ... | the offset of their end, and of each row's bytes from the last to the first |
 """
 
 import bz2
@@ -12,11 +12,11 @@ import io
 import lzma
 import os
 import struct
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,12 +29,11 @@ from prefetch.system.object_storage import changed, is_url
 from prefetch.system.paths import ObjectFile
 from prefetch.system.threads import in_threads
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.index.bounded_folder import FOLDER_VARIABLE, BoundedFolder
 from prefetch.workers.index.table import Pack, Packs
 from prefetch.workers.storage.arrow import image_column
+from prefetch.workers.storage.cache import file_state
 from prefetch.workers.storage.files import MAX_FILE_BYTES
-
-Progress = Callable[[], None]
+from prefetch.workers.storage.unpacked import Piece, Progress, Unpacked
 
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -44,10 +43,7 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
 _PIECE = 8 << 20
 _PIECES_AT_ONCE = 4
 _SPAN = struct.Struct("<QQ")
-
-
-def unpack_folder() -> BoundedFolder:
-    return BoundedFolder.named("unpacked", "PREFETCH_UNPACK_GB", 50)
+_MOST_OPEN = 32  # unpacked files, for one shard
 
 
 def decompressor(start: bytes) -> Callable[[Any], Any] | None:
@@ -60,12 +56,14 @@ def opened(path: str, expected: Stamp, piece: int = _PIECE) -> IO[bytes]:
     return io.BufferedReader(ObjectFile(path, expected), piece) if is_url(path) else open(path, "rb")
 
 
-def _pieces(pack: Pack) -> Iterator[bytes | memoryview]:
+def _pieces(pack: Pack) -> Iterator[Piece]:
     """Of the unpacked file."""
     if pack.kind == "column":
-        offsets, data = image_column(pack)
-        yield (offsets + 8 * len(offsets)).astype("<u8").tobytes()
-        yield data
+        offsets = [np.zeros(1, np.int64)]
+        for ends, data in image_column(pack, _PIECE):
+            offsets.append(offsets[-1][-1] + ends)
+            yield data
+        yield np.concatenate(offsets)[::-1].astype("<u8").tobytes()
     elif pack.kind == "compressed":
         with opened(pack.path, pack.stamp) as raw:
             opener = decompressor(raw.read(8))
@@ -77,52 +75,30 @@ def _pieces(pack: Pack) -> Iterator[bytes | memoryview]:
         yield from in_threads(lambda span: object_storage.read(pack.path, pack.stamp, *span), spans, _PIECES_AT_ONCE)
 
 
-def _name(pack: Pack) -> str:
-    touched = None
-    with suppress(OSError):  # the inode's time also shows an edit that has kept the file's size and time
-        touched = os.stat(pack.path).st_ctime_ns
-    return digest(pack.path, pack.stamp, touched, pack.kind, pack.column, pack.group) + Path(pack.path).suffix[:8]
-
-
-def unpacked(pack: Pack, progress: Progress, tries: int = 3) -> Path:
-    """The local file, which is made unless it is there. It may be deleted again at any time."""
-    folder, name, pieces = unpack_folder(), _name(pack), []
-
-    def checked() -> Iterator[bytes | memoryview]:
-        try:
-            for piece in _pieces(pack):
-                progress()
-                pieces.append(len(piece))
-                yield piece
-        except (EOFError, zlib.error, lzma.LZMAError, ValueError, OSError) as error:
-            if isinstance(error, ConnectionError):
-                raise
-            if stamp(pack.path) == pack.stamp:
-                raise SampleError(f"{pack.path} cannot be unpacked, and may be cut short or damaged: {error}") from None
-            raise changed(pack.path) from None
-        if not is_url(pack.path) and stamp(pack.path) != pack.stamp:
-            raise changed(pack.path)
-
+def _checked_pieces(pack: Pack) -> Iterator[Piece]:
     try:
-        if not (folder.path / name).exists():
-            with folder.turn(name, progress, pieces.__len__):
-                if not (folder.path / name).exists():
-                    folder.store(name, checked())
-    except ConnectionError:
-        raise
-    except OSError as error:
-        if isinstance(error, FileNotFoundError) and tries > 1:  # someone has cleaned the folder meanwhile
-            return unpacked(pack, progress, tries - 1)
-        raise SampleError(
-            f"{pack.path} cannot be unpacked into {folder.path}: {error.strerror}. {FOLDER_VARIABLE} chooses the disk."
-        ) from None
-    return folder.path / name
+        yield from _pieces(pack)
+    except (EOFError, zlib.error, lzma.LZMAError, ValueError, OSError) as error:
+        if isinstance(error, ConnectionError):
+            raise
+        if stamp(pack.path) == pack.stamp:
+            raise SampleError(f"{pack.path} cannot be unpacked, and may be cut short or damaged: {error}") from None
+        raise changed(pack.path) from None
+    if not is_url(pack.path) and stamp(pack.path) != pack.stamp:
+        raise changed(pack.path)
+
+
+def _state(pack: Pack) -> object:
+    return pack.stamp if is_url(pack.path) else file_state(pack.path)
+
+
+def _unpacked(pack: Pack, state: object, progress: Progress) -> Unpacked:
+    name = digest(pack.path, pack.stamp, state, pack.kind, pack.column, pack.group) + Path(pack.path).suffix[:8]
+    return Unpacked(pack.path, name, partial(_checked_pieces, pack), progress)
 
 
 def open_unpacked(pack: Pack, progress: Progress) -> IO[bytes]:
-    while True:
-        with suppress(FileNotFoundError):  # another process has needed the room
-            return unpacked(pack, progress).open("rb")
+    return io.BufferedReader(_unpacked(pack, _state(pack), progress))
 
 
 def local_copy(path: Path, expected: Stamp, progress: Progress) -> Path:
@@ -131,16 +107,27 @@ def local_copy(path: Path, expected: Stamp, progress: Progress) -> Path:
         return path
     if expected is None:
         raise object_storage.missing(str(path))
-    return unpacked(Pack(str(path), expected, expected[0]), progress)
+    return _unpacked(Pack(str(path), expected, expected[0]), expected, progress).checked_path()
 
 
 class PackReader:
     def __init__(self, packs: Packs, progress: Progress) -> None:
         self._packs, self._progress = packs, progress
-        self._local: dict[int, Path] = {}
+        self._states: dict[int, object] = {}
+        self._open: dict[int, Unpacked] = {}
         self._unpacking = ThreadPoolExecutor(2, "unpack")
         self._foreseen: list[int] = []
         self.downloads = False  # whether a plain pack in object storage is fetched whole
+
+    def state(self, number: int) -> object:
+        """What changes when the pack does."""
+        if number not in self._states:
+            self._states[number] = _state(self._packs.files[number])
+        return self._states[number]
+
+    def end_shard(self) -> None:
+        """A shard keeps its unpacked files open, so it gets done even if other workers need their room."""
+        self._open = {}
 
     def _is_unpacked(self, pack: Pack) -> bool:
         return pack.kind != "plain" or (self.downloads and is_url(pack.path))
@@ -148,9 +135,12 @@ class PackReader:
     def foresee(self, indices: Any) -> None:
         """Starts to unpack what these samples lie in."""
         for number in np.unique(self._packs.numbers(indices)).tolist():
-            if number not in self._foreseen and self._is_unpacked(pack := self._packs.files[number]):
+            if number not in self._foreseen and self._is_unpacked(self._packs.files[number]):
                 self._foreseen = [*self._foreseen[-63:], number]
-                self._unpacking.submit(unpacked, pack, lambda: None)  # a failure is reported when its turn comes
+                self._unpacking.submit(self._unpack_ahead, number)  # a failure is reported when its turn comes
+
+    def _unpack_ahead(self, number: int) -> None:
+        _unpacked(self._packs.files[number], self.state(number), lambda: None).read_span(0, 0)
 
     def read(self, index: int) -> bytes:
         number, start, length = self._packs.span(index)
@@ -158,16 +148,11 @@ class PackReader:
         if length > MAX_FILE_BYTES:
             raise BadSampleError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
         if self._is_unpacked(pack):
-            with self._open_unpacked(number) as file:
-                if time.time() - os.fstat(file.fileno()).st_mtime > 1:
-                    with suppress(OSError):
-                        os.utime(file.name)  # it has been used
-                if pack.kind == "column":
-                    file.seek(8 * start)
-                    start, stop = _SPAN.unpack(file.read(_SPAN.size))
-                    length = stop - start
-                file.seek(start)
-                return file.read(length)
+            file, stop = self._opened(number), start + length
+            if pack.kind == "column":
+                end = file.size - 8 * start
+                stop, start = _SPAN.unpack(file.read_span(end - _SPAN.size, end))
+            return file.read_span(start, stop)
         if is_url(pack.path):
             return object_storage.read(pack.path, pack.stamp, start, start + length)
         with suppress(FileNotFoundError), open(pack.path, "rb", buffering=0) as plain:
@@ -177,9 +162,8 @@ class PackReader:
                 return data
         raise changed(pack.path)
 
-    def _open_unpacked(self, number: int) -> IO[bytes]:
-        with suppress(KeyError, FileNotFoundError):
-            return open(self._local[number], "rb", buffering=0)
-        file = open_unpacked(self._packs.files[number], self._progress)
-        self._local[number] = Path(file.name)
+    def _opened(self, number: int) -> Unpacked:
+        file = self._open.get(number) or _unpacked(self._packs.files[number], self.state(number), self._progress)
+        if len(self._open) < _MOST_OPEN:
+            self._open[number] = file
         return file
