@@ -15,6 +15,7 @@ import pytest
 
 from prefetch import ConfigError, DataWarning, Loader, PrefetchError, SampleError
 from prefetch.system import object_storage as client
+from prefetch.system import retries, web
 from tests.kit import (
     PREFETCHD,
     cli,
@@ -152,7 +153,8 @@ def test_samples_are_read_by_signed_urls_unless_the_server_refuses_those(s3, hom
 
 
 @slow
-def test_storage_that_stays_away_is_an_error_and_a_missing_object_a_bad_sample(s3, tmp_path):
+def test_storage_that_stays_away_is_an_error_and_a_missing_object_a_bad_sample(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE", 1)
     url = s3.upload(write(tmp_path, {"list.txt": "a.jpg\nb.jpg", "a.jpg": None}), "gaps")
     settings = config({"type": "list", "path": f"{url}/list.txt"}, 2, on_error="substitute", tail="drop")
     with pytest.warns(DataWarning, match=r"s3://data/gaps/b\.jpg"):
@@ -295,9 +297,8 @@ def test_a_path_may_lead_up_from_its_table(s3, tmp_path):
 
 @slow
 def test_a_silent_web_server_is_an_error_that_shows_no_secret_of_a_listed_url(tmp_path, monkeypatch):
-    pytest.importorskip("aiohttp")
-    monkeypatch.setattr(client, "_SILENCE", 0.05)
-    monkeypatch.setattr(client, "_PAUSES", [0.01])
+    monkeypatch.setattr(web, "SILENCE", 0.05)
+    monkeypatch.setattr(retries, "PATIENCE", 0.1)
     client._client.cache_clear()
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,

@@ -42,6 +42,10 @@ class Recorder:
             self._shown_at = now
             self._show(f"{self.sample} ({self.entries:,} entries so far)")
 
+    def still_waiting(self) -> None:
+        """A sign of life during a pause that storage calls for. Any thread may call it."""
+        self._show(self.sample)
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)

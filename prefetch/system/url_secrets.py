@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-_PASSWORD = re.compile(r"(?<=://)[^/?]*@")
-_WITHIN_TEXT = re.compile(r"https?://[^\s?]*(?:\?\S*?(?=[.,:;)'\"]*(?:\s|$)))?")
-_WITH_SECRET = re.compile(rb'https?://(?:[^/?\s"\0]*@|[^?"\0\n]*\?)')
+_PASSWORD = re.compile(r"^(https?://)[^/?]*@")
+_QUERY_IN_TEXT = re.compile(r"(https?://[^\s?]*|(?<=\S)(?=\?[\w.-]+=))\?\S*?(?=[.,:;)'\"]*(?:\s|$))")
+_PASSWORD_IN_TEXT = re.compile(r"(https?://)[^/?\s]*@")
+_WITH_SECRET = re.compile(rb'https?://(?:[^/?\s"\0]*@|(?:(?!https?://)[^?"\0\n])*+\?)')
 _SIGNING = re.compile(r"x-amz-|x-goog-|.*(token|sig|expires|policy|key-pair|accessid|accesskey)", re.IGNORECASE)
 
 
@@ -15,7 +16,7 @@ def shown(path: str) -> str:
     """A path or a URL, for a message."""
     if not path.startswith(("http://", "https://")):
         return path
-    return _PASSWORD.sub("", path, count=1).partition("?")[0]
+    return _PASSWORD.sub(r"\1", path).partition("?")[0]
 
 
 def has_secret(path: str) -> bool:
@@ -29,7 +30,7 @@ def holds_secret(data: bytes | memoryview) -> bool:
 
 def without_secrets(text: str) -> str:
     """A message, whose URLs are as `shown` gives them."""
-    return _WITHIN_TEXT.sub(lambda url: shown(url[0]), text)
+    return _PASSWORD_IN_TEXT.sub(r"\1", _QUERY_IN_TEXT.sub(r"\1", text))
 
 
 def public_name(path: str) -> str:

@@ -12,12 +12,14 @@ from prefetch.shard.stream_info import Tally
 from prefetch.system import object_storage
 from prefetch.system.inputs import Inputs, Stamp, stamp
 from prefetch.system.object_storage import can_be_listed, is_url
-from prefetch.system.paths import Url, path_of
+from prefetch.system.paths import path_of
 from prefetch.system.threads import overlapped
+from prefetch.system.url_secrets import without_secrets
 from prefetch.workers.recorder import Recorder
 
 BESIDE_THE_DATA = ".prefetchd"  # the folder of an index that is stored there
 
+_LARGEST_ANNOTATION = 64 << 20
 _STRAY = ("__MACOSX", "@eaDir", "__pycache__", "thumbs.db", "Thumbs.db", "desktop.ini", "Desktop.ini")
 
 
@@ -51,7 +53,12 @@ class _Listing(NamedTuple):
 
 def _key(folder: str | Path) -> str:
     """Under which a folder is an input."""
-    return f"{str(folder).rstrip('/')}/" if is_url(folder) else str(folder)
+    return f"{folder}/" if is_url(folder) else str(folder)
+
+
+def folder_and_name(path: str | Path) -> tuple[str, str]:
+    """In object storage two slashes are not the same as one."""
+    return str(path).rpartition("/")[::2] if is_url(path) else os.path.split(path)
 
 
 class Census:
@@ -72,7 +79,7 @@ class Census:
 
     def count(self, what: str, example: object, number: int = 1) -> None:
         """Counts something that is normal, for `prefetchd check` to list. `what` is in the plural."""
-        tally = self.tallies.get(what) or Tally(0, str(example), is_warning=False)
+        tally = self.tallies.get(what) or Tally(0, without_secrets(str(example)), is_warning=False)
         self.tallies[what] = replace(tally, count=tally.count + number)
 
     def warn(self, what: str, example: object, number: int = 1) -> None:
@@ -136,6 +143,9 @@ class Census:
                     else:
                         below.append((f"{at}/{name}", f"{prefix}{name}/", (*above, target)))
             level = below
+        for name in names:
+            if name.startswith("/"):  # it would pass for a path on a disk
+                raise ConfigError(f"{top}/{name} has two slashes right after {top}. Rename the objects that do.")
         return sorted(names)
 
     def is_folder(self, folder: str | Path) -> bool:
@@ -148,11 +158,11 @@ class Census:
 
     def exists(self, path: str | Path) -> bool:
         """The index becomes stale when the file changes or, if there is none, when its folder does."""
-        folder, name = os.path.split(path)
+        folder, name = folder_and_name(path)
+        if is_url(path) and can_be_listed(folder):
+            return any(name in names for names in self.listing(folder))
         if is_url(path):
-            return (
-                any(name in names for names in self.listing(folder)) if can_be_listed(folder) else Url(path).is_file()
-            )
+            return object_storage.head(str(path)) is not None
         is_there = os.path.exists(path)
         self.inputs.add_stamp(path if is_there else folder)
         return is_there
@@ -169,7 +179,7 @@ class Census:
 
     def stamp(self, file: str | Path) -> Stamp:
         """Makes the file an input. Call it before reading. An object that was listed costs no request."""
-        folder, name = os.path.split(file)
+        folder, name = folder_and_name(file)
         if folder in self._listings and (listed := self._listings[folder].objects.get(name)):
             return listed
         if str(file) not in self.inputs.stamps:
@@ -182,6 +192,8 @@ class Census:
         def read(file: str) -> bytes:
             self.recorder.progress()
             before = self.stamp(file)
+            if before and before[0] > _LARGEST_ANNOTATION:
+                raise ConfigError(f"{file} is larger than the limit of 64 MB for one image's annotation.")
             if is_url(file):
                 return object_storage.read(file, before)
             with open(file, "rb", buffering=0) as opened:

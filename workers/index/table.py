@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 from unicodedata import normalize
@@ -12,8 +12,9 @@ from unicodedata import normalize
 import numpy as np
 
 from prefetch.system.arrays import Array
-from prefetch.system.object_storage import Stamp, is_url, number_of, shown
+from prefetch.system.object_storage import Stamp, can_be_listed, is_url, number_of
 from prefetch.system.paths import normalized
+from prefetch.system.url_secrets import holds_secret, public_name, public_names, shown
 
 Label = int | tuple[float, ...]  # a class, or a number for each class
 
@@ -28,9 +29,20 @@ def texts(column: Array) -> list[str]:
     return [text.decode(errors="surrogateescape") for text in column.tolist()]
 
 
+def has_secrets(column: Array | None, are_on_the_web: bool = False) -> bool:
+    """Whether it is a column of texts, and one is a URL with a password or a query."""
+    if column is None or column.dtype.kind != "S":
+        return False
+    for first in range(0, len(column), _BLOCK):
+        block = column[first : first + _BLOCK].tobytes()
+        if (b"?" in block and are_on_the_web) or ((b"?" in block or b"@" in block) and holds_secret(block)):
+            return True
+    return False
+
+
 def on_disk(root: Path | None, name: str) -> str:
     """macOS writes an accent as a letter of its own (NFD), and most annotation tools do not (NFC)."""
-    start = "" if name.startswith("/") or (":" in name and is_url(name)) else f"{root}/"
+    start = "" if name.startswith("/") or (":" in name and (is_url(name) or os.path.isabs(name))) else f"{root}/"
     if "../" in name and is_url(start):  # in object storage, .. is a name like any other
         return normalized(start + name)
     forms = () if name.isascii() or is_url(start + name) else (name, normalize("NFD", name), normalize("NFC", name))
@@ -139,6 +151,7 @@ class Table:
     count: int
     root: Path | None = None  # where `names` start from, if they are files
     names: Array | None = None
+    secret_names: Array | None = None  # as listed, where `names` leave out the passwords and queries of URLs
     ids: Array | None = None
     labels: Array | None = None
     label_rows: Array | None = None  # (count, classes) float32, where an image has several labels
@@ -150,10 +163,11 @@ class Table:
     objects: ObjectTable | None = None
     mirrored_keypoints: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
     maps: dict[str, Array] = field(default_factory=dict)  # each sample's file in the map's folder; empty if missing
-    mask_styles: dict[str, dict[str, int]] = field(default_factory=dict)  # how many probed label maps have each style
+    map_surveys: dict[str, Any] = field(default_factory=dict)  # see `prefetch.workers.targets.label_maps`
     extras: dict[str, Array] = field(default_factory=dict)  # a row for each sample
     lookups: dict[str, Array] = field(default_factory=dict)  # a row for each label
     pixels: Array | None = None  # (count, H, W, C), for formats that cannot be read in place
+    unwritten: Array | None = None  # (count,) bool: the samples for which an HDF5 file holds nothing, if any
     packs: Packs | None = None  # for images that lie in tars or tables
     versions: Versions | None = None
     commits: dict[str, list[str]] = field(default_factory=dict)  # at which repositories behind hf:// were listed
@@ -189,16 +203,42 @@ class Table:
         if self.parts:
             return [self.parts[n].ids_of(np.array([own]))[0] for n, own in map(self.locate, indices.tolist())]
         ids = indices if self.ids is None else self.ids[indices]
-        return list(map(json.loads, texts(ids))) if ids.dtype.kind == "S" else list(ids.tolist())
+        if ids.dtype.kind != "S":
+            return list(ids.tolist())
+        return [public_name(one) if isinstance(one, str) else one for one in map(json.loads, texts(ids))]
 
     def labels_of(self, indices: Array) -> list[Label | None]:
         if self.label_rows is not None:
             return list(map(tuple, self.label_rows[indices].tolist()))
         return [None] * len(indices) if self.labels is None else list(self.labels[indices].tolist())
 
+    @property
+    def _starts_on_the_web(self) -> bool:
+        return is_url(self.root) and not can_be_listed(str(self.root))
+
+    @property
+    def names_have_secrets(self) -> bool:
+        return has_secrets(self.names, self._starts_on_the_web)
+
+    def with_public_names(self) -> "Table":
+        if self.names is None or not self.names_have_secrets:
+            return self
+        start = f"{self.root}/" if self._starts_on_the_web else ""
+        listed = [(name, "" if is_url(name) else start) for name in texts(self.names)]
+        public = public_names(own_start + name for name, own_start in listed)
+        names = text_column(public[own_start + name].removeprefix(own_start) for name, own_start in listed)
+        return replace(self, names=names, secret_names=self.names)
+
+    @property
+    def listed_names(self) -> Array | None:
+        """For requests and hashes only."""
+        return self.names if self.secret_names is None else self.secret_names
+
     def path(self, index: int) -> str:
-        assert self.names is not None
-        return on_disk(self.root, self.names[index].decode(errors="surrogateescape"))
+        """Show it only through `describe`, since it may hold a secret."""
+        names = self.listed_names
+        assert names is not None
+        return on_disk(self.root, names[index].decode(errors="surrogateescape"))
 
     def version(self, url: str) -> Stamp:
         """The stamp that an object in object storage was listed with, if it was."""
@@ -207,12 +247,13 @@ class Table:
     def describe(self, index: int) -> str:
         """Of a sample that is a file, or lies in a pack."""
         if self.packs is None:
-            return shown(self.path(index))
+            name = "" if self.secret_names is None else self.names_of(np.array([index]))[0]
+            return name if is_url(name) else shown(self.path(index))
         return f"{self.packs.files[self.packs.span(index)[0]].path}: {self.names_of(np.array([index]))[0]}"
 
     def hashed_parts(self) -> list[Any]:
-        arrays = [self.names, self.ids, self.labels, self.members, *self.extras.values(), *self.lookups.values()]
-        arrays += self.maps.values()
+        arrays = [self.listed_names, self.ids, self.labels, self.members]
+        arrays += [*self.extras.values(), *self.lookups.values(), *self.maps.values()]
         arrays += [] if self.label_rows is None else [self.label_rows]
         if self.objects:
             arrays += [self.objects.bounds, *self.objects.columns.values()]

@@ -11,6 +11,7 @@ from prefetch.ipc.arena import INDEX_SLOT
 from prefetch.ipc.progress import ProgressSlot
 from prefetch.ipc.protocol import Idle, encode
 from prefetch.system.resources import usable_cores
+from prefetch.system.retries import while_waiting
 from prefetch.system.tracing import variables_read
 from prefetch.workers.process import startup
 from prefetch.workers.process.task_loop import TaskLoop
@@ -23,6 +24,7 @@ def main(arguments: list[str]) -> None:
     seat, endpoint, name = arguments[2:]
     config = pickle.loads(launch.config)
     recorder = Recorder(ProgressSlot(arena, int(seat)).show)
+    while_waiting(recorder.still_waiting)
     for stream in config.streams.values():
         source_of(stream).preload(int(seat) - 1)
         for code in stream.user_code():
