@@ -55,7 +55,7 @@ def test_a_second_start_does_not_scan_and_gives_the_same(photos, shapes, yolo, t
         "table": parquet(tmp_path / "a.parquet", listed(photos["path"]), 5),
     }[kind]
     assert fingerprint(whole(source)) == without_a_scan(source) and len(indexes()) == 1
-    assert indexes()[0].read_bytes().startswith(b"prefetchd index, format 1\n")
+    assert indexes()[0].read_bytes().startswith(b"prefetchd index, format 2\n")
 
 
 def test_no_change_to_the_files_goes_unseen(yolo):
@@ -94,7 +94,7 @@ def test_a_saved_index_still_warns_and_serves_every_part(own_photos):
 def test_a_damaged_index_and_one_of_another_format_are_built_again(yolo):
     expected, (file,) = fingerprint(whole(yolo)), indexes()
     good = file.read_bytes()
-    for spoilt in (b"", good[:60], good[:-70], good[:-64] + b"\7" * 64, good.replace(b"format 1", b"format 9")):
+    for spoilt in (b"", good[:60], good[:-70], good[:-64] + b"\7" * 64, good.replace(b"format 2", b"format 9")):
         file.write_bytes(spoilt)
         assert fingerprint(whole(yolo)) == expected == without_a_scan(yolo)
 

@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -16,30 +16,28 @@ from typing import NamedTuple
 import msgspec
 
 from prefetch.errors import ConfigError
-from prefetch.system import object_storage
+from prefetch.system import hub, object_storage
 from prefetch.system.object_storage import Stamp as Stamp
 from prefetch.system.threads import overlapped
 
 _LARGEST_HASHED = 32 << 20
-_TOUCHED = (-1, -1)
+_LINK = "the link "  # before a path, for the input that is where it leads
 
 
-def stamp(path: str | Path | None, since: int | None = None) -> Stamp:
-    """A folder in object storage ends with a slash. A file whose inode has changed `since` then matches no stamp."""
+def stamp(path: str | Path | None) -> Stamp:
+    """A folder in object storage ends with a slash."""
+    text = str(path or "")
     try:
-        if object_storage.is_url(path):
-            url = str(path)
-            return (
-                object_storage.folder_stamp(object_storage.listing(url)) if url[-1] == "/" else object_storage.head(url)
-            )
-        status = os.stat(path or "")
+        if text.startswith(_LINK):
+            return 0, object_storage.number_of(os.path.realpath(text.removeprefix(_LINK)))
+        if object_storage.is_url(text) and text.endswith("/"):
+            return object_storage.folder_stamp(object_storage.listing(text[:-1]))
+        if object_storage.is_url(text):
+            return object_storage.head(text)
+        status = os.stat(text)
     except (OSError, ConfigError):  # reading it will tell why
         return None
-    return _TOUCHED if since and status.st_ctime_ns > since else (status.st_size, status.st_mtime_ns)
-
-
-def stamps(paths: Iterable[str], since: int | None = None) -> Iterator[Stamp]:
-    return overlapped(lambda path: stamp(path, since), paths)
+    return status.st_size, status.st_mtime_ns
 
 
 def digest(*values: object) -> str:
@@ -80,6 +78,13 @@ class Inputs:
         if str(path) not in self.stamps:
             self.stamps[str(path)] = stamp(path)
 
+    def add_links(self, paths: Iterable[str | Path]) -> None:
+        """The symbolic links on the way to these. Pointed elsewhere, one may lead to files with the same stamps."""
+        places = {Path(path) for path in paths if os.path.isabs(path)}
+        for place in sorted(places.union(*(place.parents for place in places))):
+            if os.path.islink(place):
+                self.add_stamp(f"{_LINK}{place}")
+
     def add_content(self, path: str | Path) -> None:
         if str(path) not in self.contents:
             self.contents[str(path)] = stamp(path), _content(str(path))
@@ -92,7 +97,9 @@ class Inputs:
 
     def changes(self, environment: Mapping[str, str]) -> dict[str, object]:
         """The present state of each input that has changed, by its path or by `$NAME`."""
-        pairs = zip(self.stamps.items(), stamps(self.stamps), strict=True)
+        if any(path.startswith("hf://") for path in self.stamps):
+            hub.forget_heads()
+        pairs = zip(self.stamps.items(), overlapped(stamp, self.stamps), strict=True)
         changed = {path: now for (path, before), now in pairs if now != before}
         touched = {path: hashed for path, (before, hashed) in self.contents.items() if stamp(path) != before}
         contents = {path: content for path, before in touched.items() if (content := _content(path)) != before}

@@ -1,9 +1,12 @@
 """Finds the files that a `path` stands for: a file, a folder, a glob, or braces such as `train-{000..127}.tar`."""
 
 import fnmatch
+import math
+import operator
+import os
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice, takewhile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, product, takewhile
 from pathlib import Path
 
 from prefetch.errors import ConfigError
@@ -14,6 +17,7 @@ from prefetch.system.threads import overlapped
 from prefetch.workers.index.census import Census
 
 MAX_FILES = 1_000_000
+MAX_GLOBS = 10_000  # that braces may make, since each is matched against a whole folder
 
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
 _WILD = re.compile(r"[*?\[]")
@@ -27,14 +31,40 @@ def folder_of(path: Path) -> Path:
     return type(path)(*fixed) if len(fixed) < len(path.parts) else path if path.is_dir() else path.parent
 
 
+def _word_count(braces: re.Match[str]) -> int:
+    low, high, choices = braces.groups()
+    if not choices and int(low) > int(high):
+        raise ConfigError(f"{braces[0]} counts down, and so names nothing. Write {{{high}..{low}}}.")
+    return choices.count(",") + 1 if choices else int(high) - int(low) + 1
+
+
+def _words(braces: re.Match[str]) -> list[str]:
+    low, high, choices = braces.groups()
+    return choices.split(",") if choices else [str(n).zfill(len(low)) for n in range(int(low), int(high) + 1)]
+
+
 def _unbraced(pattern: str) -> Iterator[str]:
-    if not (match := _BRACES.search(pattern)):
-        yield pattern
-        return
-    low, high, choices = match.groups()
-    words = choices.split(",") if choices else (str(n).zfill(len(low)) for n in range(int(low), int(high) + 1))
-    for word in words:
-        yield from _unbraced(pattern[: match.start()] + word + pattern[match.end() :])
+    """One after another, so that a missing file ends the search."""
+    limit, kind = (MAX_GLOBS, "globs") if _WILD.search(pattern) else (MAX_FILES, "files")
+    too_many = ConfigError(f"{pattern:.300} names more than the limit of {limit:,} {kind}.")
+    if pattern.count("{") > 100:
+        raise ConfigError(f"{pattern:.300} has more than the limit of 100 braces.")
+
+    def expanded(text: str) -> Iterator[str]:
+        if not (groups := list(_BRACES.finditer(text))):
+            yield text
+            return
+        if math.prod(map(_word_count, groups)) > limit:
+            raise too_many
+        ends = [0, *(group.end() for group in groups)]
+        before = [text[end : group.start()] for end, group in zip(ends, groups, strict=False)]
+        for words in product(*map(_words, groups)):
+            yield from expanded("".join(map(operator.add, before, words)) + text[ends[-1] :])  # braces may be nested
+
+    names = expanded(pattern)
+    yield from islice(names, limit)
+    if next(names, None):
+        raise too_many
 
 
 def _globbed(folder: str, parts: list[str], census: Census) -> Iterator[str]:
@@ -54,9 +84,10 @@ def _globbed(folder: str, parts: list[str], census: Census) -> Iterator[str]:
 def _matches(pattern: str, is_wanted: Callable[[str], bool], census: Census) -> list[str]:
     if not _WILD.search(pattern) or path_of(pattern).is_file():
         return [pattern]
-    parts = pattern.split("/")
+    parts = pattern.replace(os.sep, "/").split("/")
     fixed = len(list(takewhile(lambda part: not _WILD.search(part), parts)))
-    found = sorted(_globbed("/".join(parts[:fixed]), parts[fixed:], census))
+    folder = pattern[: len("/".join(parts[:fixed]))]
+    found = sorted(_globbed(folder + os.sep * folder.endswith(":"), parts[fixed:], census))  # C: alone is no root
     return list(filter(is_wanted, found)) or found
 
 
@@ -80,20 +111,17 @@ def files_of(path: Path, is_wanted: Callable[[str], bool], kind: str, census: Ce
     if not _BRACES.search(str(path)) and not _WILD.search(path.name) and path.is_dir():
         names = list(filter(is_wanted, census.listing(path)[1])) or list(filter(is_wanted, census.files_under(path)))
         _require_one_split(path, names)
-        files = [f"{path}/{name}" for name in names]
+        files: Iterable[str] = [f"{path}/{name}" for name in names]
     else:
-        patterns = list(islice(_unbraced(str(path)), MAX_FILES + 1))
-        if len(patterns) > MAX_FILES:
-            raise ConfigError(f"{path} names more than the limit of {MAX_FILES:,} files.")
-        if len(patterns) > 1 and is_url(path) and can_be_listed(str(path)):
+        if _BRACES.search(str(path)) and is_url(path) and can_be_listed(str(path)):
             census.listing(folder_of(path))  # one request tells a thousand stamps
-        files = [file for pattern in patterns for file in _matches(pattern, is_wanted, census)]
-    if not files:
-        raise ConfigError(f"There is no {kind} at {path}. Relative paths start from the config's folder.")
-    _require_one_save(files)
+        files = (file for pattern in _unbraced(str(path)) for file in _matches(pattern, is_wanted, census))
     found: dict[str, Stamp] = {}
-    for file, stamp in zip(files, overlapped(census.stamp, files), strict=True):
+    for file, stamp in overlapped(lambda file: (file, census.stamp(file)), files):
         if stamp is None:
             raise ConfigError(f"There is no file {file}. Relative paths start from the config's folder.")
         found[file] = stamp
+    if not found:
+        raise ConfigError(f"There is no {kind} at {path}. Relative paths start from the config's folder.")
+    _require_one_save(list(found))
     return found

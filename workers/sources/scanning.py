@@ -4,10 +4,12 @@ import os
 from dataclasses import replace
 
 from prefetch.errors import ConfigError
+from prefetch.system import hub
 from prefetch.system.object_storage import can_be_listed, is_url
-from prefetch.system.paths import common_folder, path_of
+from prefetch.system.paths import path_of
 from prefetch.system.settings import stated
-from prefetch.workers.index.census import Census, summary
+from prefetch.system.url_secrets import without_secrets
+from prefetch.workers.index.census import Census, folder_and_name, summary
 from prefetch.workers.index.saved import SavedIndex
 from prefetch.workers.index.table import Table, Versions, on_disk, texts
 from prefetch.workers.sources.base import BuiltInSource
@@ -21,6 +23,20 @@ _APPLIED_LATER = ("part", "part_by", "subset", "relabel", "one_hot", "lookup", "
 
 
 def scanned(source: BuiltInSource, census: Census) -> Table:
+    hub.forget_heads()
+    census.pinned.add_links([*source.paths().values(), *(one.path for one in source.maps.values() if one.path)])
+    try:
+        table = _table_of(source, census)
+    except ConfigError as error:
+        if (message := without_secrets(error.message)) != error.message:
+            raise ConfigError(message) from None
+        raise
+    census.pinned.add_links([table.root] if table.root else [])
+    census.inputs.add_links({os.path.dirname(path) for path in census.inputs.stamps})
+    return replace(table, commits=hub.known_commits())
+
+
+def _table_of(source: BuiltInSource, census: Census) -> Table:
     def scan(census: Census) -> Table:
         for file in source.files():
             census.stamp(file)
@@ -29,11 +45,11 @@ def scanned(source: BuiltInSource, census: Census) -> Table:
     if source.saves_its_index:
         settings = {key: value for key, value in stated(source).items() if key not in _APPLIED_LATER}
         home = folder_of(path_of(source.origin()))
-        base = common_folder([home, *source.paths().values()]) or home
         turns = census.boxes_will_turn and bool(getattr(source, "targets", ()))
-        table = SavedIndex([settings, turns], base, home, census).table(scan)
+        table = SavedIndex([settings, turns], source.paths().values(), home, census).table(scan)
     else:
         table = scan(census)
+    table = table.with_public_names()
     for file in source.files():
         census.stamp(file)
     table = with_maps(with_part(with_subset(table, source, census), source), source, census)
@@ -51,7 +67,7 @@ def _with_versions(table: Table, source: BuiltInSource, census: Census) -> Table
     """Lists the folders of images in object storage, so that a later change to one is noticed."""
     if table.root is not None and table.names is not None:
         is_far = is_url(table.root) or any(map(is_url, texts(table.names[:: table.count // 1000 + 1])))
-        folders = {os.path.dirname(on_disk(table.root, name)) for name in texts(table.names)} if is_far else set()
+        folders = {folder_and_name(on_disk(table.root, name))[0] for name in texts(table.names)} if is_far else set()
         census.list_all(sorted(folder for folder in folders if is_url(folder) and can_be_listed(folder)))
     stamps = census.listed_objects() | {str(file): census.stamp(file) for file in source.files() if is_url(file)}
     return replace(table, versions=Versions.of(stamps)) if stamps and not table.parts else table
