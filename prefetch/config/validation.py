@@ -20,6 +20,7 @@ from prefetch.system.arrays import as_list
 from prefetch.system.paths import configured
 from prefetch.system.pickling import Pickled, unpickled
 from prefetch.system.settings import Settings, stated, values_of
+from prefetch.system.user_code import UserCode
 
 T = TypeVar("T")
 
@@ -66,6 +67,15 @@ def _part(value: Any, kind: type[Part], where: str) -> tuple[dict[str, Any], typ
     return value, classes[value["type"]]
 
 
+def _with_programs_globals(part: Any) -> Any:
+    """Code that a `python` part gives by name gets what the program has set in its modules."""
+    if part.__struct_config__.tag != "python":
+        return part
+    names = {key: getattr(part, key, None) for key in (part._code_key, "collate")}
+    targets = {key: UserCode(name, part.path).as_in_this_process() for key, name in names.items() if name}
+    return msgspec.structs.replace(part, **targets)
+
+
 def _check_type(tag: object, known: Mapping[Any, object], where: str) -> None:
     if not isinstance(tag, str | None) or tag not in known:
         raise ConfigError(f"{where}.type is {'missing' if tag is None else repr(tag)}. {suggestion(tag, known)}")
@@ -97,7 +107,7 @@ def _checked(value: Any, expected: inspect.Type, where: str, base: Path) -> Any:
     options = expected.types if isinstance(expected, inspect.UnionType) else (expected,)
     structs = {option.tag: option.cls for option in options if isinstance(option, inspect.StructType)}
     if isinstance(expected, inspect.CustomType) and issubclass(expected.cls, Part):
-        return convert(*_part(value, expected.cls, where), where, base)
+        return _with_programs_globals(convert(*_part(value, expected.cls, where), where, base))
     if Pickled in structs.values() and not isinstance(value, str | dict | Pickled | None):
         return Pickled.of(value)
     if isinstance(expected, inspect.AnyType):

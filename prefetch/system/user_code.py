@@ -1,6 +1,7 @@
 """Finds, loads and seeds the user's own functions and classes."""
 
 import importlib
+import os
 import random
 import re
 import sys
@@ -15,10 +16,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from prefetch.errors import ConfigError
+from prefetch.system.module_globals import changes_for
 from prefetch.system.pickling import Pickled
 from prefetch.system.posix import register_at_fork
 from prefetch.system.settings import Given
-from prefetch.system.user_modules import Modules, drop_old_bytecode, module_file, own_modules
+from prefetch.system.user_modules import Modules, any_is_outdated, drop_old_bytecode, module_file, own_modules
 
 T = TypeVar("T")
 
@@ -48,7 +50,7 @@ class UserCode:
         return self.target.modules if isinstance(self.target, Pickled) else (self.target.partition(":")[0],)
 
     def _search_path(self) -> list[str]:
-        return [str(self.folder), *sys.path] if self.folder and isinstance(self.target, str) else sys.path
+        return [str(self.folder), *sys.path] if self.folder and not self.is_object else sys.path
 
     def file(self) -> Path | None:
         """The named module's file, found without running it."""
@@ -71,8 +73,23 @@ class UserCode:
         files = (str(vars(module).get("__file__")) for module in list(sys.modules.values()) if ismodule(module))
         return [Path(file) for file in files if file.startswith(f"{self.folder}/") and "-packages/" not in file]
 
+    def as_in_this_process(self) -> str | Pickled:
+        """The target. A name takes along what the program has changed in the modules behind it, as an object does."""
+        if isinstance(self.target, Pickled):
+            return self.target
+        modules = self.modules()
+        if not sys.modules.keys() & modules or any_is_outdated(modules, dict(os.environ)):
+            return self.target
+        path = self.target.partition(":")[2]
+        # The program may have set globals in a module that the named one imports, without having imported that.
+        loaded = [sys.modules[name] for name in modules if name in sys.modules]
+        absent = [file for name, file in modules.items() if name not in sys.modules and file and file.suffix == ".py"]
+        words = {word for file in absent for word in re.findall(r"\w+", file.read_text(errors="replace"))}
+        changes = changes_for(loaded, {*path.split("."), *words})
+        return Pickled.named(self.target, changes) if changes else self.target
+
     def load(self) -> Any:
-        if isinstance(self.target, str) and self.folder and sys.path[:1] != [str(self.folder)]:
+        if not self.is_object and self.folder and sys.path[:1] != [str(self.folder)]:
             sys.path[:] = [str(self.folder), *(place for place in sys.path if place != str(self.folder))]
         if not sys.modules.keys() >= set(self._names):
             drop_old_bytecode(self.modules())

@@ -88,6 +88,10 @@ def _is_outdated(name: str, file: Path | None, environment: dict[str, str]) -> b
     return _imported_in.get(file, os.getcwd()) != os.getcwd() or bool(_imported[file].changes(environment))
 
 
+def any_is_outdated(modules: Modules, environment: dict[str, str]) -> bool:
+    return any(_is_outdated(name, file, environment) for name, file in modules.items())
+
+
 def _imported_by_the_program(modules: Modules) -> list[Path]:
     return [file for name, file in modules.items() if file and name in sys.modules and file not in _imported]
 
@@ -105,7 +109,7 @@ def import_afresh(
     progress: Callable[[], None],
 ) -> Inputs:
     """Calls `load`, after forgetting modules that this process holds in an older form. Gives what was read."""
-    if any(_is_outdated(name, file, environment) for name, file in modules.items()):
+    if any_is_outdated(modules, environment):
         for name in modules:
             if not is_installed(getattr(sys.modules.get(name), "__file__", None) or ""):
                 sys.modules.pop(name, None)
