@@ -118,11 +118,17 @@ def test_names_that_look_the_same_are_one_class(listed, column, tmp_path):
     assert classes_and_labels({"type": "mix", "sources": sources}) == (["ant", "cat", "red fox"], [2, 0, 2, 1])
 
 
-@pytest.mark.parametrize("missing", ["n/a", "NA", "null", "-"])
+@pytest.mark.parametrize("missing", ["n/a", "NA", "#DIV/0!", "-"])
 def test_a_missing_value_among_numbers_is_nan(column, packed, missing):
     np.testing.assert_equal(whole(column(["1.5", missing, "3"], extras=["k"])).extras["k"], [1.5, np.nan, 3])
     members = {"0.jpg": None, "0.json": '{"k": 1.5}', "1.jpg": None, "1.json": json.dumps({"k": missing})}
     np.testing.assert_equal(whole(packed(members, extras=["json.k"])).extras["json.k"], [1.5, np.nan])
+
+
+def test_numbers_in_other_spellings_never_turn_a_column_into_texts(column):
+    assert whole(column(["\uff11\uff0e\uff15", "\u22122"], extras=["k"])).extras["k"].tolist() == [1.5, -2]
+    with pytest.raises(ConfigError, match=r"row 3: k is '\(0\.25\)'"):
+        whole(column(["1.5", "(0.25)"], extras=["k"]))
 
 
 BOXES = {"label": "k", "boxes": {"columns": list("pqrs"), "format": "xyxy"}}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -21,7 +22,13 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 _DECIMAL_COMMA, _THOUSANDS = re.compile(r"[-+]?\d+,\d+"), re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _PLAIN = r"(0|[1-9]\d{0,17})([.,]\d*)?|[.,]\d+"  # 007 is a name
 _GROUPED = r"[1-9]\d{0,2}((\.\d{3})+,\d+|(,\d{3})+(\.\d+)?|([\s']\d{3})+([.,]\d+)?)"
-_NUMBER = re.compile(rf"[-+]?(({_PLAIN}|{_GROUPED})([eE][-+]\d+)?|inf)|(?i:nan)")
+_ACCOUNTING = r"\(\d+[.,]\d+\)|\d+[.,]\d+-"  # negative numbers, which are refused and not taken for texts
+_NUMBER = re.compile(rf"[-+]?(({_PLAIN}|{_GROUPED})([eE][-+]\d+)?|inf)|(?i:nan)|{_ACCOUNTING}")
+
+
+def _plain_digits(text: str) -> str:
+    """With the ASCII forms of full-width digits and of the typographic minus."""
+    return text if text.isascii() else normalize("NFKC", text).replace("\u2212", "-")
 
 
 def _meaning(value: object) -> object:
@@ -70,7 +77,7 @@ class Cells:
         has_decimal_commas = not all(map(_THOUSANDS.fullmatch, commas)) and not any("." in text for text in distinct)
         for code, text in enumerate(distinct):
             spelling = text.replace(",", ".") if has_decimal_commas else text
-            number = np.nan if text in MISSING_NUMBER else _meaning(spelling)
+            number = np.nan if text in MISSING_NUMBER else _meaning(_plain_digits(spelling))
             if isinstance(number, str):
                 where = self.place(int(np.argmax(codes == code)))
                 raise ConfigError(f"{where}: {self.name} is {text!r:.60}. Write numbers like 1234.5.")
@@ -115,7 +122,7 @@ class Cells:
         distinct, codes = self.coded()
         if all(re.fullmatch(r"-?(0|[1-9]\d{0,17})", text) for text in distinct):
             return np.asarray(np.array(list(map(int, distinct)), np.int64)[codes])
-        others = [text for text in distinct if not _NUMBER.fullmatch(text)]
+        others = [text for text in distinct if not _NUMBER.fullmatch(_plain_digits(text))]
         if len(others) < len(distinct) and MISSING_NUMBER.issuperset(others):
             return self.numbers()
         return np.asarray(text_column(distinct)[codes])

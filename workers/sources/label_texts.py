@@ -13,7 +13,9 @@ from prefetch.system.arrays import Array
 from prefetch.workers.index.census import Census
 
 # What pandas, R, databases and spreadsheets write for a value that is missing. "None" is often a class.
-MISSING = frozenset(["nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "\\N"])
+MISSING = frozenset(
+    ["nan", "NaN", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "\\N", "#N/A", "#DIV/0!", "#NUM!", "#REF!", "#VALUE!"]
+)
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?")
 _NUMBERS = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]\d+)?([\s,;|]+[-+]?\d*\.?\d+)*")
