@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from prefetch import ConfigError, DataWarning, Loader, SampleError
+from prefetch import ConfigError, Loader, SampleError
 from tests.kit import (
     RAW,
     config,
@@ -92,13 +92,13 @@ def test_a_new_label_is_delivered(photos, tmp_path, more):
         assert batch.labels.tolist() == [10] * 7 + [11] * 7 + [12] * 7
 
 
-def test_an_array_follows_a_flip_as_a_map_and_is_warned_of_as_an_extra(photos):
+def test_an_array_follows_a_flip_as_a_map_and_is_refused_as_an_extra(photos):
     def batch(as_map):
         chain = [{"type": "center_crop", "size": 64}, python_transform("adds_red", as_map=as_map), {"type": "flip"}]
         return whole(photos, transforms=chain, output=RAW)
 
     assert np.array_equal((followed := batch(True)).maps["red"], followed.images[..., 0])
-    with pytest.warns(DataWarning, match="'red' has the image's size, and does not follow the flip"):
+    with pytest.raises(ConfigError, match="'red' has the image's size, and would not follow the flip"):
         batch(False)
 
 

@@ -34,7 +34,8 @@ class SourcePart(Part):
 class TransformPart(Part):
     __slots__ = ()
 
-    _catalogue, _code_key, _common_keys = "prefetch.transforms", "function", ("epochs", "chance")
+    _catalogue, _code_key = "prefetch.transforms", "function"
+    _common_keys = ("epochs", "chance", "moves_pixels")
 
     def check_place(self, earlier: Sequence[Any], in_view: bool) -> None:
         """Raises ValueError if it cannot follow the `earlier` transforms."""

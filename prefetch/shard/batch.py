@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from prefetch.errors import ConfigError
 from prefetch.shard.geometry import Homography
 from prefetch.shard.legend import Legend
 from prefetch.system.arrays import Array, as_list
@@ -23,7 +24,7 @@ class Batch:
     images: Array  # (N, C, H, W) or (N, H, W, C), contiguous, in shared memory
     sizes: Array  # (N, 2) height and width before padding
     original_sizes: Array  # (N, 2) height and width as decoded
-    scales: Array  # (N, 2) x and y
+    scales: Array  # (N, 2) x and y. NaN where `to_original` cannot follow a python transform.
     indices: Array  # (N,) places in the source
     names: list[str]  # paths relative to the source
     ids: list[Any]  # the source's own ids, with their type
@@ -50,6 +51,12 @@ class Batch:
 
     def to_original(self, i: int, boxes: ArrayLike) -> Array:
         """Maps (n, 4) xyxy boxes from the output pixels of sample `i` to its original image's. Gives float32."""
+        if np.isnan(self._mapping[i].matrices).any():
+            raise ConfigError(
+                f"to_original cannot follow a python transform that may have moved the pixels of {self.names[i]!r}. "
+                "Use built-in crops, pads and flips. If yours only changes colours or resizes the whole image, give "
+                "it moves_pixels: false."
+            )
         corners = np.asarray(as_list(boxes), np.float64).reshape(-1, 4)
         return self._mapping[i].inverse().boxes(corners).astype(np.float32)
 

@@ -48,6 +48,11 @@ def areas(rectangles: Array) -> Array:
     return np.asarray((rectangles[..., 2] - rectangles[..., 0]) * (rectangles[..., 3] - rectangles[..., 1]))
 
 
+def corners_of(rectangles: Array) -> Array:
+    """(n, 4) to (n, 4, 2), clockwise from the top left."""
+    return rectangles[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+
+
 def ordered(rectangles: Array) -> Array:
     """The same rectangles with x1 <= x2 and y1 <= y2."""
     first, second = rectangles[..., :2], rectangles[..., 2:]
@@ -103,6 +108,13 @@ class Homography:
         return np.asarray(np.hypot(self.matrices[..., 0, :2], self.matrices[..., 1, :2]))
 
     @property
+    def stretch_range(self) -> tuple[Array, Array]:
+        """The least and the most by which it stretches any direction, leaving perspective aside."""
+        a, b, c, d = (self.matrices[..., row, column] for row in (0, 1) for column in (0, 1))
+        mean, spread = np.hypot(a + d, c - b) / 2, np.hypot(a - d, c + b) / 2
+        return abs(mean - spread).round(9), (mean + spread).round(9)
+
+    @property
     def keeps_boxes_upright(self) -> bool:
         (a, b, _), (c, d, _), (x, y, _) = self.matrices.tolist()
         return not (x or y) and (not (b or c) or not (a or d))
@@ -122,7 +134,7 @@ class Homography:
 
     def boxes(self, boxes: Array) -> Array:
         """The upright box around each one's four corners."""
-        corners = self.points(boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]])
+        corners = self.points(corners_of(boxes))
         return np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
 
 
@@ -138,16 +150,18 @@ class Geometry:
     size: Array  # (N, 2) int
     interpolation: Array  # (N,) LINEAR, NEAREST or one of FILTERED
     fill: Array  # (N,) grey level
-    frames: (
-        Array  # (N, F, 5) int: earlier canvases that show with another fill. A rectangle and a level, innermost last.
-    )
+    # (N, F, 5) int: earlier canvases that show with another fill. A rectangle and a level, innermost last.
+    frames: Array
+    # (N,) bool: whether it joins two resizes whose result differs from that of one. The first then has to be made.
+    needs_two_resizes: Array
 
     @classmethod
     def identity(cls, sizes: Array) -> "Geometry":
         zero = np.zeros_like(sizes)
         whole = np.concatenate([zero, sizes], axis=1)
         frames = np.zeros((len(sizes), 0, 5), np.int64)
-        return cls(whole, sizes, zero.astype(bool), zero, whole, sizes, zero[:, 0] + LINEAR, zero[:, 0], frames)
+        no, level = zero.astype(bool), zero[:, 0]
+        return cls(whole, sizes, no, zero, whole, sizes, level + LINEAR, level, frames, no[:, 0])
 
     def __len__(self) -> int:
         return len(self.size)
@@ -180,6 +194,10 @@ class Geometry:
         visible = rounded(self.visible * twice(size / self.size))
         wanted = number_of(interpolation)
         stays_filtered = (self.interpolation != LINEAR) & (self.interpolation != NEAREST) & (wanted not in FILTERED)
+        shows_lost_detail = (self.extent < self.crop_size) & (size > self.size)
+        changes_blocks = (self.extent > self.crop_size) & ((self.interpolation == NEAREST) != (wanted == NEAREST))[
+            :, None
+        ]
         return replace(
             self,
             crop=np.concatenate([start, stop], axis=1),
@@ -189,6 +207,7 @@ class Geometry:
             size=size,
             interpolation=np.where(stays_filtered, self.interpolation, wanted),
             frames=self._frames(lambda frame: rounded(frame * twice(size / self.size))),
+            needs_two_resizes=self.needs_two_resizes | (shows_lost_detail | changes_blocks).any(axis=1),
         )
 
     def window(self, start: ArrayLike, size: ArrayLike, fill: int | None = None) -> "Geometry":

@@ -25,13 +25,15 @@ from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.faults import UserCodeError
 from prefetch.workers.index.table import texts
 from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.pixels.render import require_within_limit
 from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.sources.base import Labelled
 from prefetch.workers.storage.cache import CacheFile
 from prefetch.workers.storage.recent import RecentPictures
-from prefetch.workers.transforms.chain import all_within, apply_all, chain_of, split_chain
+from prefetch.workers.transforms.chain import Chain, all_within, apply_all, chain_of, split_chain
 
 _UNLABELLED = -1
+_OBJECTS_AT_ONCE = 1000
 _VIEWS = 1 << 33  # the children of a sample's draws from here on belong to its views
 
 
@@ -66,7 +68,7 @@ class BatchBuilder:
         drafter, rows = self.drafter, assignment.rows
         drafter.begin(assignment, substitutes.resolve)
         draft = replace(drafter.fetch(rows.samples, rows.draws), positions=rows.positions)
-        draft = apply_all(self._transforms, draft, rows.draws, drafter)
+        draft = self._transformed(self._transforms, draft, rows.draws)
         draft, draws = (
             (draft, rows.draws)
             if len(assignment.own) == len(draft)
@@ -78,13 +80,29 @@ class BatchBuilder:
         for name, view in self._stream.views.items():
             copies, own = np.divmod(np.arange(view.count * len(draft)), max(len(draft), 1))
             keys = draws[own].child(_VIEWS + zlib.crc32(name.encode())).child(copies)
-            together = apply_all(chain_of(view.transforms), draft[own], keys, drafter)
+            together = self._transformed(chain_of(view.transforms), draft[own], keys)
             drafts += [(name, together[np.flatnonzero(copies == copy)]) for copy in range(view.count)]
         return drafts
+
+    def _transformed(self, chain: Chain, draft: Draft, draws: Draws) -> Draft:
+        """Samples with many objects go a few at a time, so that the time limit for one sample is not spent on all."""
+        objects = np.array([0 if one is None else len(one) for one in draft.objects], np.int64)
+        first_of_pair = np.arange(len(draft)) // 2 * 2
+        groups = (objects.cumsum() - objects)[first_of_pair] // _OBJECTS_AT_ONCE
+
+        def transform(_: int, rows: Array, part: Draft) -> Draft:
+            self._recorder.at("transform", "")
+            return apply_all(chain, part, draws[rows], self.drafter)
+
+        return draft.by_choice(groups, transform)
 
     def make(self, assignment: Assignment, substitutes: Substitutes, memory: Memory) -> Shard:
         names, drafts = zip(*self.drafts(assignment, substitutes), strict=True)
         rows = assignment.rows.part(assignment.own)
+        for draft in drafts if len(rows.samples) else ():
+            largest = draft.geometry.size.prod(axis=1).argmax()
+            self.drafter.working_on(int(draft.indices[largest]))
+            require_within_limit(*draft.geometry.size[largest].tolist())
         pixels = self._painter.paint(drafts, memory, assignment.want.offload)
         first, *others = (
             self._shard(assignment.want, rows, draft, *own) for draft, own in zip(drafts, pixels, strict=True)
@@ -119,7 +137,12 @@ class BatchBuilder:
         )
         present = [(row, one) for row, one in enumerate(objects) if one is not None]
         self._recorder.counts["boxes.dropped"] += sum(one.dropped for _, one in present)
-        return Shard(batch, len(draft), {row: masks for row, one in present if (masks := one.masks(sizes[row]))})
+        shard = Shard(batch, len(draft))
+        for row, one in present:
+            if masks := one.masks(sizes[row]):
+                shard.masks[row] = masks
+                self._recorder.at("transform", "")  # a sign of life, since drawing many takes long
+        return shard
 
     def _soft_labels(self, draft: Draft) -> Array:
         classes, smoothing = len(self._table.classes), self._stream.output.label_smoothing

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from prefetch.config.streams import Stream
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.system.arrays import Array
 from prefetch.workers.assembly.assignment import Assignment
-from prefetch.workers.assembly.fixed import Fixed, draft_of
+from prefetch.workers.assembly.fixed import Fixed, cached_fixed, draft_of
 from prefetch.workers.assembly.reading import TableReader
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Decoded, Keep, Picture
@@ -19,8 +19,7 @@ from prefetch.workers.pixels.render import Renderer
 from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.storage.cache import CacheFile
 from prefetch.workers.storage.recent import RecentPictures
-from prefetch.workers.transforms.base import BuiltInTransform
-from prefetch.workers.transforms.chain import all_within, apply_all, split_chain
+from prefetch.workers.transforms.chain import apply_all, split_chain
 
 
 class Drafter:
@@ -41,7 +40,6 @@ class Drafter:
         self.substitutes: Callable[[Array], Array] = lambda indices: indices
         self._stream, self._recent, self._workers = stream, recent, workers
         self._reader, self._table, self._recorder, self._cache = reader, reader.table, reader.recorder, cache
-        self._transforms = list(all_within(stream.every_transform().values()))
         self._has_copies = getattr(stream.order, "repeats", 1) > 1
         self._decoded: deque[tuple[Picture, int, Array]] = deque(maxlen=2)  # for those copies
 
@@ -99,30 +97,22 @@ class Drafter:
     def fetch(self, indices: Array, draws: Draws) -> Draft:
         indices = self.substitutes(indices)
         if self.fixed is None or not len(indices):
-            draft = self._read(indices, draws.keys)
+            draft = self._reader.read(indices, draws.keys)
         else:
             self.expect(indices)
-            draft = draft_of(list(map(self._fixed_sample, indices.tolist())), indices, self._table)
+            samples = [self._fixed_sample(*row) for row in zip(indices.tolist(), draws.keys.tolist(), strict=True)]
+            draft = draft_of(samples, indices, self._table)
         self._recorder.at("transform", "")
         return draft
 
-    def _read(self, indices: Array, keys: Array) -> Draft:
-        draft = self._reader.read(indices, keys)
-        self.check_extras(draft, None)
-        return draft
-
-    def _fixed_sample(self, index: int) -> Fixed:
+    def _fixed_sample(self, index: int, key: int) -> Fixed:
         self._reader.at("read", index)
-        stamp = self._reader.stamp(index) if self._cache else None
-        if self._cache and (hit := self._cache.get(index, 0, stamp)) and (sample := Fixed(*hit[0])).is_current():
-            return sample
-        sample = self.fixed_afresh(index, index)
-        if self._cache:
-            self._cache.put(index, 0, stamp, sample.record())
-        return sample
+        if not self._cache:
+            return self.fixed_afresh(index, key)
+        return cached_fixed(self._cache, self._reader, self.fixed or (), index, partial(self.fixed_afresh, index, key))
 
     def fixed_afresh(self, index: int, key: int) -> Fixed:
-        draft, files = self._read(np.array([index]), np.array([key])), self._reader.files_read
+        draft, files = self._reader.read(np.array([index]), np.array([key])), self._reader.files_read
         draft = apply_all(self.fixed or (), draft, Draws.keyed(Topic.TRANSFORMS, key), self)
         self._recorder.counts["boxes.dropped"] += sum(one.dropped for one in draft.placed_objects() if one is not None)
         return Fixed.of(self.rendered(draft), self._table, files)
@@ -139,18 +129,3 @@ class Drafter:
             ],
             steps=[()] * len(draft),
         )
-
-    def check_extras(self, draft: Draft, after: BuiltInTransform | None) -> None:
-        if not any(draft.extras):
-            return
-        first = next((place + 1 for place, one in enumerate(self._transforms) if one is after), 0)
-        if mover := next((one for one in self._transforms[first:] if one.moves and not one.user_code()), None):
-            for extras, (width, height) in zip(draft.extras, draft.geometry.size.tolist(), strict=True):
-                for name, value in extras.items():
-                    if (height, width) in (
-                        tuple(getattr(value, "shape", ()))[part] for part in (np.s_[:2], np.s_[-2:])
-                    ):
-                        self._recorder.note(
-                            f"The extra {name!r} has the image's size, and does not follow the "
-                            f"{mover.__struct_config__.tag} after it. If it should, put it among the maps."
-                        )

@@ -2,8 +2,9 @@
 
     picture --steps--> the current picture --geometry--> canvas --erased--> output
 
-Crops, resizes and flips add up in `geometry`, so a run of them resamples once. Any other change first turns the
-geometry into a step. Every field has a row for each sample, and no row depends on another.
+Crops, resizes and flips add up in `geometry`, so a run of them resamples once, unless it enlarges what it has shrunk.
+Any other change first turns the geometry into a step. Every field has a row for each sample, and no row depends on
+another.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,10 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.shard.geometry import LINEAR, Geometry, Homography, twice
+from prefetch.shard.geometry import LINEAR, Geometry, Homography, areas, clipped, twice
 from prefetch.system.arrays import Array
 from prefetch.workers.index.table import Label
-from prefetch.workers.pixels.program import Blank, Decoded, Keep, Paste, Picture, Plane, Program, Step, Warp, places
+from prefetch.workers.pixels.program import (
+    Blank,
+    Decoded,
+    Keep,
+    Paste,
+    Picture,
+    Place,
+    Plane,
+    Program,
+    Step,
+    Warp,
+    places,
+)
 from prefetch.workers.targets.objects import Objects
 
 Pictures = Sequence[Picture] | Array  # the latter is a stack, (N, H, W, C)
@@ -26,6 +39,20 @@ def sizes_of(pictures: Pictures) -> Array:
     if isinstance(pictures, np.ndarray):
         return np.tile(pictures.shape[2:0:-1], (len(pictures), 1))
     return np.array([picture.size for picture in pictures], np.int64).reshape(-1, 2)
+
+
+def _split_blanks(blanks: tuple[Blank, ...], place: Place) -> tuple[list[Blank], tuple[Blank, ...]]:
+    """Their parts on the picture, in its coordinates, and those on the fill around it. `place` does not resize."""
+    left, top, right, bottom = place.visible
+    width, height = place.size
+    strips = [0, 0, width, top], [0, bottom, width, height], [0, top, left, bottom], [right, top, width, bottom]
+
+    def parts_within(*windows: list[int]) -> list[list[int]]:
+        parts = (clipped(np.array(blank.rectangle), np.array(window)) for blank in blanks for window in windows)
+        return [part.tolist() for part in parts if areas(part)]
+
+    on_picture = [Blank(place._replace(visible=part).shown) for part in parts_within(place.visible)]
+    return on_picture, tuple(map(Blank, parts_within(*strips)))
 
 
 @dataclass(frozen=True)
@@ -39,7 +66,9 @@ class Draft:
     geometry: Geometry
     erased: Sequence[tuple[Blank, ...]]
     original_sizes: Array  # (N, 2) width and height
-    history: Array  # (N, 3, 3) from original pixels to those of the current picture
+    history: (
+        Array  # (N, 3, 3) from original pixels to the current picture's. NaN if the user's code may have moved them.
+    )
     objects: Sequence[Objects | None]  # on the current picture
     labels: Sequence[Label | None]
     mixtures: Sequence[Mapping[Label, float] | None]  # each label's share, once samples are mixed
@@ -127,7 +156,11 @@ class Draft:
         draft = self
         if any(self.erased):  # the rectangles have to move along
             draft = self.where(np.array(list(map(bool, self.erased))), lambda _, part: part.flattened())
-        return replace(draft, geometry=change(draft.geometry))
+        geometry = change(draft.geometry)
+        if geometry.needs_two_resizes.any():
+            draft = draft.where(geometry.needs_two_resizes, lambda _, part: part.flattened())
+            geometry = change(draft.geometry)
+        return replace(draft, geometry=geometry)
 
     def flattened(self) -> "Draft":
         """Makes the whole canvas the current picture."""
@@ -140,11 +173,14 @@ class Draft:
         )
 
     def narrowed(self) -> "Draft":
-        """Makes the part that shows the current picture. Its flip and its fill stay in the geometry."""
+        """Applies the pending crop and resize. The flip and the fill around the picture stay in the geometry."""
         first, rest = self.geometry.split()
-        affine = first.affine()
+        affine, draft = first.affine(), self.then((place,) for place in places(first))
+        if any(self.erased):
+            on_picture, on_fill = zip(*map(_split_blanks, self.erased, places(rest)), strict=True)
+            draft = replace(draft.then(on_picture), erased=on_fill)
         return replace(
-            self.then((place,) for place in places(first)),
+            draft,
             geometry=rest,
             history=affine.matrices() @ self.history,
             objects=[None if one is None else one.reframed(affine[row]) for row, one in enumerate(self.objects)],
@@ -156,7 +192,9 @@ class Draft:
         is_uncut = (old.visible == np.hstack([old.offset, old.offset + old.extent])).all(axis=1)
         is_unscaled = (old.extent == old.crop_size).all(axis=1)
         has_no_fill = (old.visible == twice(old.size) * (0, 0, 1, 1)).all(axis=1)
-        folds = (is_unscaled | (is_uncut & (old.interpolation == LINEAR) & (interpolation == LINEAR))) & (
+        shows_lost_detail = (old.extent < old.crop_size).any(axis=1) & (Homography(matrices).stretch_range[1] > 1)
+        are_linear = (old.interpolation == LINEAR) & (interpolation == LINEAR)
+        folds = (is_unscaled | (is_uncut & are_linear & ~shows_lost_detail)) & (
             has_no_fill | ((old.fill[:, None] == fill).all(axis=1) & ~old.frames[..., :4].any(axis=(1, 2)) & is_uncut)
         )
         draft = self.where(~folds | np.array(list(map(bool, self.erased))), lambda _, part: part.flattened())

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import cv2
 import numpy as np
 
-from prefetch.shard.geometry import ANTIALIAS, LINEAR, Affine
+from prefetch.shard.geometry import ANTIALIAS, LINEAR, Affine, Homography
 from prefetch.system.arrays import Array
+from prefetch.workers.faults import BadSampleError
 from prefetch.workers.pixels import small, tones
+from prefetch.workers.pixels.decode import MAX_PIXELS
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import (
     Blank,
@@ -77,6 +79,7 @@ class Renderer:
     def _canvas(self, program: Program, name: str | None, place: Place) -> Array:
         program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
+        require_within_limit(*place.size)
         if not place.is_blank:
             pixels = flipped(resized(pixels, reduction, place, self._scratch), place.flip)
         if place.visible == [0, 0, *place.size]:
@@ -151,6 +154,14 @@ class Renderer:
             _around(maps[row], [0, 0, width, height], plane.fill)
 
 
+def require_within_limit(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadSampleError(
+            f"the transforms make it {width:,} wide and {height:,} high, past the limit of {MAX_PIXELS:,} pixels "
+            "(resize has the key max_size)"
+        )
+
+
 def _only_enlarges(place: Place) -> bool:
     """Small canvases are left out, so that they round the same alone as in a stack."""
     (width, height), (crop_width, crop_height) = place.extent, place.crop_size
@@ -164,6 +175,8 @@ def with_one_resampling(program: Program, place: Place) -> tuple[Program, Place]
     if not (isinstance(warp, Warp) and warp.interpolation == place.interpolation == LINEAR) or place.is_blank:
         return program, place
     (x1, y1, x2, y2), scale = place.shown, np.divide(place.extent, place.crop_size)
+    if scale.max() > 1 and Homography(warp.matrix).stretch_range[0] < 1:  # it would show what the warp has lost
+        return program, place
     matrix = Affine(scale, -scale * place.crop[:2] - (x1, y1)).matrices() @ warp.matrix
     size = [x2 - x1, y2 - y1]
     steps = (*program.steps[:-1], warp._replace(matrix=matrix, size=size))

@@ -14,7 +14,7 @@ from prefetch.workers.pixels.scratch import Scratch
 
 _HALVE_FROM = 2.25  # the most shrinking that a three-tap blur can filter well
 _HALVE_CUBIC_FROM = 3
-_PILLOWS = {PILLOWS_LINEAR: Image.Resampling.BILINEAR, PILLOWS_CUBIC: Image.Resampling.BICUBIC}
+_LARGEST_MADE_WHOLE = 1 << 25  # pixels of an enlarged crop. Of a larger one, only the part that shows is made.
 
 
 def flipped(pixels: Array, flip: list[bool], out: Array | None = None) -> Array:
@@ -27,20 +27,18 @@ def resized(pixels: Array, reduction: int, place: Place, scratch: Scratch) -> Ar
     """The part of the resized crop that shows, not yet flipped. `pixels` were decoded at `reduction`."""
     if reduction == 1 and place.crop_size == place.extent:
         return within(within(pixels, place.crop), place.shown)
-    if place.interpolation == PICK:
+    is_huge = math.prod(place.extent) > max(_LARGEST_MADE_WHOLE, math.prod(place.crop_size))
+    if place.interpolation == PICK or (is_huge and place.interpolation == NEAREST):
         x1, y1, x2, y2 = place.shown
         rows, columns = (
             place.crop[axis] + (2 * np.arange(*part) + 1) * place.crop_size[axis] // (2 * place.extent[axis])
             for axis, part in ((1, (y1, y2)), (0, (x1, x2)))
         )
         return pixels.take(rows, axis=0).take(columns, axis=1)
-    if place.interpolation in _PILLOWS:
-        crop = within(pixels, place.crop)
-        image = Image.fromarray(crop[..., 0] if crop.shape[2] == 1 else crop)
-        return within(
-            np.atleast_3d(np.asarray(image.resize((place.extent[0], place.extent[1]), _PILLOWS[place.interpolation]))),
-            place.shown,
-        )
+    if is_huge or place.interpolation in (PILLOWS_LINEAR, PILLOWS_CUBIC):
+        made = place.shown if is_huge else [0, 0, *place.extent]
+        part = _with_pillow(within(pixels, place.crop), place, made)
+        return part if is_huge else within(part, place.shown)
     width, height = place.extent
     out = np.empty((height, width, pixels.shape[2]), pixels.dtype)
     if place.interpolation in FILTERED:
@@ -49,6 +47,16 @@ def resized(pixels: Array, reduction: int, place: Place, scratch: Scratch) -> Ar
         kernel = cv2.INTER_NEAREST_EXACT if place.interpolation == NEAREST else cv2.INTER_LINEAR
         cv2.resize(within(pixels, place.crop), (width, height), dst=out, interpolation=kernel)
     return within(out, place.shown)
+
+
+def _with_pillow(crop: Array, place: Place, rectangle: list[int]) -> Array:
+    """A rectangle of the resized crop, and no more."""
+    x1, y1, x2, y2 = rectangle
+    (width, height), (new_width, new_height) = place.crop_size, place.extent
+    box = x1 * width / new_width, y1 * height / new_height, x2 * width / new_width, y2 * height / new_height
+    kernel = Image.Resampling.BICUBIC if place.interpolation in (CUBIC, PILLOWS_CUBIC) else Image.Resampling.BILINEAR
+    image = Image.fromarray(crop[..., 0] if crop.shape[2] == 1 else crop)
+    return np.atleast_3d(np.asarray(image.resize((x2 - x1, y2 - y1), kernel, box)))
 
 
 def warped(pixels: Array, warp: Warp) -> Array:

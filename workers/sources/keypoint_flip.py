@@ -21,4 +21,5 @@ def with_keypoint_flip(table: Table, source: BuiltInSource) -> Table:
         raise ConfigError(
             f"keypoint_flip is {list(partners)}. Keypoints count from 0, and change places in pairs, as in [0, 2, 1]."
         )
-    return replace(table, mirrored_keypoints=np.tile(partners, (max(len(table.classes), 1), 1)))
+    parts = tuple(with_keypoint_flip(part, source) for part in table.parts)
+    return replace(table, parts=parts, mirrored_keypoints=np.tile(partners, (max(len(table.classes), 1), 1)))

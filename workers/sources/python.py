@@ -3,7 +3,7 @@
 import hashlib
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,8 +22,8 @@ from prefetch.system.settings import Given, OptionalPath, default
 from prefetch.system.user_code import Code, UserCode, check_names, seed_globals, with_torch_seeded
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Ragged, Table
-from prefetch.workers.sources.base import BuiltInSource, Source
-from prefetch.workers.targets.objects import mirrored
+from prefetch.workers.sources.base import BuiltInSource, Source, is_image
+from prefetch.workers.targets.keypoints import mirrored
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
             seed_globals(0)  # a factory that shuffles or splits at random must do the same in every worker
             if isinstance(factory, type) and issubclass(factory, Source):
                 return construct(factory, unpickled(self.args), self.path or Path())
-            is_dataset = isinstance(self.factory, Pickled) and hasattr(type(factory), "__getitem__")
+            is_dataset = self.user_code()[0].is_object and hasattr(type(factory), "__getitem__")
             return factory if is_dataset or not callable(factory) else factory(**unpickled(self.args))
 
         try:
@@ -125,6 +125,18 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
         column = np.asarray(labels) if whole else None
         numbers = column.astype(np.int64) if column is not None and column.dtype.kind in "iu" else None
         return Table(count, labels=numbers, classes=self._classes(), mirrored_keypoints=self._mirrors())
+
+    def sample_names(self, table: Table) -> Iterable[str] | None:
+        if (records := table.records) is not None:
+            samples = (pickle.loads(records[index].data) for index in range(table.count))
+            return (str(sample.name or sample.image) for sample in samples)
+        # ImageFolder has (path, label) pairs under `samples`, and other datasets have a list of paths under any name.
+        for _, entries in sorted(getattr(self._made, "__dict__", {}).items()):
+            if isinstance(entries, list | tuple) and len(entries) == table.count:
+                paths = [entry[0] if isinstance(entry, list | tuple) and entry else entry for entry in entries]
+                if all(isinstance(path, str | os.PathLike) and is_image(str(path)) for path in paths):
+                    return map(str, paths)
+        return None
 
     def _attribute(self, name: str) -> Any:
         """Of the dataset, or of the one that it wraps, as PyTorch's Subset and ConcatDataset do."""

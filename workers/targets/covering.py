@@ -28,7 +28,7 @@ def covered(objects: Objects, cover: Patch) -> Objects:
     boxes, left = objects.columns["boxes"].copy(), np.ones(len(objects))
     overlaps = clipped(np.rint(boxes).astype(np.int64), np.array(cover.rectangle))
     outlines = objects.outlines.drawn() if objects.outlines and objects.has_masks else None
-    shapes = list(outlines.shapes) if outlines else []
+    shapes = list(outlines.bitmaps.values()) if outlines else []
     for row in np.flatnonzero((overlaps[:, 2:] > overlaps[:, :2]).all(axis=1)).tolist():
         if isinstance(shape := shapes and shapes[row], Bitmap) and not shape.is_empty:
             own = shape.patch._replace(pixels=shape.patch.pixels.copy())

@@ -6,6 +6,7 @@ runs:      1, then int32 bits: height, width, and COCO's column-major run length
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from prefetch.shard.geometry import Affine, Homography, clipped
 from prefetch.shard.masks import Patch
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
+from prefetch.workers.index.table import Ragged
 
 _POLYGONS, _RUNS = 0, 1
 _NOTHING = Patch(0, 0, np.zeros((0, 0), np.uint8))
@@ -61,33 +63,8 @@ def _pixel_range(corners: Array, window: Array) -> tuple[Array, Array]:
     return start.astype(np.int64), np.maximum(stop, start).astype(np.int64)
 
 
-def _clipped(ring: Array, window: Array) -> Array:
-    """The polygon's part within a rectangle (Sutherland and Hodgman)."""
-    for side, limit in enumerate(window.tolist()):
-        inside = (ring[:, side % 2] - limit) * (1 if side < 2 else -1)
-        if (inside < 0).any():
-            following, next_inside = np.roll(ring, -1, axis=0), np.roll(inside, -1)
-            crosses = (inside < 0) != (next_inside < 0)
-            share = inside / np.where(crosses, inside - next_inside, 1)
-            points = np.stack([ring, ring + share[:, None] * (following - ring)], axis=1)
-            ring = points[np.column_stack([inside >= 0, crosses])]
-    return ring
-
-
 class Polygons(NamedTuple):
     rings: list[Array]  # (k, 2) each
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.rings
-
-    def bounds(self, window: Array) -> list[float]:
-        points = np.concatenate([np.empty((0, 2)), *(_clipped(ring, window) for ring in self.rings)])
-        return [*points.min(axis=0), *points.max(axis=0)] if len(points) else [0] * 4
-
-    def warped(self, affine: Affine, window: Array, warp: Homography, canvas: Array) -> "Polygons":
-        rings = (_clipped(affine.points(ring), window) for ring in self.rings)
-        return Polygons([warp.points(ring) for ring in rings if len(ring)])
 
     def draw(self, affine: Affine, window: Array) -> Patch:
         """Marks the pixels whose centres lie inside any ring, by counting the edges to the left of each."""
@@ -102,6 +79,65 @@ class Polygons(NamedTuple):
         for ring in rings[1:]:
             pixels |= _filled(ring - start, width, height)
         return Patch(int(start[0]), int(start[1]), pixels)
+
+
+class _Vertices(NamedTuple):
+    """The polygons of many objects in flat arrays, since an image may have thousands."""
+
+    points: Array  # (k, 2), one ring after the other
+    rings: Array  # (k,) the number of each point's ring
+    owners: Array  # (k,) the row of each point's object
+
+    @classmethod
+    def of(cls, shapes: Sequence["Outline"]) -> "_Vertices":
+        rings = [shape.rings if isinstance(shape, Polygons) else () for shape in shapes]
+        every_ring = list(chain.from_iterable(rings))
+        numbers = np.arange(len(every_ring)).repeat(list(map(len, every_ring)))
+        owners = np.arange(len(shapes)).repeat(list(map(len, rings)))
+        return cls(np.concatenate([np.empty((0, 2)), *every_ring]), numbers, owners[numbers])
+
+    def clipped(self, windows: Array) -> "_Vertices":
+        """Each polygon's part within its object's rectangle (Sutherland and Hodgman)."""
+        points, rings, owners = self
+        for side in range(4):
+            inside = (points[:, side % 2] - windows[owners, side]) * (1 if side < 2 else -1)
+            if (inside < 0).any():
+                starts, following = _starts(rings), np.arange(1, len(rings) + 1)
+                following[np.append(starts[1:], len(rings)) - 1] = starts
+                crossing = np.flatnonzero((inside < 0) != (inside[following] < 0))
+                share = inside[crossing] / (inside[crossing] - inside[following[crossing]])
+                crossings = points[crossing] + share[:, None] * (points[following[crossing]] - points[crossing])
+                counts = (inside >= 0).astype(np.int64)  # of the points that each one becomes
+                counts[crossing] += 1
+                points, rings, owners = points.repeat(counts, axis=0), rings.repeat(counts), owners.repeat(counts)
+                points[counts.cumsum()[crossing] - 1] = crossings
+        return _Vertices(points, rings, owners)
+
+    def only(self, rows: Array, count: int) -> "_Vertices":
+        """Those of some of the `count` objects. `rows` rise."""
+        places = np.full(count, -1)
+        places[rows] = np.arange(len(rows))
+        kept = np.flatnonzero(places[self.owners] >= 0)
+        return _Vertices(self.points.take(kept, axis=0), self.rings[kept], places[self.owners[kept]])
+
+    def polygons(self, row: int) -> Polygons:
+        first, last = self.owners.searchsorted([row, row + 1]).tolist()
+        points, rings = self.points[first:last], self.rings[first:last]
+        if first == last or rings[0] == rings[-1]:
+            return Polygons([points] if len(points) else [])
+        return Polygons(np.split(points, _starts(rings)[1:]))
+
+    def bounds(self, count: int) -> Array:
+        bounds, starts = np.zeros((count, 4), np.float32), _starts(self.owners)
+        if len(starts):
+            bounds[self.owners[starts], :2] = np.minimum.reduceat(self.points, starts)
+            bounds[self.owners[starts], 2:] = np.maximum.reduceat(self.points, starts)
+        return bounds
+
+
+def _starts(numbers: Array) -> Array:
+    """Where each run of equal numbers starts."""
+    return np.flatnonzero(np.diff(numbers, prepend=-1))
 
 
 def _filled(ring: Array, width: int, height: int) -> Array:
@@ -184,41 +220,80 @@ Outline = Polygons | Bitmap
 class Outlines:
     """The shapes of n objects, and for each the way from its own coordinates to the canvas. They are drawn last."""
 
-    shapes: list[Outline]
+    vertices: _Vertices
+    bitmaps: dict[int, Bitmap]  # by row, for the objects that have one in place of polygons
     affines: Affine  # (n, 2) each
     windows: Array  # (n, 4) the rectangles that crops have left
 
     @classmethod
     def of(cls, shapes: Sequence[Outline]) -> "Outlines":
-        count = len(shapes)
-        return cls(list(shapes), Affine(np.ones((count, 2)), np.zeros((count, 2))), np.tile(_EVERYWHERE, (count, 1)))
+        bitmaps = {row: shape for row, shape in enumerate(shapes) if isinstance(shape, Bitmap)}
+        return cls.unmoved(_Vertices.of(shapes), bitmaps, len(shapes))
+
+    @classmethod
+    def unmoved(cls, vertices: _Vertices, bitmaps: dict[int, Bitmap], count: int) -> "Outlines":
+        still = Affine(np.ones((count, 2)), np.zeros((count, 2)))
+        return cls(vertices, bitmaps, still, np.tile(_EVERYWHERE, (count, 1)))
 
     @classmethod
     def joined(cls, parts: Sequence["Outlines"]) -> "Outlines":
-        scale, shift, windows = map(
-            np.concatenate, zip(*((p.affines.scale, p.affines.shift, p.windows) for p in parts), strict=True)
-        )
-        return cls([shape for part in parts for shape in part.shapes], Affine(scale, shift), windows)
+        columns, bitmaps, first_row, first_ring = [], {}, 0, 0
+        for part in parts:
+            points, rings, owners = part.vertices
+            scale, shift = part.affines.scale, part.affines.shift
+            columns.append((points, rings + first_ring, owners + first_row, scale, shift, part.windows))
+            bitmaps |= {first_row + row: bitmap for row, bitmap in part.bitmaps.items()}
+            first_row, first_ring = first_row + part.count, first_ring + int(rings.max(initial=0)) + 1
+        points, rings, owners, scale, shift, windows = map(np.concatenate, zip(*columns, strict=True))
+        return cls(_Vertices(points, rings, owners), bitmaps, Affine(scale, shift), windows)
+
+    @property
+    def count(self) -> int:
+        return len(self.windows)
+
+    @property
+    def are_empty(self) -> Array:
+        """(n,) whether each has neither a polygon nor a pixel."""
+        empty = np.ones(self.count, bool)
+        empty[self.vertices.owners] = False
+        empty[[row for row, bitmap in self.bitmaps.items() if not bitmap.is_empty]] = False
+        return empty
 
     def __getitem__(self, rows: Array) -> "Outlines":
-        return Outlines([self.shapes[row] for row in rows.tolist()], self.affines[rows], self.windows[rows])
+        """`rows` rise."""
+        if len(rows) == self.count:
+            return self
+        places = enumerate(rows.tolist() if self.bitmaps else ())
+        bitmaps = {place: self.bitmaps[row] for place, row in places if row in self.bitmaps}
+        return Outlines(self.vertices.only(rows, self.count), bitmaps, self.affines[rows], self.windows[rows])
 
     def moved(self, affine: Affine, window: Array) -> "Outlines":
-        return Outlines(self.shapes, self.affines.then(affine), clipped(affine.boxes(self.windows), window))
+        windows = clipped(affine.boxes(self.windows), window)
+        return Outlines(self.vertices, self.bitmaps, self.affines.then(affine), windows)
 
     def warped(self, warp: Homography, canvas: Array) -> "Outlines":
-        shapes = [one.warped(self.affines[i], self.windows[i], warp, canvas) for i, one in enumerate(self.shapes)]
-        return Outlines.of(shapes).moved(STILL, canvas)
+        points, _, owners = self.vertices
+        vertices = self.vertices._replace(points=self.affines[owners].points(points)).clipped(self.windows)
+        bitmaps = {
+            row: one.warped(self.affines[row], self.windows[row], warp, canvas) for row, one in self.bitmaps.items()
+        }
+        vertices = vertices._replace(points=warp.points(vertices.points))
+        return Outlines.unmoved(vertices, bitmaps, self.count).moved(STILL, canvas)
 
-    def bounds(self) -> Array:
-        """(n, 4), all 0 for an empty shape. Only for shapes that have not moved since `of` or `warped`."""
-        return np.array([one.bounds(self.windows[i]) for i, one in enumerate(self.shapes)], np.float32).reshape(-1, 4)
+    def bounds(self, whole: bool = False) -> Array:
+        """(n, 4) of what crops have left, or of the `whole` shapes. They must not have moved since `warped`."""
+        windows = np.broadcast_to(_EVERYWHERE, self.windows.shape) if whole else self.windows
+        bounds = self.vertices.clipped(windows).bounds(self.count)
+        for row, bitmap in self.bitmaps.items():
+            bounds[row] = bitmap.bounds(windows[row])
+        return bounds
 
     def patch(self, row: int) -> Patch:
-        return self.shapes[row].draw(self.affines[row], self.windows[row])
+        shape = self.bitmaps.get(row) or self.vertices.polygons(row)
+        return shape.draw(self.affines[row], self.windows[row])
 
     def patches(self) -> list[Patch]:
-        return list(map(self.patch, range(len(self.shapes))))
+        return list(map(self.patch, range(self.count)))
 
     def drawn(self) -> "Outlines":
         return Outlines.of(list(map(Bitmap, self.patches())))
@@ -240,13 +315,22 @@ def _paint_runs(lengths: Array) -> Array:
     return np.repeat((np.arange(len(lengths)) % 2).astype(np.uint8), lengths)
 
 
-def read_row(row: Array, scale: Array, size: Array) -> Outline:
-    """`scale` turns a polygon's stored coordinates into pixels, of a picture of this (width, height)."""
-    if row[0] == _RUNS:
-        numbers = row[1:].view(np.int32)
-        if numbers[0] != numbers[1] and (numbers[:2] == size).all():
-            raise BadSampleError(f"a mask has the RLE size {numbers[:2].tolist()}, whose height and width are swapped")
-        return Bitmap.of(_paint_runs(numbers[2:]).reshape(numbers[1], numbers[0]).T)
-    points = row[1:].reshape(-1, 2) * scale
-    ends = np.flatnonzero(np.isnan(points[:, 0]))
-    return Polygons([points[first + 1 : last] for first, last in zip([-1, *ends], ends, strict=False)])
+def read_rows(rows: Ragged, first: int, last: int, scale: Array, size: Array, are_delivered: bool) -> Outlines:
+    """The shapes on one image of this (width, height). `scale` turns a polygon's stored coordinates into pixels."""
+    starts = rows.bounds[first : last + 1]
+    values, is_runs = rows.values[starts[0] : starts[-1]], rows.values[starts[:-1]] == _RUNS
+    owners = np.arange(last - first).repeat(np.diff(starts))
+    is_coordinate = ~is_runs[owners]
+    is_coordinate[starts[:-1] - starts[0]] = False
+    points = values[is_coordinate].reshape(-1, 2) * scale
+    is_point = ~np.isnan(points[:, 0])
+    vertices = _Vertices(points[is_point], (~is_point).cumsum()[is_point], owners[is_coordinate][::2][is_point])
+    bitmaps = {}
+    for row in np.flatnonzero(is_runs).tolist():
+        numbers = rows[first + row][1:].view(np.int32)
+        if (numbers[1::-1] == size).all():
+            bitmaps[row] = Bitmap.of(_paint_runs(numbers[2:]).reshape(numbers[1], numbers[0]).T)
+        elif are_delivered:
+            cause = "whose height and width are swapped" if (numbers[:2] == size).all() else "which is not the image's"
+            raise BadSampleError(f"a mask has the RLE size {numbers[:2].tolist()}, {cause}")
+    return Outlines.unmoved(vertices, bitmaps, last - first)

@@ -1,35 +1,41 @@
 """The objects of one picture, and how they follow its geometry."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from prefetch.shard.geometry import Affine, Homography, areas, clipped, twice
+from prefetch.shard.geometry import Affine, Homography, areas, clipped, corners_of, twice
 from prefetch.shard.masks import PackedMasks, Patch
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
+from prefetch.workers.faults import BadSampleError
 from prefetch.workers.index.table import ObjectTable
-from prefetch.workers.targets.mask_shapes import Bitmap, Outlines, outline_of, read_row
+from prefetch.workers.targets.box_outlines import BoxOutlines
+from prefetch.workers.targets.keypoints import flipped_keypoints, keypoints_at
+from prefetch.workers.targets.keypoints import mirrored as mirrored
+from prefetch.workers.targets.mask_shapes import Bitmap, Outlines, outline_of, read_rows
 
 _THINNEST = 1e-3  # pixels; rounding can leave a sliver of a box that only touches the edge
 
 
-def keypoints_at(points: Array, visibility: Array, window: Array) -> Array:
-    """(n, K, 3) from their new places. Those that were invisible, or now lie outside `window`, are all 0."""
-    seen = (visibility > 0) & ((points >= window[:2]) & (points <= window[2:])).all(axis=-1)
-    return np.where(seen[..., None], np.dstack([points, visibility]), 0)
+def _overlap(corners: Array, rectangles: Array) -> Array:
+    """Whether each rotated box, (n, 4, 2), reaches into its rectangle: none of its sides has the rectangle outside."""
+    sides = np.roll(corners, -1, axis=1) - corners
+    normals = sides[..., ::-1] * (1, -1)
+    normals *= np.sign(((corners.mean(axis=1, keepdims=True) - corners) * normals).sum(axis=2, keepdims=True))
+    depths = normals @ corners_of(rectangles).swapaxes(1, 2) - (normals * corners).sum(axis=2, keepdims=True)
+    return np.asarray((depths.max(axis=2) > 0).all(axis=1))
 
 
-def mirrored(names: Sequence[object], count: int) -> list[int]:
-    """For each keypoint the one with left and right exchanged in its name, or else itself."""
-    swaps = {"left": "right", "right": "left", "l": "r", "r": "l"}
-    lowered = [str(name).lower() for name in names]
-    partners = [re.sub(r"left|right|(?<![a-z])[lr](?![a-z])", lambda word: swaps[word[0]], name) for name in lowered]
-    known = [lowered.index(partner) if partner in lowered else own for own, partner in enumerate(partners)]
-    return [*known, *range(len(known), count)]
+def _require_masks(outlines: Outlines, columns: dict[str, Array], size: Array) -> None:
+    for row in np.flatnonzero(outlines.are_empty).tolist():
+        box = columns["boxes"][row]
+        if row not in outlines.bitmaps and areas(clipped(box, np.array([0, 0, *size]))) > 0:  # other boxes are dropped
+            raise BadSampleError(
+                f"masks are among its targets, and its object at {box.round().tolist()} has no segmentation"
+            )
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,11 @@ class Objects:
     has_masks: bool = False  # whether the outlines are delivered, and do not only serve to fit turned boxes
     dropped: int = 0  # how many others were empty, or have left the picture
     frame: Affine | None = None  # from the current picture's coordinates to theirs, where those differ
+    corners: Array | None = None  # (n, 4, 2) of the boxes as they were labelled, once those have been rotated
+
+    @property
+    def _corners(self) -> Array:
+        return corners_of(self.columns["boxes"]) if self.corners is None else self.corners
 
     @property
     def visibility(self) -> Array:
@@ -56,8 +67,9 @@ class Objects:
         scale = size if table.relative else np.ones(2)
         if table.relative:
             columns |= {"boxes": columns["boxes"] * twice(scale), "area": columns["area"] * scale.prod()}
-        rows = table.outlines
-        outlines = Outlines.of([read_row(rows[i], scale, size) for i in range(first, last)]) if rows else None
+        outlines = table.outlines and read_rows(table.outlines, first, last, scale, size, table.has_masks)
+        if outlines and table.has_masks:
+            _require_masks(outlines, columns, size)
         return cls(columns, outlines, mirrors=mirrors, has_masks=table.has_masks)
 
     @classmethod
@@ -95,7 +107,10 @@ class Objects:
         }
         if wrong := [f"{length} {name}" for name, length in lengths.items() if length != len(boxes)]:
             raise ValueError(f"it has {len(boxes)} boxes but {', '.join(wrong)}")
-        return cls(columns, outlines, mirrors=mirrors, has_masks=masks is not None)
+        has_masks = masks is not None and not isinstance(masks, BoxOutlines)
+        if outlines and has_masks:
+            _require_masks(outlines, columns, size)
+        return cls(columns, outlines, mirrors=mirrors, has_masks=has_masks)
 
     @classmethod
     def joined(cls, given: Sequence["Objects | None"]) -> "Objects | None":
@@ -104,9 +119,11 @@ class Objects:
         if not parts:
             return None
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
+        are_rotated = any(part.corners is not None for part in parts)
         return replace(
             parts[0],
             columns=columns,
+            corners=np.concatenate([part._corners for part in parts]) if are_rotated else None,
             outlines=parts[0].outlines and Outlines.joined([part.outlines for part in parts if part.outlines]),
             shares=np.concatenate([part.visibility for part in parts]),
             dropped=sum(part.dropped for part in present),
@@ -120,51 +137,71 @@ class Objects:
         """The objects after `affine`, clipped to `window`. One with nothing left is dropped from every column."""
         affine = self.frame.inverse().then(affine) if self.frame else affine
         whole = affine.boxes(self.columns["boxes"])
-        return self._mapped(
-            affine, whole, clipped(whole, window), self.outlines and self.outlines.moved(affine, window), window
-        )
+        outlines = self.outlines and self.outlines.moved(affine, window)
+        corners = None if self.corners is None else affine.points(self.corners)
+        return self._mapped(affine, whole, clipped(whole, window), outlines, corners, window)
 
     def warped(self, warp: Homography, canvas: Array) -> "Objects":
         """The same for objects that were `moved`. A box that turns is fitted to its outline, if it has one."""
         whole, outlines = warp.boxes(self.columns["boxes"]), self.outlines and self.outlines.warped(warp, canvas)
         boxes = clipped(whole, canvas)
         if self.outlines and outlines and not warp.keeps_boxes_upright:
-            has_shape = np.array([not shape.is_empty for shape in self.outlines.shapes], bool)[:, None]
-            whole = np.where(has_shape, Outlines.of(outlines.shapes).bounds(), whole)
+            has_shape = ~self.outlines.are_empty[:, None]
+            whole = np.where(has_shape, outlines.bounds(whole=True), whole)
             boxes = np.where(has_shape, outlines.bounds(), boxes)
-        return self._mapped(warp, whole, boxes, outlines, canvas)
+        corners = None if self.corners is None and warp.keeps_boxes_upright else warp.points(self._corners)
+        return self._mapped(warp, whole, boxes, outlines, corners, canvas)
 
     def _mapped(
-        self, mapping: Affine | Homography, whole: Array, boxes: Array, outlines: Outlines | None, window: Array
+        self,
+        mapping: Affine | Homography,
+        whole: Array,
+        boxes: Array,
+        outlines: Outlines | None,
+        corners: Array | None,
+        window: Array,
     ) -> "Objects":
         """`whole` and `boxes` are the new boxes before and after clipping."""
         boxes = boxes.astype(np.float32)
-        kept = np.flatnonzero((boxes[:, 2:] - boxes[:, :2] > _THINNEST).all(axis=1))
+        shows = (boxes[:, 2:] - boxes[:, :2] > _THINNEST).all(axis=1)
+        # The upright box around a rotated one has empty corners, and those may be all that is left of it.
+        kept = np.flatnonzero(shows if corners is None else shows & _overlap(corners, boxes))
         columns: dict[str, Array] = {name: column[kept] for name, column in (self.columns | {"boxes": boxes}).items()}
         share = areas(columns["boxes"]) / areas(whole[kept])
         columns["area"] = (columns["area"] * abs(mapping.growth) * share).astype(np.float32)
         if "keypoints" in columns:
             keypoints = columns["keypoints"]
-            if mapping.growth < 0 and self.mirrors is not None and len(keypoints):
-                mirrors = self.mirrors.take(columns["labels"], axis=0, mode="clip")  # one row may serve all classes
-                keypoints = np.take_along_axis(keypoints, mirrors[..., None], axis=1)
+            if mapping.growth < 0:
+                keypoints = flipped_keypoints(keypoints, columns["labels"], self.mirrors)
             points = mapping.points(keypoints[..., :2])
             columns["keypoints"] = keypoints_at(points, keypoints[..., 2], window).astype(np.float32)
         shares = share if self.shares is None else share * self.shares[kept]
         dropped = self.dropped + len(self) - len(kept)
-        return Objects(columns, outlines and outlines[kept], shares, self.mirrors, self.has_masks, dropped)
+        return Objects(
+            columns,
+            outlines and outlines[kept],
+            shares,
+            self.mirrors,
+            self.has_masks,
+            dropped,
+            corners=None if corners is None else corners[kept],
+        )
 
     def only(self, rows: Array) -> "Objects":
         columns = {name: column[rows] for name, column in self.columns.items()}
         return replace(
-            self, columns=columns, outlines=self.outlines and self.outlines[rows], shares=self.visibility[rows]
+            self,
+            columns=columns,
+            outlines=self.outlines and self.outlines[rows],
+            shares=self.visibility[rows],
+            corners=None if self.corners is None else self.corners[rows],
         )
 
     def with_drawn_masks(self) -> "Objects":
         """Without those whose masks are empty. Only for objects that were `moved`."""
         assert self.outlines
         outlines = self.outlines.drawn()
-        return replace(self, outlines=outlines).only(np.flatnonzero([not shape.is_empty for shape in outlines.shapes]))
+        return replace(self, outlines=outlines).only(np.flatnonzero(~outlines.are_empty))
 
     def fitted_to_masks(self) -> "Objects":
         """Each box becomes the bounds of its mask, and so empty if that is. Only for objects that were `moved`."""

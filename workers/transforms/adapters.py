@@ -2,46 +2,99 @@
 
 import copy
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import UserCodeError
-from prefetch.workers.targets.objects import keypoints_at
-
-Target = dict[str, Any]
-UserFunction = Callable[[Array, Target], Any]
+from prefetch.workers.pixels.program import Plane
+from prefetch.workers.targets.keypoints import flipped_keypoints, keypoints_at
+from prefetch.workers.targets.objects import Objects
 
 _FOLLOW_THEIR_BOX = ("labels", "iscrowd", "difficult")
-# torchvision's first generation sees only the image, so only these are safe beside objects and maps.
+# torchvision's transforms that move no pixel. Its first generation sees only the image, so only these are safe there.
 _MOVE_NOTHING = {
     "ColorJitter", "GaussianBlur", "Grayscale", "RandomGrayscale", "RandomInvert", "RandomPosterize", "RandomSolarize",
-    "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize",
+    "RandomAdjustSharpness", "RandomAutocontrast", "RandomEqualize", "RandomPhotometricDistort", "GaussianNoise",
+    "RandomChannelPermutation", "RandomErasing", "JPEG", "RGB", "Identity", "ToImage", "ToDtype", "ToPILImage",
+    "PILToTensor", "ClampBoundingBoxes", "SanitizeBoundingBoxes", "CoarseDropout", "NoOp",
 }  # fmt: skip
+_RESIZE_THE_WHOLE_IMAGE = {
+    "Resize", "RandomResize", "RandomShortestSize", "ScaleJitter", "LongestMaxSize", "SmallestMaxSize", "RandomScale",
+}  # fmt: skip
+# A library also gets a mask of this one level. Where another comes back, the library has filled in.
+_COVERED = 173
 
 
-def adapted(function: Any, may_take_the_image_alone: bool) -> UserFunction:
+class Target(dict[str, Any]):
+    """What the user's function gets. `target["maps"][name] = ...` works even if the sample has no maps."""
+
+    def __init__(self, items: Mapping[str, Any], planes: Mapping[str, Plane], objects: Objects | None) -> None:
+        super().__init__(items)
+        self.planes, self.objects = planes, objects
+
+    def __missing__(self, key: str) -> Any:
+        if key != "maps":
+            raise KeyError(key)
+        return self.setdefault(key, {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Target, (dict(self), {}, None)
+
+
+class Adapter(NamedTuple):
+    call: Callable[[Array, Target], Any]
+    moves_pixels: bool | None = None  # apart from resizing the whole image. None where only its results can tell.
+
+
+def adapted(function: Any, may_take_the_image_alone: bool) -> Adapter:
     if not callable(function):
         raise TypeError(f"a {type(function).__name__} is no transform, since it cannot be called")
     method = getattr(function, "forward", function.__call__)
     home = getattr(method, "__module__", None) or ""  # a subclass with a method of its own is the user's
+    if not home.startswith(("albumentations", "torchvision")):
+        takes_the_image_alone = may_take_the_image_alone and _needs_only_the_image(
+            getattr(function, "forward", function)
+        )
+        return Adapter(partial(_image_alone, function) if takes_the_image_alone else function)
+    steps = list(_steps_within(function))
+    stays = all(_moves_nothing(step) or type(step).__name__ in _RESIZE_THE_WHOLE_IMAGE for step in steps)
+    moves_pixels = False if stays else None
     if home.startswith("albumentations"):
-        return _Albumentations(function)
-    if home.startswith("torchvision.transforms.v2"):
-        strangers = [one for one in getattr(function, "transforms", ()) if not hasattr(one, "forward")]
-        if not strangers:
-            return partial(_torchvision_v2, function)
-        if any(map(_needs_only_the_image, strangers)):
-            raise TypeError("a function within a v2.Compose would not get the image. Make it a transform of its own")
-    elif home.startswith("torchvision"):
-        return partial(_torchvision_v1, function)
-    elif may_take_the_image_alone and _needs_only_the_image(getattr(function, "forward", function)):
-        return partial(_image_alone, function)
-    return function  # type: ignore[no-any-return]
+        return Adapter(_Albumentations(function), moves_pixels)
+    if not home.startswith("torchvision.transforms.v2"):
+        return Adapter(partial(_torchvision_v1, function, all(map(_moves_nothing, steps))), moves_pixels)
+    strangers = [one for one in getattr(function, "transforms", ()) if not hasattr(one, "forward")]
+    if any(map(_needs_only_the_image, strangers)):
+        raise TypeError("a function within a v2.Compose would not get the image. Make it a transform of its own")
+    if strangers:  # they take (image, target), and so does the Compose
+        return Adapter(function)
+    return Adapter(partial(_torchvision_v2, function, any(map(_has_a_fill_for_masks, steps))), moves_pixels)
+
+
+def _steps_within(transform: Any) -> Iterator[Any]:
+    """The single steps of a library's Compose, choice or other container."""
+    if hasattr(transform, "transforms"):
+        for inner in transform.transforms:
+            yield from _steps_within(inner)
+    else:
+        yield transform
+
+
+def _moves_nothing(step: Any) -> bool:
+    is_image_only = any(base.__name__ == "ImageOnlyTransform" for base in type(step).__mro__)
+    return is_image_only or type(step).__name__ in _MOVE_NOTHING
+
+
+def _has_a_fill_for_masks(step: Any) -> bool:
+    """Whether the user has chosen one, where that can be told from the library's default of 0."""
+    if isinstance(fills := getattr(step, "fill", None), dict):
+        return any(getattr(kind, "__name__", "") == "Mask" for kind in fills)
+    return getattr(step, "fill_mask", None) is not None and not hasattr(step, "border_mode")  # a dropout
 
 
 def _needs_only_the_image(function: Callable[..., Any]) -> bool:
@@ -63,46 +116,88 @@ def _pixels(image: Any) -> Array:
 
 
 def _image_alone(function: Callable[[Any], Any], image: Array, target: Target) -> tuple[Array, Target]:
+    from prefetch.workers.transforms.movement import is_rearranged  # it needs OpenCV, as the settings do not
+
+    before = image.copy() if _has_geometry(target) else None
     result = _pixels(function(image))
-    if _has_geometry(target) and result.shape[:2] != image.shape[:2]:
-        raise UserCodeError(
-            "a function of the image alone has changed its size, which its objects and maps cannot follow. "
-            "Take and return (image, target)"
-        )
-    return result, target
+    if before is not None and result.shape[:2] != before.shape[:2]:
+        problem = "changed its size"
+    elif before is not None and result.dtype == np.uint8 and is_rearranged(before, np.atleast_3d(result)):
+        problem = "moved its pixels"
+    else:
+        return result, target
+    raise UserCodeError(
+        f"a function of the image alone has {problem}, which its objects and maps cannot follow. "
+        "Take and return (image, target)"
+    )
 
 
-def _moves_nothing(transform: Any) -> bool:
-    if hasattr(transform, "transforms"):
-        return all(map(_moves_nothing, transform.transforms))
-    return type(transform).__name__ in _MOVE_NOTHING
-
-
-def _torchvision_v1(transform: Any, image: Array, target: Target) -> tuple[Array, Target]:
+def _torchvision_v1(transform: Any, moves_nothing: bool, image: Array, target: Target) -> tuple[Array, Target]:
     from PIL import Image
 
-    if _has_geometry(target) and not _moves_nothing(transform):
+    if _has_geometry(target) and not moves_nothing:
         raise UserCodeError(
             f"{type(transform).__name__} would leave objects and maps behind. Take it from torchvision.transforms.v2"
         )
     return _pixels(transform(Image.fromarray(image[..., 0] if image.shape[2] == 1 else image))), target
 
 
-def _with_rows(target: Target, rows: Array, **moved: Array) -> Target:
-    """The target with the objects that are left. Their areas are those of their new boxes."""
-    kept = {name: target[name][rows] for name in (*_FOLLOW_THEIR_BOX, "masks", "keypoints") if name in target}
-    return {name: value for name, value in target.items() if name != "area"} | kept | moved
+class _Moved(NamedTuple):
+    """What a library has made of a sample."""
+
+    image: Array
+    maps: dict[str, Array]
+    coverage: Array | None
+    rows: Array | None = None  # of the objects that are left
+    boxes: Array | None = None
+    masks: Array | None = None  # of the objects that are left
+    points: Array | None = None  # from `_points`
 
 
-def _moved_keypoints(keypoints: Array, points: Array, image: Array) -> Array:
-    """`points` are the new places of `keypoints`, (n, K, 3). Those that have left the image become invisible."""
-    if np.size(points) != keypoints[..., :2].size:
+def _coverage(image: Array, target: Target) -> Array | None:
+    has_labels = "masks" in target or any(plane.kind == "labels" for plane in target.planes.values())
+    return np.full(image.shape[:2], _COVERED, np.uint8) if has_labels else None
+
+
+def _points(image: Array, target: Target) -> Array:
+    """(k, 2): every keypoint, and then a clockwise triangle, which shows whether the image was mirrored."""
+    triangle = np.array([[0.4, 0.4], [0.6, 0.4], [0.6, 0.6]]) * image.shape[1::-1]
+    return np.concatenate([target["keypoints"][..., :2].reshape(-1, 2), triangle], dtype=np.float32)
+
+
+def _moved_keypoints(target: Target, points: Array, image: Array) -> Array:
+    """Those that have left the image become invisible, and in a mirror left and right change places."""
+    keypoints = target["keypoints"]
+    if len(points) != keypoints[..., 0].size + 3:
         raise UserCodeError("the transform has changed the number of keypoints, as reflecting the border does")
-    points = np.reshape(points, (*keypoints.shape[:2], 2))
-    return keypoints_at(points, keypoints[..., 2], np.array([0, 0, *image.shape[1::-1]]))
+    canvas = np.array([0, 0, *image.shape[1::-1]])
+    keypoints = keypoints_at(points[:-3].reshape(*keypoints.shape[:2], 2), keypoints[..., 2], canvas)
+    if np.linalg.det(points[-2:] - points[-3]) < 0:
+        assert target.objects is not None
+        return flipped_keypoints(keypoints, target["labels"], target.objects.mirrors)
+    return keypoints
 
 
-def _torchvision_v2(transform: Any, image: Array, target: Target) -> tuple[Array, Target]:
+def _finished(target: Target, moved: _Moved, has_a_fill_for_masks: bool) -> tuple[Array, dict[str, Any]]:
+    """The libraries fill with 0, which is a class. Our fill is no object, and the label `ignore`."""
+    result = dict(target)
+    if moved.maps:
+        result["maps"] = moved.maps
+    for name, plane in target.planes.items():
+        if plane.kind == "labels" and not has_a_fill_for_masks:
+            moved.maps[name] = np.where(moved.coverage == 0, plane.fill, moved.maps[name])
+    if moved.rows is not None:
+        if moved.points is not None:
+            result["keypoints"] = _moved_keypoints(target, moved.points, moved.image)
+        result |= {name: result[name][moved.rows] for name in (*_FOLLOW_THEIR_BOX, "keypoints") if name in result}
+        result["boxes"] = moved.boxes
+        if moved.masks is not None:
+            result["masks"] = moved.masks * (moved.coverage == _COVERED)
+        del result["area"]  # it becomes that of the new box
+    return moved.image, result
+
+
+def _torchvision_v2(transform: Any, has_a_fill_for_masks: bool, image: Array, target: Target) -> tuple[Array, Any]:
     import torch
     from torchvision import tv_tensors
 
@@ -110,27 +205,27 @@ def _torchvision_v2(transform: Any, image: Array, target: Target) -> tuple[Array
         return tv_tensors.Image(values.transpose(2, 0, 1)) if values.ndim == 3 else tv_tensors.Mask(values)
 
     given = {"image": plane(image), "maps": {name: plane(values) for name, values in target.get("maps", {}).items()}}
+    if (coverage := _coverage(image, target)) is not None:
+        given["coverage"] = plane(coverage)
     if "boxes" in target:
-        canvas = {"canvas_size": image.shape[:2]}
-        given["boxes"] = tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", **canvas)
+        given["boxes"] = tv_tensors.BoundingBoxes(target["boxes"], format="XYXY", canvas_size=image.shape[:2])
         given["labels"] = torch.arange(len(target["boxes"]))  # what is left of them tells which objects are
-        given |= {"masks": tv_tensors.Mask(target["masks"])} if "masks" in target else {}
-        given |= (
-            {"points": tv_tensors.KeyPoints(target["keypoints"][..., :2], **canvas)} if "keypoints" in target else {}
-        )
+    if "masks" in target:
+        given["masks"] = tv_tensors.Mask(target["masks"])
+    if "keypoints" in target:
+        given["points"] = tv_tensors.KeyPoints(_points(image, target), canvas_size=image.shape[:2])
     result = transform(given)
-    image, maps = _pixels(result["image"]), {name: _pixels(values) for name, values in result["maps"].items()}
-    if "boxes" in target:
-        moved = {name: result[name].numpy() for name in ("boxes", "masks") if name in result}
-        if "points" in result:
-            target = target | {"keypoints": _moved_keypoints(target["keypoints"], result["points"].numpy(), image)}
-        target = _with_rows(target, result["labels"].numpy(), **moved)
-    return image, target | ({"maps": maps} if maps else {})
+    maps = {name: _pixels(values) for name, values in result["maps"].items()}
+    arrays = (
+        result[key].numpy() if key in result else None for key in ("coverage", "labels", "boxes", "masks", "points")
+    )
+    return _finished(target, _Moved(_pixels(result["image"]), maps, *arrays), has_a_fill_for_masks)
 
 
 class _Albumentations:
     def __init__(self, transform: Any) -> None:
         self._transform, self._pipelines = transform, dict[tuple[str, ...], Any]()
+        self._has_a_fill_for_masks = any(map(_has_a_fill_for_masks, _steps_within(transform)))
 
     def _pipeline(self, kinds: tuple[str, ...]) -> Any:
         """A Compose that takes our form of targets. It keeps the limits of the user's own `bbox_params`."""
@@ -148,26 +243,33 @@ class _Albumentations:
         steps, chance = (own.transforms, own.p) if is_compose else ([own], 1)
         return library.Compose(steps, p=chance, additional_targets=more, **options)
 
-    def __call__(self, image: Array, target: Target) -> tuple[Array, Target]:
-        keys = {
-            name: f"{'image' if values.ndim == 3 else 'mask'}:{name}" for name, values in target.get("maps", {}).items()
-        }
+    def __call__(self, image: Array, target: Target) -> tuple[Array, Any]:
+        maps, coverage = target.get("maps", {}), _coverage(image, target)
+        keys = {name: f"{'image' if values.ndim == 3 else 'mask'}:map {name}" for name, values in maps.items()}
         keys |= dict.fromkeys([name for name, key in keys.items() if key.startswith("mask")][:1], "mask")
-        given = {"image": image} | {key: target["maps"][name] for name, key in keys.items()}
+        given = {"image": image} | {key: maps[name] for name, key in keys.items()}
+        if coverage is not None:
+            given["mask:coverage"] = coverage
         if "boxes" in target:
             given |= {"bboxes": target["boxes"], "rows": np.arange(len(target["boxes"]))}
-        if count := len(target.get("boxes", ())):
+        if has_objects := len(target.get("boxes", ())):
             given |= {"masks": target["masks"]} if "masks" in target else {}
-            given |= {"keypoints": target["keypoints"][..., :2].reshape(-1, 2)} if "keypoints" in target else {}
+            given |= {"keypoints": _points(image, target)} if "keypoints" in target else {}
         if (kinds := tuple(given)) not in self._pipelines:
             self._pipelines[kinds] = self._pipeline(kinds)
+        state = random.getstate()
         self._pipelines[kinds].set_random_seed(random.getrandbits(32))
+        random.setstate(state)  # or a cache would take every step for a random one
         result = self._pipelines[kinds](**given)
-        if count:
-            target = target | ({"masks": np.asarray(result["masks"])} if "masks" in result else {})
-            if "keypoints" in result:
-                target["keypoints"] = _moved_keypoints(target["keypoints"], result["keypoints"], result["image"])
-            target = _with_rows(target, np.asarray(result["rows"], np.int64), boxes=result["bboxes"])
-        return _pixels(result["image"]), target | (
-            {"maps": {name: result[key] for name, key in keys.items()}} if keys else {}
+        moved = _Moved(
+            _pixels(result["image"]), {name: result[key] for name, key in keys.items()}, result.get("mask:coverage")
         )
+        if has_objects:
+            rows = np.asarray(result["rows"], np.int64)
+            moved = moved._replace(
+                rows=rows,
+                boxes=result["bboxes"],
+                masks=np.asarray(result["masks"])[rows] if "masks" in result else None,
+                points=np.asarray(result["keypoints"]) if "keypoints" in result else None,
+            )
+        return _finished(target, moved, self._has_a_fill_for_masks)

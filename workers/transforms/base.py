@@ -1,12 +1,13 @@
 """What every transform is: it draws its parameters, and turns one draft into the next."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Protocol
 
 import numpy as np
 from msgspec import Meta
 
 from prefetch.config.parts import TransformPart
+from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws
 from prefetch.shard.geometry import Geometry
 from prefetch.system.arrays import Array
@@ -43,9 +44,6 @@ class Context(Protocol):
 
     def working_on(self, index: int) -> None:
         """Errors are now put down to this sample."""
-
-    def check_extras(self, draft: Draft, after: "BuiltInTransform") -> None:
-        """Warns of extras that look like maps, if a later transform would leave them behind."""
 
 
 class Transform(TransformPart):
@@ -100,6 +98,19 @@ class BuiltInTransform(Settings, Transform, frozen=True, tag_field="type", kw_on
     def shape(self, size: Array | None) -> Array | None:
         """The (width, height) that it gives for `size`, where None stands for a size that varies."""
         return size
+
+
+def refuse_extras_left_behind(extras: Mapping[str, Any], size: Sequence[int], mover: str) -> None:
+    """An extra of the image's (width, height) is taken for a map that was put in the wrong place."""
+    width, height = size
+    for name, value in extras.items():
+        is_pillow = hasattr(value, "getbands")
+        shape = (value.height, value.width) if is_pillow else tuple(getattr(value, "shape", ()))
+        if (height, width) in (shape[:2], shape[-2:]):
+            raise ConfigError(
+                f"The extra {name!r} has the image's size, and would not follow {mover}. Put it among the maps, which "
+                "follow every transform. To have it delivered as it is, put it into a list."
+            )
 
 
 def width_height(size: Size) -> Array:

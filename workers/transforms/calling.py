@@ -10,6 +10,7 @@ import numpy as np
 
 from prefetch.sampling.draws import Draws
 from prefetch.shard.geometry import Affine, Geometry
+from prefetch.system.arrays import Array
 from prefetch.system.user_code import seed_globals
 from prefetch.workers.faults import BadSampleError, UserCodeError
 from prefetch.workers.index.table import Label
@@ -18,17 +19,9 @@ from prefetch.workers.pixels.planes import plane_of
 from prefetch.workers.pixels.program import Decoded, Plane
 from prefetch.workers.targets.maps import Map
 from prefetch.workers.targets.objects import Objects
-from prefetch.workers.transforms.adapters import UserFunction
-from prefetch.workers.transforms.base import Context
-
-
-class _Target(dict[str, Any]):
-    """It has no `maps` unless the sample has, yet `target["maps"][name] = ...` always works."""
-
-    def __missing__(self, key: str) -> Any:
-        if key != "maps":
-            raise KeyError(key)
-        return self.setdefault(key, {})
+from prefetch.workers.transforms.adapters import Adapter, Target
+from prefetch.workers.transforms.base import Context, refuse_extras_left_behind
+from prefetch.workers.transforms.movement import left_in_place
 
 
 class _Result(NamedTuple):
@@ -41,24 +34,38 @@ class _Result(NamedTuple):
     extras: dict[str, Any]
 
 
-def call_on_each(function: UserFunction, name: str, draft: Draft, draws: Draws, context: Context) -> Draft:
+def call_on_each(adapter: Adapter, name: str, draft: Draft, draws: Draws, context: Context) -> Draft:
     """`draft` is rendered."""
-    results = []
+    results, in_place = [], np.zeros(len(draft), bool)
     for row, key in enumerate(draws.keys.tolist()):
-        given = _target(draft, row)
+        given, image = _target(draft, row), draft.picture(row).pixels()
         context.working_on(given["index"])
         seed_globals(key)
-        result = function(
-            np.require(draft.picture(row).pixels(), None, ["O", "W", "C"]), _Target({**given, **draft.extras[row]})
-        )
+        target = Target({**given, **draft.extras[row]}, draft.maps[row], draft.objects[row])
+        returned = adapter.call(np.array(image, order="C"), target)
         try:
-            results.append(_checked(result, given, draft, row))
+            results.append(result := _checked(returned, given, draft, row))
         except (ValueError, TypeError, BadSampleError) as error:
             raise UserCodeError(f"the transform {name} is at fault: {error}") from None
+        if adapter.moves_pixels is None:
+            in_place[row] = left_in_place(
+                image, result.pictures.array, _boxes(draft.objects[row]), _boxes(result.objects)
+            )
+        else:
+            in_place[row] = not adapter.moves_pixels
+        if not in_place[row] or result.pictures.size != draft.picture(row).size:
+            untouched = {extra: value for extra, value in draft.extras[row].items() if returned[1].get(extra) is value}
+            mover = f"{name}, which may move pixels (if it does not, give it moves_pixels: false)"
+            refuse_extras_left_behind(untouched, draft.picture(row).size, mover)
     columns: dict[str, Any] = dict(zip(_Result._fields, zip(*results, strict=True), strict=True))
     sizes = sizes_of(columns["pictures"])
     stretch = Affine(sizes / draft.geometry.size, np.zeros(sizes.shape))
-    return replace(draft, geometry=Geometry.identity(sizes), history=stretch.matrices() @ draft.history, **columns)
+    history = np.where(in_place[:, None, None], stretch.matrices() @ draft.history, np.nan)
+    return replace(draft, geometry=Geometry.identity(sizes), history=history, **columns)
+
+
+def _boxes(objects: Objects | None) -> Array:
+    return np.empty((0, 4)) if objects is None else objects.columns["boxes"]
 
 
 def _target(draft: Draft, row: int) -> dict[str, Any]:

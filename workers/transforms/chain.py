@@ -13,7 +13,7 @@ from prefetch.system.arrays import Array
 from prefetch.system.settings import Given, Positive
 from prefetch.system.user_code import UserCode
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.transforms.base import BuiltInTransform, Context
+from prefetch.workers.transforms.base import BuiltInTransform, Context, refuse_extras_left_behind
 
 Chain = Sequence[BuiltInTransform]
 
@@ -100,6 +100,9 @@ def all_within(transforms: Iterable[TransformPart]) -> Iterator[BuiltInTransform
 def apply_all(chain: Chain, draft: Draft, draws: Draws, context: Context) -> Draft:
     for place, transform in enumerate(chain):
         if len(draft) and transform.applies_in(context.epoch):
+            if transform.moves and any(draft.extras):
+                for extras, size in zip(draft.extras, draft.geometry.size.tolist(), strict=True):
+                    refuse_extras_left_behind(extras, size, f"the {transform.__struct_config__.tag} after it")
             pairs_up = not draft.partners[0] and any(inner.mixes for inner in all_within([transform]))
             draft = _apply_by_chance(transform, _paired(draft) if pairs_up else draft, draws.child(place), context)
             draft = replace(draft, partners=[None] * len(draft)) if pairs_up else draft
