@@ -157,6 +157,8 @@ def test_ultralytics_on_two_ranks_shares_each_epoch_and_resumes(demo, tmp_path, 
     )
     for rank in range(2):
         assert len(first[rank]["pixels"]) == 3 and first[rank]["pixels"] + rest[rank]["pixels"] == whole[rank]["pixels"]
+        most = whole[rank]["most_objects"]
+        assert max(most[:6]) > 4 >= max(most[6:])  # the mosaic has closed, and a picture has at most four shapes
         assert whole[rank]["loaders"] == ["prefetch", "prefetch"]
     names = np.array([own["names"] for own in whole]).reshape(2, 3, 12)  # ranks, epochs and their samples
     assert all(len(np.unique(names[:, epoch])) == 24 for epoch in range(3))

@@ -22,7 +22,7 @@ class OnTheCpu(DistributedDataParallel):
 
 
 def main(model, data, output, phase):
-    seen = {"pixels": [], "names": [], "validated": 0}
+    seen = {"pixels": [], "names": [], "most_objects": [], "validated": 0}
 
     class Trainer(SegmentationTrainer if "seg" in model else DetectionTrainer):
         def _setup_ddp(self):
@@ -34,6 +34,7 @@ def main(model, data, output, phase):
                 raise KeyboardInterrupt
             seen["pixels"].append(fingerprint(batch["img"]))
             seen["names"].append(batch["im_file"])
+            seen["most_objects"].append(int(batch["batch_idx"].long().bincount().max()))
             return super().preprocess_batch(batch)
 
         def final_eval(self):
