@@ -1,6 +1,7 @@
 """`convert`, against the loader that it was given."""
 
 import gzip
+import random
 import shutil
 
 import numpy as np
@@ -29,6 +30,16 @@ def folder(data, tmp_path_factory):
     for split in ("train2017", "val2017"):
         shutil.copytree(data / "coco" / split, root / split)
     return root
+
+
+@pytest.fixture
+def lopsided(tmp_path):
+    """A folder with one image. Its red grows to the right, its green downwards, and its blue has stripes."""
+    rows, columns = np.indices((32, 32))
+    pixels = np.dstack([20 + 7 * columns, 20 + 7 * rows, 60 + 120 * (columns // 4 % 2)]).astype(np.uint8)
+    (tmp_path / "class").mkdir()
+    Image.fromarray(pixels).save(tmp_path / "class/image.png")
+    return tmp_path
 
 
 def structure(value):
@@ -133,9 +144,11 @@ def test_unknown_steps_and_subclasses_run_in_their_place_and_are_said(folder, ca
     ]
 
 
-def test_random_recipes_are_all_ours_and_keep_their_statistics(folder, capsys):
+def test_random_recipes_are_all_ours_and_keep_their_statistics(folder, lopsided, capsys):
+    random.seed(0), np.random.seed(0)  # timm draws from these
     steps = [
         v2.RandomResizedCrop(64),
+        v2.RandomHorizontalFlip(),
         v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
         v2.RandomGrayscale(0.2),
         v2.GaussianBlur(5),
@@ -155,6 +168,55 @@ def test_random_recipes_are_all_ours_and_keep_their_statistics(folder, capsys):
         theirs, ours = (torch.cat([images for images, _ in one]) for one in (loader, convert(loader)))
         assert abs(ours.mean() - theirs.mean()) < 0.1 and abs(ours.std() - theirs.std()) < 0.1
         assert "your own code" not in capsys.readouterr().err
+        loader = torch_data.DataLoader(torch_data.Subset(datasets.ImageFolder(lopsided, chain), [0] * 600), 100)
+        theirs, ours = (measures(torch.cat([images for images, _ in one])) for one in (loader, convert(loader)))
+        assert abs(np.mean(ours[:, 0] > ours[:, 3]) - np.mean(theirs[:, 0] > theirs[:, 3])) < 0.1  # are mirrored
+
+
+def measures(images):
+    """Of each image: its colours left, right, above and below, its sharpness, its saturation and its share of black."""
+    halves = [*images.chunk(2, dim=3), *images.chunk(2, dim=2)]
+    others = images.diff(dim=3).abs(), images.std(dim=1, keepdim=True), (images == 0).float()
+    return torch.cat(
+        [half.mean((2, 3)) for half in halves] + [one.mean((1, 2, 3))[:, None] for one in others], dim=1
+    ).numpy()
+
+
+def distance(first, second):
+    """The largest gap between the two samples' distributions of any measure, beyond a level and a half of rounding."""
+    gaps = [
+        np.mean(one[:, None] <= one[None], axis=0) - np.mean(other[:, None] <= one[None] + 0.006, axis=0)
+        for one, other in ((first, second), (second, first))
+    ]
+    return max(gap.max() for gap in gaps)
+
+
+RANDOM = {
+    "horizontal flip": lambda: v2.RandomHorizontalFlip(),
+    "vertical flip": lambda: v1.RandomVerticalFlip(0.3),
+    "resized crop": lambda: v2.RandomResizedCrop(32),
+    "padded crop": lambda: v2.RandomCrop(32, 4),
+    "jitter": lambda: v2.RandomApply([v2.ColorJitter(0.4)], 0.8),
+    "grey": lambda: v2.RandomGrayscale(0.3),
+    "blur": lambda: v2.GaussianBlur(5),
+    "solarize": lambda: v2.RandomSolarize(128, 0.3),
+    "timm's flip": lambda: pytest.importorskip("timm.data").create_transform(
+        32, is_training=True, scale=(1, 1), ratio=(1, 1), color_jitter=0, separate=True
+    )[0],
+}
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_each_random_step_draws_from_the_librarys_distribution(lopsided, capsys, name):
+    def drawn(steps, wrap=lambda loader: loader):
+        torch.manual_seed(0), random.seed(0)
+        dataset = datasets.ImageFolder(lopsided, v2.Compose([*steps, v1.ToTensor()]))
+        loader = torch_data.DataLoader(torch_data.Subset(dataset, [0] * 600), 100)
+        return measures(torch.cat([images for images, _ in wrap(loader)]))
+
+    theirs = drawn([RANDOM[name]()])
+    assert distance(drawn([RANDOM[name]()], convert), theirs) < 0.12 < 0.2 < distance(drawn([]), theirs)
+    assert "your own code" not in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from tests.kit import (
     epoch,
     fingerprint,
     free_port,
+    picture,
     python_source,
     run,
     take,
@@ -110,12 +111,34 @@ def test_every_level_gives_what_the_reference_does(sources, kind, chain, output,
                 for one in (ours[i].cpu().numpy(), theirs[i])
             ]
             errors, workers = (abs((one[:height, :width] * deviation + mean) * 255 - expected) for one in values)
-            # Whatever part the workers keep brings their own distance from the reference.
-            assert errors.mean() < 1.25 * workers.mean() + 0.6 and np.mean(errors > 16) <= np.mean(workers > 16) + 0.02
             steps = [s for s in all_steps(program) if not isinstance(s, Place) or s.extent != s.crop_size]
-            if len(steps) <= 1 and not any(isinstance(step, Tone) for step in steps) and workers.max() < 1.6:
-                assert np.mean(errors > 1.6) < 0.002  # ties of `nearest`
+            tones = {step.name for step in steps if isinstance(step, Tone)}
+            # Fixed limits, since a fault that the workers share must not widen them.
+            if tones & {"solarize", "posterize", "equalize", "autocontrast", "lift"}:
+                assert np.median(errors) < 8 and errors.mean() < 16  # these magnify the roundings before them
+            else:
+                assert errors.mean() < (1 if len(steps) <= 2 else 3) and np.mean(errors > 16) < 0.08
+            assert errors.mean() < 1.25 * workers.mean() + 0.6 and np.mean(errors > 16) <= np.mean(workers > 16) + 0.02
+            if len(steps) <= 1 and not tones:
+                assert np.mean(errors > 1.6) < (0.002 if workers.max() < 1.6 else 0.05)  # ties of `nearest`
             assert not values[0][height:].any() and not values[0][:, width:].any()
+
+
+@each_level
+def test_every_level_gives_torchs_own_resize_crop_and_flip_of_a_sharp_image(tmp_path, offload):
+    pixels = picture(tmp_path / "noise.png", 100, 80)
+    chain = [
+        {"type": "resize", "size": [120, 150]},
+        {"type": "center_crop", "size": 96},
+        {"type": "flip", "horizontal": 1},
+    ]
+    stream = config({"type": "folder", "path": str(tmp_path)}, 1, transforms=chain, output={"normalize": "none"})
+    (batch,), figures = offloaded(stream, offload)
+    resized = torch.nn.functional.interpolate(
+        torch.tensor(pixels).permute(2, 0, 1)[None].float(), (120, 150), mode="bilinear"
+    )
+    assert (batch.images.cpu() - resized[..., 12:108, 27:123].flip(3)).abs().max() < 1.6
+    assert figures["device_share"]["normalize" if offload == "normalize" else "resize"] == 1
 
 
 def test_the_triton_kernel_passes_the_same_test_under_its_interpreter():
