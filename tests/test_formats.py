@@ -1,9 +1,7 @@
 """Image files of every kind, whole and broken."""
 
 import io
-import os
 import struct
-from contextlib import nullcontext, suppress
 
 import cv2
 import numpy as np
@@ -12,7 +10,6 @@ from PIL import Image, ImageOps
 
 from prefetch import DataWarning, SampleError
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.pixels.complaints import complaints, with_complaints
 from prefetch.workers.pixels.decode import Encoded
 from prefetch.workers.recorder import Recorder
 from tests.kit import RAW, config, epoch, noise, picture, said, whole
@@ -33,7 +30,7 @@ def pillows(path):
 @pytest.mark.parametrize("kind", ["exif", "pngsuite", "pillow"])
 def test_every_format_decodes_as_pillow_reads_it(data, kind, capfd):
     path = data / "formats" / kind
-    batches = epoch(config(folder(path), 1, output=RAW))
+    batches = epoch(config(folder(path, alpha="ignore"), 1, output=RAW))
     assert not capfd.readouterr().err
     assert {batch.names[0] for batch in batches} == {file.name for file in path.iterdir()} - {"LICENSE"}
     for batch in batches:
@@ -139,22 +136,3 @@ def test_a_decoders_harmless_complaint_comes_with_the_files_name(tmp_path, capfd
     path.write_bytes(path.read_bytes().replace(b"\xff\xda", b"abc\xff\xda", 1))
     batch = said(config(folder(tmp_path), output=RAW), r"padded\.jpg is used.*extraneous bytes")
     assert (batch.images[0] == expected).all() and not capfd.readouterr().err
-
-
-def test_other_text_that_is_printed_during_a_decode_is_passed_on(capfd):
-    with complaints() as lines:
-        os.write(2, b"\rloss 0.25\n\n[WARN: mine]\nlibpng warning: iCCP\n\n")
-    assert (lines, capfd.readouterr().err) == (["libpng warning: iCCP"], "\rloss 0.25\n\n[WARN: mine]\n")
-
-
-@pytest.mark.parametrize("floods", [1, 100])
-def test_a_flood_of_other_text_hides_no_complaint(floods, capfd):
-    texts = [b"x" * 99_999] * floods
-
-    def decode():
-        with suppress(BlockingIOError):
-            os.write(2, texts.pop() if texts else b"")
-            os.write(2, b"Corrupt JPEG data\n")
-
-    with pytest.raises(BlockingIOError, match="standard error") if floods > 1 else nullcontext():
-        assert with_complaints(decode)[1] == ["Corrupt JPEG data"]

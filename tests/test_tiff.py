@@ -36,7 +36,7 @@ def test_every_layout_gives_the_colours_that_were_written(tmp_path, folder, dtyp
         )
         levels = (white - pixels if photometric == "miniswhite" else pixels)[..., :colours] >> (8 if white > 255 else 0)
         expected.append(np.broadcast_to(levels, (21, 35, 3)))
-    assert np.array_equal(whole(folder, output=RAW).images, expected)
+    assert np.array_equal(whole(folder | {"alpha": "ignore"}, output=RAW).images, expected)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,10 @@ class MixReader(TableReader):
         reader, own = self._owner(index)
         return reader.size(own)
 
+    def was_read_right(self, index: int) -> bool:
+        reader, own = self._owner(index)
+        return reader.was_read_right(own)
+
     def afresh(self, index: int, key: int) -> Any:
         reader, own = self._owner(index)
         return reader.afresh(own, key)

@@ -1,6 +1,6 @@
 """Renders a shard's drafts into its memory: the images and the maps of every view."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from prefetch.workers.assembly.drafting import Drafter
 from prefetch.workers.assembly.offloading import Offloader
 from prefetch.workers.faults import UserCodeError
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Keep
+from prefetch.workers.pixels.program import Blend, Keep, Paste, Program
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 
@@ -101,7 +101,16 @@ class Painter:
                 raise UserCodeError(
                     f"it has the maps {list(maps)}, and {draft.names[0]} has {list(types)} or other kinds"
                 )
-            types |= {
-                n: "int64" for n, p in maps.items() if p.kind == "labels" and p.picture.pixels().dtype != np.uint8
-            }
+            for program in _with_partners(draft.program(row)):
+                for name, plane in program.maps.items():
+                    if types.get(name) == "uint8" and plane.picture.pixels().dtype != np.uint8:
+                        types[name] = "int64"
         return types
+
+
+def _with_partners(program: Program) -> Iterator[Program]:
+    """The program, and all whose results are mixed into it."""
+    yield program
+    for step in program.steps:
+        if isinstance(step, Paste | Blend):
+            yield from _with_partners(step.other)

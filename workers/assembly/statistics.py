@@ -1,9 +1,10 @@
-"""What only a pass over the pictures can tell: their sizes, and the mean and deviation of their pixels."""
+"""What only a pass over the pictures can tell: their sizes, their mean and deviation, and what their maps mean."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 import cv2
@@ -17,7 +18,8 @@ from prefetch.workers.faults import BadSampleError, is_bad_sample, reason
 from prefetch.workers.index.table import Table
 from prefetch.workers.pixels.small import as_one_image
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.base import source_of
+from prefetch.workers.sources.base import BuiltInSource, source_of
+from prefetch.workers.sources.mix import Mix
 
 T = TypeVar("T")
 
@@ -45,6 +47,25 @@ def picture_sizes(stream: Stream, table: Table, recorder: Recorder) -> Array:
 
     list(_in_chunks(measure, unknown, recorder))
     return sizes
+
+
+def with_maps_surveyed(source: BuiltInSource, table: Table, recorder: Recorder) -> Table:
+    if isinstance(source, Mix):
+        pairs = zip(source.parts.values(), table.parts, strict=True)
+        return replace(table, parts=tuple(with_maps_surveyed(*pair, recorder) for pair in pairs))
+    if not table.maps and not table.gives_samples:
+        return table
+    return replace(table, map_surveys=reader_for(source, table, recorder).survey_maps())
+
+
+def with_maps_like(reference: Table, table: Table) -> Table:
+    """Takes two surveyed tables, and lets the second read its maps as the first does."""
+    if table.parts and len(table.parts) == len(reference.parts):
+        return replace(table, parts=tuple(map(with_maps_like, reference.parts, table.parts)))
+    if not table.map_surveys or not (theirs := reference.map_surveys):
+        return table
+    surveys = {name: own.agreeing_with(theirs[name]) for name, own in table.map_surveys.items() if name in theirs}
+    return replace(table, map_surveys=table.map_surveys | surveys)
 
 
 def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Array, Array]:
@@ -75,7 +96,7 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
     def chunk(indices: Array) -> Array:
         if samples.are_stacked:
             return sums(as_one_image(np.asarray(samples.pictures(indices))))
-        return np.asarray(sum(map(one, indices.tolist())))
+        return np.asarray(sum([one(index) for index in indices.tolist()]))
 
     threads = 1 if is_serial else _THREADS
     count, total, squares = np.sum(list(_in_chunks(chunk, table.used(), recorder, threads)), axis=0).T

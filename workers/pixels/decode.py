@@ -1,10 +1,9 @@
-"""Encoded images to upright RGB. Pillow reads the header, and OpenCV the pixels of all but TIFF and AVIF."""
+"""Encoded images to upright RGB. A file is first only described, and decoded when its pixels are needed."""
 
 import io
 import math
-import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
@@ -14,23 +13,18 @@ from PIL import ExifTags, Image
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.pixels.complaints import complaints, with_complaints
+from prefetch.workers.pixels import jpeg
+from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
+from prefetch.workers.pixels.formats import stored_pixels
 from prefetch.workers.pixels.jpeg import PlainJpeg
+from prefetch.workers.pixels.quiet import quietly
 from prefetch.workers.recorder import Recorder
 
 MAX_PIXELS = 120_000_000
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_PIXELS_ARE_LOST = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
-# The "grayscale" flags carry only the reduction; the colour ones cannot be combined with RGB.
-_REDUCTIONS = {
-    1: cv2.IMREAD_ANYDEPTH,
-    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
-    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
-    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
-}
-UPRIGHT: dict[int, Callable[[Array], Array]] = {
+_UPRIGHT: dict[int, Callable[[Array], Array]] = {
     2: lambda pixels: cv2.flip(pixels, 1),
     3: lambda pixels: cv2.flip(pixels, -1),
     4: lambda pixels: cv2.flip(pixels, 0),
@@ -39,7 +33,6 @@ UPRIGHT: dict[int, Callable[[Array], Array]] = {
     7: lambda pixels: cv2.flip(cv2.transpose(pixels), -1),
     8: lambda pixels: cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE),
 }
-_UNDOING = {6: 8, 8: 6}  # every other orientation undoes itself
 
 
 class Header(NamedTuple):
@@ -48,31 +41,37 @@ class Header(NamedTuple):
     orientation: int = 1  # as its EXIF tag states
     turn: int = 1  # the orientation that is applied
     has_more_frames: bool = False
+    has_alpha: bool = False
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        return self.size[::-1] if self.turn >= 5 else self.size
 
 
-def _stated(file: BinaryIO) -> tuple[int, int, str, object, bool]:
+def _stated(file: BinaryIO) -> tuple[str, int, int, object, bool, bool]:
+    """The format, the width, the height, the orientation tag, and whether there are more frames, and alpha."""
     is_tiff = file.read(4) in _TIFF_STARTS
     file.seek(0)
     if is_tiff:
         from prefetch.workers.pixels import tiff
 
-        width, height, tag, pages = tiff.describe(file)
-        return width, height, "TIFF", tag, pages > 1
+        return "TIFF", *tiff.describe(file)
     image = Image.open(file, formats=_FORMATS)
     try:
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own method decodes the pixels
     except Exception:  # a damaged tag does not spoil the picture
         orientation = None
     if image.format == "MPO":  # its further pictures are previews
-        return *image.size, "JPEG", orientation, False
-    return *image.size, str(image.format), orientation, getattr(image, "is_animated", False)
+        return "JPEG", *image.size, orientation, False, False
+    has_alpha = image.has_transparency_data
+    return str(image.format), *image.size, orientation, getattr(image, "is_animated", False), has_alpha
 
 
 def read_header(file: BinaryIO, upright: bool) -> Header:
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     try:
-        with complaints():
-            width, height, kind, tag, has_more_frames = _stated(file)
+        with quietly():
+            kind, width, height, tag, has_more_frames, has_alpha = _stated(file)
     except Image.DecompressionBombError:
         raise BadSampleError(too_large) from None
     except Exception as error:
@@ -84,14 +83,13 @@ def read_header(file: BinaryIO, upright: bool) -> Header:
         raise BadSampleError("it is empty, cut short, or not an image in a known format") from None
     if width * height > MAX_PIXELS:
         raise BadSampleError(too_large)
-    orientation = next((known for known in UPRIGHT if known == tag), 1)
+    orientation = next((known for known in _UPRIGHT if known == tag), 1)
     turn = orientation if upright else 1
-    return Header((height, width) if turn >= 5 else (width, height), kind, orientation, turn, has_more_frames)
+    size = (height, width) if turn >= 5 else (width, height)
+    return Header(size, kind, orientation, turn, has_more_frames, has_alpha)
 
 
-def eight_bits(pixels: Array, recorder: Recorder) -> Array:
-    if pixels.dtype == np.uint8:
-        return pixels
+def _eight_bits(pixels: Array, recorder: Recorder) -> Array:
     if pixels.dtype.kind != "u" or pixels.itemsize != 2:
         raise BadSampleError(f"its pixels are {pixels.dtype}, and only 8 and 16 bits can be read")
     if 0 < pixels.max() < 4096:
@@ -102,15 +100,40 @@ def eight_bits(pixels: Array, recorder: Recorder) -> Array:
     return (pixels >> 8).astype(np.uint8)
 
 
-def _with_opencv(data: bytes | bytearray, reduction: int) -> tuple[Array | None, list[str]]:
-    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _REDUCTIONS[reduction]
+def delivered(pixels: Array, background: Background, recorder: Recorder, is_premultiplied: bool = False) -> Array:
+    """From (..., C) as stored, with or without alpha, to grey or RGB of 8 bits."""
+    if pixels.dtype != np.uint8:
+        colours, alpha = split_alpha(pixels)
+        pixels = _eight_bits(colours, recorder)
+        if alpha is not None:
+            pixels = np.concatenate([pixels, (alpha >> 8).astype(np.uint8)], axis=-1)
+    return without_alpha(pixels, background, is_premultiplied)
 
-    def decode() -> Array | None:
-        with suppress(cv2.error):
-            return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-        return None
 
-    return with_complaints(decode)
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Whatever a decoder raises within it makes a bad sample."""
+    try:
+        with quietly():
+            yield
+    except (BadSampleError, MemoryError):
+        raise
+    except Exception as error:
+        raise BadSampleError(f"it cannot be decoded, and is probably cut short or damaged ({error})") from error
+
+
+def turned(pixels: Array, orientation: int) -> Array:
+    """(H, W, C) pixels that were stored with this EXIF orientation, upright."""
+    if orientation == 1:
+        return pixels
+    if pixels.dtype == np.uint8:
+        return np.atleast_3d(_UPRIGHT[orientation](pixels))
+    places = np.arange(pixels.shape[0] * pixels.shape[1], dtype=np.int32).reshape(pixels.shape[:2])
+    return pixels.reshape(places.size, -1)[_UPRIGHT[orientation](places)]  # OpenCV takes only some dtypes
+
+
+def turned_back(pixels: Array, orientation: int) -> Array:
+    return turned(pixels, {6: 8, 8: 6}.get(orientation, orientation))  # every other orientation undoes itself
 
 
 @dataclass(frozen=True)
@@ -119,16 +142,17 @@ class Encoded:
     header: Header
     plain: PlainJpeg | None
     recorder: Recorder
+    background: Background = "white"
 
     @classmethod
-    def of(cls, data: bytes, upright: bool, recorder: Recorder) -> "Encoded":
+    def of(cls, data: bytes, upright: bool, recorder: Recorder, background: Background = "white") -> "Encoded":
         plain = PlainJpeg.of(data)
         if plain and not plain.may_be_turned and math.prod(plain.size) <= MAX_PIXELS:
             return cls(data, Header(plain.size), plain, recorder)
         header = read_header(io.BytesIO(data), upright)
         if header.has_more_frames:
             recorder.note(f"{recorder.sample} has several pages or frames, and only the first is used.")
-        return cls(data, header, plain if header.turn == 1 else None, recorder)
+        return cls(data, header, plain if header.turn == 1 else None, recorder, background)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -139,42 +163,33 @@ class Encoded:
         """A turned picture is not reduced, since its last, partial row would move to the front."""
         return self.header.format == "JPEG" and self.header.turn == 1
 
+    @property
+    def orientation(self) -> int:
+        return self.header.orientation
+
     def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
         self.recorder.counts["decodes"] += 1
-        if self.plain and rows and (top := self.plain.top(self.data, rows)):
-            decoded, lines = _with_opencv(top, reduction)
-            if decoded is not None and not lines:
-                return decoded
-        pixels = eight_bits(self._stored(reduction), self.recorder)
-        if self.header.turn != 1:
-            pixels = UPRIGHT[self.header.turn](pixels)
-        if pixels.shape[1::-1] != tuple(-(-side // reduction) for side in self.size):
+        if self.plain and rows and (top := self.plain.top(self.data, rows, reduction)) is not None:
+            return top
+        with decoding():
+            pixels = self._not_turned(reduction)
+        if pixels.shape[2] == 1:
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+        pixels = turned(np.ascontiguousarray(pixels), self.header.turn)
+        if pixels.shape[1::-1] != jpeg.reduced(self.size, reduction):
             raise BadSampleError(f"its header says {self.size}, and its pixels are {pixels.shape[1::-1]}")
         return pixels
 
-    def _stored(self, reduction: int) -> Array:
-        """At full depth, and not yet turned."""
-        if self.header.format in ("TIFF", "AVIF"):
-            try:
-                with complaints():
-                    return self._without_opencv()
-            except BadSampleError:
-                raise
-            except Exception as error:
-                raise BadSampleError(f"it cannot be decoded ({error})") from error
-        pixels, lines = _with_opencv(self.data, reduction)
-        if pixels is None or any(map(_PIXELS_ARE_LOST.search, lines)):
-            detail = f" ({lines[-1]})" if lines else ""
-            raise BadSampleError(f"it cannot be decoded, and is probably cut short or damaged{detail}")
-        if lines and self.header.format == "JPEG":  # the other decoders only warn of metadata
-            self.recorder.note(f"{self.recorder.sample} is used, but may be damaged: {lines[0]}.")
-        return pixels
-
-    def _without_opencv(self) -> Array:
-        if self.header.format == "AVIF":
-            return np.asarray(Image.open(io.BytesIO(self.data), formats=["AVIF"]).convert("RGB"))
+    def _not_turned(self, reduction: int) -> Array:
+        if self.header.format == "JPEG":
+            pixels, complaint = jpeg.decode(self.data, self.header.stored_size, reduction)
+            if complaint:
+                self.recorder.note(f"{self.recorder.sample} is used, though its decoder says: {complaint}.")
+            return pixels
+        if self.header.format != "TIFF":
+            return delivered(stored_pixels(self.data, self.header.format), self.background, self.recorder)
         from prefetch.workers.pixels import tiff
 
-        pixels, is_turned = tiff.decode(self.data)
-        orientation = self.header.orientation
-        return UPRIGHT[_UNDOING.get(orientation, orientation)](pixels) if is_turned and orientation > 1 else pixels
+        pixels, is_turned, is_premultiplied = tiff.decode(self.data)
+        pixels = delivered(pixels, self.background, self.recorder, is_premultiplied)
+        return turned_back(pixels, self.orientation) if is_turned else pixels

@@ -1,61 +1,202 @@
-"""Makes a plane of a map, from its file's bytes or from an array."""
+"""Makes a plane of a map, from its file's bytes, a Pillow image or an array."""
 
 import io
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.pixels.complaints import complaints
-from prefetch.workers.pixels.decode import MAX_PIXELS, UPRIGHT, read_header
+from prefetch.workers.pixels import formats, jpeg
+from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
+from prefetch.workers.pixels.decode import MAX_PIXELS, Header, decoding, read_header, turned, turned_back
 from prefetch.workers.pixels.program import Decoded, Plane
-from prefetch.workers.recorder import Recorder
+from prefetch.workers.targets.map_survey import Style, Survey, style_of
 from prefetch.workers.targets.maps import Map
 
-
-def stored_values(data: bytes, settings: Map | None, upright: bool, recorder: Recorder) -> Array:
-    """At full depth. A palette gives its indices, unless the settings name colours."""
-    try:
-        if data.startswith(b"\x93NUMPY"):
-            return np.asarray(np.load(io.BytesIO(data), allow_pickle=False))
-        header = read_header(io.BytesIO(data), upright)
-        with complaints():
-            values = _decoded(data, header.format, bool(settings and settings.colors))
-    except BadSampleError as error:
-        raise BadSampleError(f"cannot be used: {error}") from None
-    except Exception as error:
-        raise BadSampleError(f"cannot be decoded ({error})") from error
-    if header.format == "JPEG" and settings and settings.kind == "labels":
-        recorder.note(f"{recorder.sample} has a JPEG for its labels, which blurs them at every edge. Use PNG.")
-    return UPRIGHT[header.turn](values) if header.turn != 1 else values
+_COLOUR_NOISE = 32  # by how much the channels of a grey picture may differ after lossy compression
 
 
-def _decoded(data: bytes, kind: str, as_colours: bool) -> Array:
-    if kind == "TIFF":
+class StoredMap(NamedTuple):
+    values: Array  # (H, W, C) at full depth: indices, grey or RGB, and perhaps alpha
+    palette: Array | None = None  # (256, 4) uint8, if the values are its indices
+    is_lossy: bool = False
+    orientation: int = 1  # as its own EXIF tag states
+
+    @classmethod
+    def of(cls, given: Any) -> "StoredMap":
+        if isinstance(given, Image.Image):
+            return _from_pillow(given)
+        if not isinstance(given, bytes):
+            return cls(_checked(np.asarray(given)))
+        try:
+            with decoding():
+                if not given.startswith(b"\x93NUMPY"):
+                    header = read_header(io.BytesIO(given), upright=False)
+                    return _from_file(given, header)._replace(orientation=header.orientation)
+                values = np.load(io.BytesIO(given), allow_pickle=False)
+        except BadSampleError as error:
+            raise BadSampleError(f"cannot be used: {error}") from None
+        return cls(_checked(values))
+
+    def coloured(self) -> Array:
+        return self.values if self.palette is None else self.palette[self.values[..., 0]]
+
+    def used_colours(self) -> dict[int, list[int]]:
+        """The RGB of each index that occurs."""
+        if self.palette is None:
+            return {}
+        used = np.flatnonzero(np.bincount(self.values.ravel()))
+        return dict(zip(used.tolist(), self.palette[used, :3].tolist(), strict=True))
+
+
+def _checked(values: Array) -> Array:
+    """An array of the user's, as (H, W, C)."""
+    values = values[..., None] if values.ndim == 2 else values
+    is_shaped = values.ndim == 3 and values.shape[2] in (1, 3, 4) and 0 < values.size <= 4 * MAX_PIXELS
+    if not is_shaped or values.dtype.kind not in "biuf":
+        raise BadSampleError(f"is {values.dtype} {values.shape}, and a map needs numbers shaped (H, W) or (H, W, 3)")
+    return values
+
+
+def _whole_palette(colours: Array) -> Array:
+    """From (n, 3) or (n, 4). What is not given is opaque black."""
+    palette = np.full((max(len(colours), 256), 4), (0, 0, 0, 255), np.uint8)
+    palette[: len(colours), : colours.shape[1]] = colours
+    return palette
+
+
+def _from_pillow(image: Image.Image) -> StoredMap:
+    if image.mode in ("CMYK", "YCbCr", "RGBX"):
+        image = image.convert("RGB")
+    values = np.atleast_3d(np.asarray(image))
+    if image.mode not in ("P", "PA"):
+        return StoredMap(values.astype(np.uint8) if values.dtype == bool else values, None, image.format == "JPEG")
+    every_index = image.crop((0, 0, 256, 1))  # it keeps the palette and its transparency
+    every_index.putdata(range(256) if image.mode == "P" else [(index, 255) for index in range(256)])
+    return StoredMap(values[..., :1], np.asarray(every_index.convert("RGBA"))[0])
+
+
+def _from_file(data: bytes, header: Header) -> StoredMap:
+    if header.format == "TIFF":
         from prefetch.workers.pixels import tiff
 
-        return tiff.values(data, as_colours)
-    if kind == "PNG" and data[24] == 16:  # Pillow would cut 16-bit colours down to 8
-        import imagecodecs
+        values, colours = tiff.values(data)
+        values = values if header.has_alpha else _checked(values)
+        return StoredMap(values, None if colours is None else _whole_palette(colours))
+    if formats.is_netpbm(data):
+        return StoredMap(formats.netpbm_values(data)[0])
+    if header.format in ("WEBP", "JPEG2000"):
+        return StoredMap(formats.stored_pixels(data, header.format), is_lossy=data[12:16] == b"VP8 ")
+    image = formats.with_pillow(data, header.format)
+    if header.format == "JPEG":
+        pixels, _ = jpeg.decode(data, header.size, 1)
+        return StoredMap(pixels[..., :1] if image.mode == "L" else pixels, is_lossy=True)
+    if header.format != "PNG" or image.mode in ("1", "P"):
+        return _from_pillow(image)
+    values, bits = formats.stored_pixels(data, "PNG"), data[24]
+    return StoredMap(values[..., :1] // np.uint8(255 // (2**bits - 1)) if bits < 8 else values)  # undo the stretching
 
-        return np.asarray(imagecodecs.png_decode(data))
-    image: Image.Image = Image.open(io.BytesIO(data))
-    values = np.asarray(image.convert("RGB") if as_colours and image.mode == "P" else image)
-    if kind == "PNG" and image.mode == "L" and data[24] < 8:  # Pillow stretches 2 and 4 bits to 8
-        return np.asarray(values // np.uint8(255 // (2 ** data[24] - 1)))
-    return values.astype(np.uint8) if values.dtype == bool else values
+
+def aligned(
+    stored: StoredMap, settings: Map | None, size: tuple[int, int], orientation: int, upright: bool
+) -> StoredMap:
+    """Turns the map as its image is turned, which has this EXIF `orientation` and is delivered at this `size`."""
+    if stored.orientation != 1:
+        return stored._replace(values=turned(stored.values, stored.orientation)) if upright else stored
+    if orientation == 1:
+        return stored
+    drawn_on = settings.drawn_on if settings else None
+    if drawn_on is None and upright:
+        if orientation < 5 or size[0] == size[1]:
+            raise BadSampleError(
+                f"has no EXIF orientation, and the image has orientation {orientation}. Set the map's drawn_on to "
+                "upright if it fits the image as viewers show it, or to stored if it fits the pixels in the file"
+            )
+        drawn_on = "stored" if stored.values.shape[:2] == size else "upright"
+    if drawn_on == "stored" and upright:
+        return stored._replace(values=turned(stored.values, orientation))
+    if drawn_on == "upright" and not upright:
+        return stored._replace(values=turned_back(stored.values, orientation))
+    return stored
+
+
+def _matte(stored: StoredMap, is_expected: Callable[[], bool]) -> Array | None:
+    """The alpha channel, if the shape lies there. `is_expected` tells whether it does in the other maps."""
+    if stored.palette is not None and stored.palette[:, 3].min() == 255 and stored.values.any():
+        return None
+    colours, alpha = split_alpha(stored.coloured())
+    if alpha is None or alpha.dtype.kind != "u":
+        return None
+    if (colours == colours[0, 0]).all():
+        return alpha if alpha.min() < alpha.max() or is_expected() else None
+    if stored.palette is not None or alpha.min() == alpha.max():
+        return None
+    visible = colours[alpha[..., 0] > 0]
+    is_ink = not visible.any() or visible.min() == np.iinfo(visible.dtype).max
+    return alpha if is_ink and is_expected() else None
+
+
+def _grey(values: Array, is_lossy: bool) -> Array | None:
+    """(H, W, 1), unless it has colours."""
+    colours = split_alpha(values)[0]
+    if colours.shape[2] == 1:
+        return colours
+    red, green, blue = np.split(colours, 3, axis=2)
+    if is_lossy:
+        return green if max(abs(one - green.astype(np.int16)).max() for one in (red, blue)) <= _COLOUR_NOISE else None
+    return green if np.array_equal(red, green) and np.array_equal(green, blue) else None
+
+
+def add_to_survey(survey: Survey, stored: StoredMap, background: Background) -> None:
+    matte = None if background == "ignore" else _matte(stored, lambda: True)
+    if matte is not None and matte.min() < matte.max():
+        survey.mattes += 1
+        survey.styles[style_of(matte, is_lossy=False)] += 1
+        return
+    grey = _grey(stored.values, stored.is_lossy)
+    survey.styles[Style.LABELS if grey is None else style_of(grey, stored.is_lossy)] += 1
+    colours = stored.used_colours()
+    if len(colours) > 1:  # the palette of a blank file may have been cut down
+        survey.colours = colours | survey.colours
+
+
+def _inferred(values: Array) -> Map:
+    is_picture = values.dtype == np.uint8 and values.shape[2] >= 3
+    return Map(kind="image" if is_picture else "values" if values.dtype.kind == "f" else "labels")
+
+
+def plane_in_set(
+    stored: StoredMap, settings: Map | None, background: Background, survey: Callable[[], Survey]
+) -> Plane:
+    """The plane of a source's map, read as the others of its set are."""
+    settings = settings or _inferred(stored.values)
+    if settings.kind == "image":
+        pixels = stored.coloured()
+        return plane_of(without_alpha(pixels, background) if pixels.dtype == np.uint8 else pixels[..., :1], settings)
+    if background != "ignore" and (matte := _matte(stored, lambda: survey().has_mattes)) is not None:
+        stored = StoredMap(matte.repeat(3, axis=2) if settings.colors else matte)
+    if settings.colors:
+        return plane_of(split_alpha(stored.coloured())[0], settings)
+    grey = _grey(stored.values, stored.is_lossy)
+    if grey is None:
+        return plane_of(stored.values, settings)  # which refuses its colours
+    if settings.kind == "values":
+        shades = None if stored.palette is None else _grey(stored.coloured(), is_lossy=False)
+        return plane_of(grey if shades is None else shades, settings)
+    if stored.palette is not None and not settings.remap:
+        grey = survey().checked_indices(grey, stored.used_colours())
+    return plane_of(survey().labels(grey, settings, stored.is_lossy), settings)
 
 
 def plane_of(values: Array, settings: Map | None) -> Plane:
     """Without settings, integers are labels, floats are values, and three channels of uint8 are an image."""
-    values = values[..., None] if values.ndim == 2 else values
-    if values.ndim != 3 or values.shape[2] > 4 or values.dtype.kind not in "biuf" or values.size > 4 * MAX_PIXELS:
-        raise BadSampleError(f"is {values.dtype} {values.shape}, and a map needs numbers shaped (H, W) or (H, W, 3)")
-    is_picture = values.dtype == np.uint8 and values.shape[2] >= 3
-    settings = settings or Map(kind="image" if is_picture else "values" if values.dtype.kind == "f" else "labels")
+    values = _checked(values)
+    settings = settings or _inferred(values)
     if settings.kind != "image":
         return Plane(Decoded(settings.converted(values)), settings.kind, settings.fill)
     if values.dtype != np.uint8:
         raise BadSampleError(f"is {values.dtype}, and kind: image needs uint8")
-    return Plane(Decoded(np.array(values[..., : 3 if is_picture else 1], order="C")))
+    return Plane(Decoded(np.array(values[..., :3], order="C")))

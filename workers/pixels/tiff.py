@@ -1,8 +1,7 @@
 """Reads TIFF with tifffile. OpenCV scrambles planar files and multiplies by alpha, and Pillow refuses many kinds."""
 
 import io
-import logging
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
@@ -10,23 +9,35 @@ from PIL import Image
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
+from prefetch.workers.pixels.formats import pillow_pixels
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
 _COLOURS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3}
 
-tifffile.logger().addHandler(logging.NullHandler())  # its messages name no file
+
+class TiffPixels(NamedTuple):
+    pixels: Array  # (H, W, C) of 8 or 16 bits: grey or RGB, and perhaps alpha
+    is_turned: bool  # whether they have been turned upright already
+    is_premultiplied: bool  # whether the colours have been multiplied by alpha
 
 
 def _orientation(page: Any) -> int:
     return int(page.tags.valueof("Orientation", 1))
 
 
-def describe(file: BinaryIO) -> tuple[int, int, int, int]:
-    """The first page's width, height and orientation, and the number of pages that are no thumbnails."""
+def _has_alpha(page: Any) -> bool:
+    """A further band is alpha unless the file calls it unspecified."""
+    if page.extrasamples:
+        return bool(page.extrasamples[0] != tifffile.EXTRASAMPLE.UNSPECIFIED)
+    return bool(page.samplesperpixel - 1 == _COLOURS.get(page.photometric))
+
+
+def describe(file: BinaryIO) -> tuple[int, int, int, bool, bool]:
+    """The first page's width, height and orientation, whether more than thumbnails follow, and whether it has alpha."""
     with tifffile.TiffFile(file) as tiff:
         page: Any = tiff.pages.first
         pages = sum(not getattr(one, "subfiletype", 0) & 0b101 for one in tiff.pages[:1000])
-        return page.imagewidth, page.imagelength, _orientation(page), max(pages, page.imagedepth)
+        return page.imagewidth, page.imagelength, _orientation(page), max(pages, page.imagedepth) > 1, _has_alpha(page)
 
 
 def _is_whole(data: bytes, start: int, size: int, page: Any) -> bool:
@@ -36,8 +47,13 @@ def _is_whole(data: bytes, start: int, size: int, page: Any) -> bool:
     return start + size <= len(data)
 
 
-def decode(data: bytes) -> tuple[Array, bool]:
-    """(H, W, 3) of 8 or 16 bits, and whether it has been turned upright already."""
+def _bands(page: Any) -> Array:
+    """(H, W, C), as stored."""
+    stored = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, H, W, interleaved bands)
+    return np.asarray(stored[0] if len(stored) == 1 else stored[..., 0].transpose(1, 2, 0))
+
+
+def decode(data: bytes) -> TiffPixels:
     with tifffile.TiffFile(io.BytesIO(data)) as tiff:
         page: Any = tiff.pages.first
         colours = _COLOURS.get(page.photometric)
@@ -50,23 +66,24 @@ def decode(data: bytes) -> tuple[Array, bool]:
         if not all(_is_whole(data, *part, page) for part in zip(page.dataoffsets, page.databytecounts, strict=False)):
             raise BadSampleError("it is cut short")
         if not colours or page.bitspersample not in range(2, 17):  # a palette, CMYK, YCbCr or a fax
-            return np.asarray(Image.open(io.BytesIO(data), formats=["TIFF"]).convert("RGB")), True
-        stored = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, H, W, interleaved bands)
-    pixels = (stored[0] if len(stored) == 1 else stored[..., 0].transpose(1, 2, 0))[..., :colours]
+            return TiffPixels(pillow_pixels(Image.open(io.BytesIO(data), formats=["TIFF"])), True, False)
+        pixels = _bands(page)[..., : colours + _has_alpha(page)]
     white = (1 << page.bitspersample) - 1
     if page.bitspersample < 8:
         pixels, white = pixels.astype(np.uint8) * np.uint8(255 // white), 255
     elif page.bitspersample not in (8, 16):
         pixels, white = pixels << (16 - page.bitspersample), 65535
-    pixels = white - pixels if page.photometric == _WHITE_IS_ZERO else pixels
-    return np.ascontiguousarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3))), False
+    if page.photometric == _WHITE_IS_ZERO:
+        pixels = np.dstack([white - pixels[..., :1], pixels[..., 1:]])
+    return TiffPixels(pixels, False, tifffile.EXTRASAMPLE.ASSOCALPHA in page.extrasamples)
 
 
-def values(data: bytes, as_colours: bool) -> Array:
-    """(H, W, C) as stored, in any dtype. A palette gives its indices, or with `as_colours` its RGB."""
+def values(data: bytes) -> tuple[Array, Array | None]:
+    """(H, W, C) as stored, in any dtype. If they are a palette's indices, also its colours, (n, 3) uint8."""
     with tifffile.TiffFile(io.BytesIO(data)) as tiff:
         page: Any = tiff.pages.first
-        stored = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-        if as_colours and page.photometric == tifffile.PHOTOMETRIC.PALETTE:
-            return np.asarray((page.colormap.T[stored[0, ..., 0]] >> 8).astype(np.uint8))
-    return np.asarray(stored[0] if len(stored) == 1 else stored[..., 0].transpose(1, 2, 0))
+        if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
+            return _bands(page)[..., :1], (page.colormap.T >> 8).astype(np.uint8)
+        if page.samplesperpixel in (2, 4) and not _has_alpha(page):
+            raise BadSampleError(f"it has {page.samplesperpixel} bands, and a map has one, or RGB")
+        return _bands(page), None
