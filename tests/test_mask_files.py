@@ -75,6 +75,11 @@ def test_a_mask_in_black_and_white_gives_0_and_1_and_blank_ones_agree(dataset, s
     assert np.array_equal(masks_of(dataset(map(drawn, masks), suffix)), masks)
 
 
+def test_masks_that_an_optimiser_has_cut_down_to_one_bit_fit_their_set(dataset):
+    masks = [grey(DISC), grey(DISC).convert("1"), with_palette(DISC, [0] * 3, [255] * 3), grey(FULL).convert("1")]
+    assert np.array_equal(masks_of(dataset(masks)), [DISC, DISC, DISC, FULL])
+
+
 def test_one_object_among_many_empty_masks_is_found(dataset):
     masks = [EMPTY] * 37 + [DISC] + [EMPTY] * 3
     assert np.array_equal(masks_of(dataset(map(grey, masks))), masks)
@@ -199,6 +204,11 @@ def test_a_pgm_gives_its_labels_whatever_white_it_states(dataset, tmp_path):
     source = dataset([DISC], "pgm")
     (tmp_path / "train/masks/000.pgm").write_bytes(b"P5 64 48 5\n" + (DISC * 3).tobytes())
     assert np.array_equal(masks_of(source), [DISC * 3])
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_an_empty_and_a_full_mask_alone_are_0_and_1(dataset, mode):
+    assert np.array_equal(masks_of(dataset([grey(EMPTY).convert(mode), grey(FULL).convert(mode)])), [EMPTY, FULL])
 
 
 def test_a_map_of_two_channels_is_refused_and_not_cut_to_one():

@@ -38,6 +38,7 @@ OpenCache = Callable[[str], CacheFile | None]
 
 FILES = "files"  # the purpose of a cache that holds the images as they are encoded
 _MOST_SURVEYED = 512  # samples, if nearly all their maps are blank
+_MOST_FAILURES = 16
 
 
 def no_cache(purpose: str) -> None:
@@ -205,8 +206,9 @@ class TableReader:
                     if isinstance(given, str | os.PathLike):
                         given = self.pictures.fetch_file(os.fspath(given))
                     add_to_survey(surveys[name], StoredMap.of(given), self.pictures.background)
-                except (BadSampleError, OSError) as error:
-                    _raise_if_passing(error)
+                except Exception as error:  # it is reported when its turn comes, but the result must not depend on luck
+                    if isinstance(error, OSError) and not is_bad_sample(error, from_user_code=True):
+                        raise
             if all(survey.is_complete for survey in surveys.values()):
                 break
         return surveys
@@ -232,13 +234,15 @@ class DatasetReader(TableReader):
         return False  # only the dataset knows its file
 
     def _surveyed_maps(self) -> Iterator[Mapping[str, Any]]:
+        failures = 0
         for index in _spread(np.arange(self.table.count)):
             try:
                 sample = self.afresh(index, index)
-            except Exception as error:
-                _raise_if_passing(error)
-                continue
-            yield sample.maps if isinstance(sample, Sample) else {}
+            except Exception:  # it is reported when its turn comes
+                if (failures := failures + 1) > _MOST_FAILURES:
+                    return
+            else:
+                yield sample.maps if isinstance(sample, Sample) else {}
 
     def afresh(self, index: Any, key: int) -> Any:
         get = self.dataset.get
@@ -348,12 +352,6 @@ def _from_pillow(image: Image.Image) -> Array:
             "Give it in mode L for 8 bits, or I;16 for 16"
         )
     return pixels.astype(np.uint16)
-
-
-def _raise_if_passing(error: Exception) -> None:
-    """A survey must not depend on luck. Any other error is reported when its sample's turn comes."""
-    if isinstance(error, OSError) and not is_bad_sample(error, from_user_code=True):
-        raise error
 
 
 def _spread(indices: Array) -> list[int]:

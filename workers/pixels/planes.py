@@ -73,7 +73,8 @@ def _from_pillow(image: Image.Image) -> StoredMap:
         image = image.convert("RGB")
     values = np.atleast_3d(np.asarray(image))
     if image.mode not in ("P", "PA"):
-        return StoredMap(values.astype(np.uint8) if values.dtype == bool else values, None, image.format == "JPEG")
+        values = values.view(np.uint8) != 0 if image.mode == "1" else values  # Pillow's True is the byte 255
+        return StoredMap(values, is_lossy=image.format == "JPEG")
     every_index = image.crop((0, 0, 256, 1))  # it keeps the palette and its transparency
     every_index.putdata(range(256) if image.mode == "P" else [(index, 255) for index in range(256)])
     return StoredMap(values[..., :1], np.asarray(every_index.convert("RGBA"))[0])
@@ -174,7 +175,7 @@ def plane_in_set(
     """The plane of a source's map, read as the others of its set are."""
     settings = settings or _inferred(stored.values)
     if settings.kind == "image":
-        pixels = stored.coloured()
+        pixels = stored.values * np.uint8(255) if stored.values.dtype == bool else stored.coloured()
         return plane_of(without_alpha(pixels, background) if pixels.dtype == np.uint8 else pixels[..., :1], settings)
     if background != "ignore" and (matte := _matte(stored, lambda: survey().has_mattes)) is not None:
         stored = StoredMap(matte.repeat(3, axis=2) if settings.colors else matte)
@@ -186,8 +187,11 @@ def plane_in_set(
     if settings.kind == "values":
         shades = None if stored.palette is None else _grey(stored.coloured(), is_lossy=False)
         return plane_of(grey if shades is None else shades, settings)
-    if stored.palette is not None and not settings.remap:
-        grey = survey().checked_indices(grey, stored.used_colours())
+    colours = stored.used_colours()
+    if colours and not settings.remap:
+        grey = survey().checked_indices(grey, colours)
+    if grey.dtype == bool or (colours.get(1) == [255, 255, 255] and max(colours) == 1):
+        return plane_of(grey, settings)  # its 1 is white, so it fits a set of 0 and 255 too
     return plane_of(survey().labels(grey, settings, stored.is_lossy), settings)
 
 
