@@ -198,6 +198,8 @@ def _cache_key(stream: Stream, info: StreamInfo, scan: Scan) -> str:
     stamps: list[object] = [*scan.file_stamps, *parts]
     if any(may_differ_from_files(one.modules()) for one in cached_code(stream)):
         stamps.append(psutil.Process().create_time())  # no other process can know which code ran
+    if any(table.unwritten is not None for table in scan.table.parts or [scan.table]):
+        stamps.append("unwritten rows")  # released caches hold them as blank images
     source = stated(stream.source)
     for settings in (source, *source.get("sources", {}).values()):
         settings.pop("part_by", None)  # the hash of the data tells which samples it chose

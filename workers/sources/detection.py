@@ -98,7 +98,7 @@ def _require_boxes_that_fit(table: Table, image_of: Array, objects: ObjectTable,
     rows = np.flatnonzero(sizes.all(axis=1))
     boxes, sizes = objects.columns["boxes"][rows], sizes[rows]
     slack = 0.02 * sizes + (0 if objects.relative else 1)  # boxes that are drawn to the edge often pass it a little
-    overruns = ((boxes[:, :2] < -slack) | (boxes[:, 2:] > sizes + slack)).any(axis=1)
+    overruns = np.asarray(((boxes[:, :2] < -slack) | (boxes[:, 2:] > sizes + slack)).any(axis=1))
     if are_most(overruns):
         raise ConfigError(
             f"{overruns.sum():,} of {len(rows):,} boxes overrun their image, first in "

@@ -9,6 +9,7 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.system.settings import AnyPath
+from prefetch.workers.faults import BadSampleError
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
@@ -32,10 +33,11 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
         with open_hdf5(self.path) as file:
             arrays: dict[str, Any] = {}
             file.visit_links(lambda key: arrays.update({key: item} if hasattr(item := file.get(key), "dtype") else {}))
+            gaps = {}
             for key in filter(None, (self.images, self.labels, self.names, self.ids, *self.extras)):
                 key, link = key.lstrip("/"), file.get(key, getlink=True)
                 if key in arrays:
-                    check_storage(arrays[key], census)
+                    gaps[key] = check_storage(arrays[key], census)
                 elif hasattr(link, "filename"):
                     raise ConfigError(f"{self.path}: {key} links to {link.filename}, which is missing or cut short.")
             images = self.array(arrays, self.images, "images")
@@ -46,9 +48,29 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
                     f"{self.path}: {self.images} is compressed with {images.chunks[0]} images a chunk, so reading one "
                     f"at random unpacks them all. Rewrite it with chunks={(1, *images.shape[1:])}, or add a cache."
                 )
-            return Table(len(images), sizes=sizes, **self.table_columns(arrays, len(images)))
+            columns = self.table_columns(arrays, len(images))
+            unwritten = np.zeros(len(images), bool)
+            for key, rows in gaps.items():
+                if rows.any():
+                    census.count(
+                        "rows that were never written, which are bad samples", f"{self.path}: {key}", int(rows.sum())
+                    )
+                    unwritten |= rows  # of a column that lies on its side, the one row counts for all
+            return Table(len(images), sizes=sizes, unwritten=unwritten if unwritten.any() else None, **columns)
 
     def reader(self, table: Table, recorder: Recorder) -> Reader:
+        read, unwritten = self._reader(table), table.unwritten
+        if unwritten is None:
+            return read
+
+        def read_written(indices: Array) -> Any:
+            if unwritten[indices].any():
+                raise BadSampleError("it was never written to the file, in whole or in part")
+            return read(indices)
+
+        return read_written
+
+    def _reader(self, table: Table) -> Reader:
         images = open_hdf5(self.path)[self.images]
         if images.is_virtual or _is_compressed(images):
             load_filters()

@@ -5,7 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from prefetch.errors import ConfigError
+from prefetch.system.arrays import Array
 from prefetch.workers.index.census import Census
 
 _CHUNK_CACHE = 32 << 20
@@ -24,19 +27,53 @@ def open_hdf5(path: Path) -> Any:
         raise ConfigError(f"{path} cannot be opened as HDF5: {error}") from None
 
 
-def check_storage(dataset: Any, census: Census, depth: int = 0) -> None:
+def check_storage(dataset: Any, census: Census, depth: int = 0) -> Array:
+    """Raises ConfigError for a part that is missing. Tells for each row whether any of it was never written."""
     file = Path(dataset.file.filename)
     about = f"{file}: {dataset.name.lstrip('/')}"
     census.pinned.add_stamp(file)
     _require_filters(dataset, about)
+    rows = len(dataset) if dataset.shape else 1
     if dataset.is_virtual and depth < _DEEPEST:
-        _check_virtual(dataset, about, census, depth)
-    elif dataset.external:
+        return _check_virtual(dataset, about, census, depth)
+    if dataset.external:
         _check_external(dataset, about, census)
-    elif dataset.size:
-        whole = math.prod(-(-side // chunk) for side, chunk in zip(dataset.shape, dataset.chunks or (), strict=False))
-        if missing := whole - (dataset.id.get_num_chunks() if dataset.chunks else bool(dataset.id.get_storage_size())):
-            census.warn("chunks that were never written, read as the fill value", about, missing)
+    elif dataset.chunks:
+        return _unwritten_chunks(dataset)
+    elif dataset.size and not dataset.id.get_storage_size():
+        return np.ones(rows, bool)
+    return np.zeros(rows, bool)
+
+
+def _unwritten_chunks(dataset: Any) -> Array:
+    grid = [-(-side // chunk) for side, chunk in zip(dataset.shape, dataset.chunks, strict=True)]
+    if dataset.id.get_num_chunks() >= math.prod(grid):
+        return np.zeros(len(dataset), bool)
+    first_rows: list[int] = []
+    dataset.id.chunk_iter(lambda chunk: first_rows.append(chunk.chunk_offset[0]))
+    written = np.bincount(np.array(first_rows, int) // dataset.chunks[0], minlength=grid[0])
+    height = dataset.chunks[0]
+    unwritten = np.repeat(written < math.prod(grid[1:]), height)[: len(dataset)]
+    # Where the writing stopped within a chunk, its last images are blank. A label of 0 cannot be told from a blank.
+    for gap in np.flatnonzero(unwritten[1:] & ~unwritten[:-1]) + 1 if dataset.ndim > 2 else ():
+        for row in range(gap - 1, gap - height, -1):
+            if (dataset[row] != dataset.fillvalue).any():
+                break
+            unwritten[row] = True
+    return unwritten
+
+
+def _selected_rows(space: Any, count: int) -> Array:
+    """Those of `count` that a virtual part reads or fills."""
+    from h5py import h5s
+
+    if space.get_select_type() == h5s.SEL_ALL:
+        return np.arange(count)
+    if space.is_regular_hyperslab():
+        start, stride, blocks, length = (values[0] for values in space.get_regular_hyperslab())
+        return np.ravel(start + stride * np.arange(blocks)[:, None] + np.arange(length))
+    first, last = space.get_select_bounds()
+    return np.arange(first[0], last[0] + 1)
 
 
 def _require_filters(dataset: Any, about: str) -> None:
@@ -69,14 +106,15 @@ def _part(name: str, folders: list[Path], about: str, census: Census) -> Path:
     return path
 
 
-def _check_virtual(dataset: Any, about: str, census: Census, depth: int) -> None:
+def _check_virtual(dataset: Any, about: str, census: Census, depth: int) -> Array:
     from h5py import h5s
 
-    file, covered = Path(dataset.file.filename), 0
+    file = Path(dataset.file.filename)
+    covered = np.zeros(len(dataset), np.int64)  # of each row's values
     for part in dataset.virtual_sources():
         name = file.name if part.file_name == "." else part.file_name
         if "%b" in name + part.dset_name:  # a pattern for any number of parts
-            return
+            return np.zeros(len(dataset), bool)
         moved = not os.path.exists(name) and (file.parent / os.path.basename(name)).exists() and os.path.isabs(name)
         path = _part(os.path.basename(name) if moved else name, [file.parent, Path.cwd()], about, census)
         with open_hdf5(path) as other:
@@ -88,12 +126,13 @@ def _check_virtual(dataset: Any, about: str, census: Census, depth: int) -> None
             last = () if is_whole or not needed else part.src_space.get_select_bounds()[1]
             if source.size < needed or any(end >= side for end, side in zip(last, source.shape, strict=False)):
                 raise ConfigError(f"{about} draws on {part.dset_name} in {path}, which is cut short: {source.shape}.")
-            check_storage(source, census, depth + 1)
-        covered += needed
-    if covered < dataset.size:
-        census.warn(
-            "values that no part of a virtual dataset covers, read as the fill value", about, dataset.size - covered
-        )
+            unwritten = check_storage(source, census, depth + 1)
+        if needed:
+            rows = _selected_rows(part.vspace, len(dataset))
+            unwritten = unwritten[_selected_rows(part.src_space, len(unwritten))]
+            is_written = ~unwritten if len(unwritten) == len(rows) else not unwritten.any()
+            covered[rows] += is_written * (needed // len(rows))
+    return np.asarray(covered < math.prod(dataset.shape[1:]))
 
 
 def _check_external(dataset: Any, about: str, census: Census) -> None:

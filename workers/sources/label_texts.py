@@ -18,7 +18,7 @@ MISSING = frozenset(
 )
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?")
-_NUMBERS = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]\d+)?([\s,;|]+[-+]?\d*\.?\d+)*")
+_NUMBERS = re.compile(r"(?>[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]\d+)?([\s,;|]+|$))+")
 _LIST = re.compile(r"\[.*\]|.+\|.+")
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 

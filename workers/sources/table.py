@@ -69,7 +69,7 @@ class Boxes(Settings, frozen=True):
         if not self.relative and is_box.any() and numbers[is_box].max() <= 1:
             raise ConfigError("no number of any box is above 1. If they are shares of the size, set boxes.relative.")
         start, sides = numbers[is_box, :2], numbers[is_box, 2:]
-        is_reversed = (sides < start).any(axis=1)
+        is_reversed = np.asarray((sides < start).any(axis=1))
         if self.format == "xyxy" and are_most(is_reversed):
             raise ConfigError(
                 f"{first.place(rows[is_box][is_reversed][0])}: this box and most others end before they start, so they "
