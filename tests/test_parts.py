@@ -6,7 +6,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from prefetch import ConfigError, Loader
+from prefetch import ConfigError, Loader, Sample, Source
 from tests.kit import config, noise, npz, picture, whole
 
 TRAIN, VAL = {"part": [0, 0.8]}, {"part": [0.8, 1]}
@@ -115,6 +115,40 @@ def test_rows_of_an_array_keep_their_part_when_others_are_removed(tmp_path):
     after = whole(npz(tmp_path, pixels[7:], "fewer", labels=numbers[7:]) | VAL).labels
     assert after.tolist() == before[before >= 7].tolist()
     assert 10 <= len(whole(npz(tmp_path, 0 * pixels, "blank") | VAL)) <= 30
+
+
+class Listed(Source):
+    def __init__(self, files):
+        self.paths = files
+
+    def samples(self):
+        return map(Sample, self.paths)
+
+
+class Paired:
+    """As torchvision's ImageFolder keeps its files."""
+
+    def __init__(self, files):
+        self.samples = [(file, 0) for file in files]
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return Sample(self.samples[index][0])
+
+
+@pytest.mark.parametrize("dataset", [Listed, Paired])
+def test_a_dataset_of_the_users_has_the_parts_of_its_folder(tmp_path, dataset):
+    folder = hundred(tmp_path / "set")
+    files = list(map(str, (tmp_path / "set").glob("*/*")))
+    assert file_names({"type": "python", "factory": dataset(files)} | VAL) == file_names(folder | VAL)
+
+
+def test_parts_of_an_array_with_and_without_its_names_are_refused(tmp_path):
+    source = npz(tmp_path, noise(100, 5, 5, 3), names=[f"image{number}" for number in range(100)])
+    with pytest.raises(ConfigError, match="take different parts, which share"):
+        Loader(streams(train=source | TRAIN, val=source | VAL | {"names": "names"}), "val")
 
 
 def test_a_part_of_a_mix_is_that_part_of_each_source(tmp_path):

@@ -23,8 +23,8 @@ from prefetch.workers.sources.base import clean_path, found_under
 from prefetch.workers.sources.detection import NO_OUTLINE, ROTATED, Detection, around_rotated, with_objects
 from prefetch.workers.sources.text_files import decoded_text
 from prefetch.workers.storage.packs import local_copy
+from prefetch.workers.targets.keypoints import mirrored
 from prefetch.workers.targets.mask_shapes import polygon_row, runs_row
-from prefetch.workers.targets.objects import mirrored
 
 Id = int | str
 

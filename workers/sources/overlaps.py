@@ -10,6 +10,7 @@ from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.system.paths import normalized
 from prefetch.workers.index.table import Table
+from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.sources.base import BuiltInSource
 
 
@@ -28,7 +29,8 @@ class _Cut:
         pairs = zip(self.ranges, other.ranges, strict=False)
         are_meant_apart = any(ours[1] <= theirs[0] or theirs[1] <= ours[0] for ours, theirs in pairs)
         are_both_by_name = self.rules == other.rules and set(self.rules) == {"name"}
-        return are_meant_apart and not are_both_by_name
+        are_arrays = isinstance(self.source, KeyedArrays) and isinstance(other.source, KeyedArrays)
+        return are_meant_apart and (are_arrays or not are_both_by_name)  # an array's settings decide its names
 
     def samples(self, table: Table) -> Iterator[str]:
         """Where each of its samples is stored. `table` is the stream's."""
@@ -73,6 +75,6 @@ def require_disjoint_parts(
             example = next(sample for sample in first.samples(table_of(first.stream)) if hash(sample) == shared[0])
             raise ConfigError(
                 f"{first.key} and {second.key} take different parts, which share {len(shared):,} samples, such as "
-                f"{example}. Their part_by is {first.rules[0]} and {second.rules[0]}. Give both part_by: name, or else "
-                "the same part_by, samples and labels."
+                f"{example}. Their part_by is {first.rules[0]} and {second.rules[0]}. Give both the same part_by and "
+                "the same names or, by class, the same samples and labels."
             )
