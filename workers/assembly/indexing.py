@@ -24,7 +24,7 @@ from prefetch.system.tracing import traced
 from prefetch.system.user_code import UserCode
 from prefetch.system.user_modules import import_afresh, may_differ_from_files
 from prefetch.workers.assembly.population import marked, population_of, with_samples_known
-from prefetch.workers.assembly.statistics import pixel_moments
+from prefetch.workers.assembly.statistics import pixel_moments, with_maps_like, with_maps_surveyed
 from prefetch.workers.index.census import Census, summary
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
@@ -132,13 +132,20 @@ def build_index(
             raise ConfigError(f"normalize: dataset cannot measure the reference stream {name}, a python source.")
         return pixel_moments(stream, table, recorder)
 
+    @cache
+    def surveyed(name: str) -> Table:
+        with _about(f"streams.{name}.source"):
+            return with_maps_surveyed(source_of(config.streams[name]), scan_of(name).table, recorder)
+
     def indexed(name: str) -> StreamIndex:
         stream, reference = config.streams[name], config.reference or name
         scan, reference_scan = scan_of(name), scan_of(reference)
         inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
         warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
+        table, theirs = surveyed(name), reference_scan.table
+        if reference != name and source_of(stream).all_maps.keys() | table.map_surveys.keys():
+            table = with_maps_like(surveyed(reference), table)
         with _about(f"streams.{name}.source"):
-            table, theirs = scan.table, reference_scan.table
             if table.classes and theirs.classes and table.classes != theirs.classes:
                 table, theirs = marked(stream, table, recorder), marked(config.streams[reference], theirs, recorder)
             table = numbered(table, theirs, source_of(stream))
