@@ -52,6 +52,18 @@ def _unlock(file: IO[bytes]) -> None:
             fcntl.flock(file, fcntl.LOCK_UN)
 
 
+def _waited_for(lock: Path, progress: Callable[[], None]) -> IO[bytes]:
+    while True:
+        file, since = open(lock, "ab", opener=open_private), time.time()  # noqa: SIM115 (the caller closes it)
+        while not _lock(file) and time.time() - max(os.fstat(file.fileno()).st_mtime, since) < _PATIENCE:
+            progress()
+            time.sleep(0.01)
+        with suppress(FileNotFoundError):  # its last holder has deleted it
+            if os.path.samestat(os.fstat(file.fileno()), lock.stat()):
+                return file
+        file.close()
+
+
 def write_whole(path: Path, chunks: Iterable[bytes | memoryview], make_room: Callable[[int], None]) -> None:
     """`make_room` gets the size of each chunk before it is written."""
     part = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
@@ -70,11 +82,14 @@ def write_whole(path: Path, chunks: Iterable[bytes | memoryview], make_room: Cal
         part.unlink(missing_ok=True)
 
 
+def _is_held(path: str) -> bool:
+    with open(path, "rb") as file:
+        return fcntl is None or not _lock(file)
+
+
 def _is_abandoned(part: str, status: os.stat_result) -> bool:
-    if time.time() - status.st_mtime > _ABANDONED:
-        return True
-    with open(part, "rb") as file:  # an empty one may not have its lock yet
-        return fcntl is not None and status.st_size > 0 and _lock(file)
+    """An empty one may not have its lock yet."""
+    return time.time() - status.st_mtime > _ABANDONED or (status.st_size > 0 and not _is_held(part))
 
 
 @dataclass(frozen=True)
@@ -99,7 +114,7 @@ class BoundedFolder:
     def turn(self, name: str, progress: Callable[[], None], done_so_far: Callable[[], int]) -> Iterator[None]:
         """Waits for another process that is making this file. It only saves work: `store` is safe without it.
 
-        Others wait for us only while `done_so_far` grows.
+        Others wait for us only while `done_so_far` grows. Meanwhile they delete no file whose name begins so.
         """
         self.make()
         if fcntl is None:
@@ -114,11 +129,7 @@ class BoundedFolder:
                     if before != (before := done_so_far()):
                         os.utime(lock)
 
-        with open(lock, "ab", opener=open_private) as file:
-            since = time.time()
-            while not _lock(file) and time.time() - max(os.fstat(file.fileno()).st_mtime, since) < _PATIENCE:
-                progress()
-                time.sleep(0.01)
+        with _waited_for(lock, progress) as file:
             threading.Thread(target=beat, daemon=True).start()
             try:
                 yield
@@ -159,8 +170,8 @@ class BoundedFolder:
                 _unlock(tally)
 
     def _trim(self, limit: float, own: str) -> int:
-        """Spares `own`, and the file whose name it extends. Gives the size of what is left."""
-        total, whole = 0, []
+        """Gives the size of what is left."""
+        total, whole, in_use = 0, [], [own]
         for entry in os.scandir(self.path):
             with suppress(FileNotFoundError):
                 status = entry.stat()
@@ -168,11 +179,13 @@ class BoundedFolder:
                     os.unlink(entry.path)
                     continue
                 total += status.st_size
-                if not entry.name.endswith((".part", ".lock")) and not own.startswith(entry.name):
-                    whole.append((status.st_mtime, status.st_size, entry.path))
-        for _, size, path in sorted(whole):
-            if total > limit:
+                if entry.name.endswith(".lock") and _is_held(entry.path):
+                    in_use.append(entry.name.removesuffix(".lock"))
+                elif not entry.name.endswith((".part", ".lock")):
+                    whole.append((status.st_mtime, status.st_size, entry.name))
+        for _, size, name in sorted(whole):
+            if total > limit and not name.startswith(tuple(in_use)):
                 with suppress(FileNotFoundError, PermissionError):  # Windows deletes no open file
-                    os.unlink(path)
+                    os.unlink(self.path / name)
                 total -= size
         return total

@@ -15,6 +15,7 @@ from prefetch.system.paths import ObjectFile
 from prefetch.workers.index.table import Pack
 from prefetch.workers.storage.cache import file_state
 
+_BUFFER = 1 << 20
 _MOST_ROWS = 1024  # at a time, since a dictionary may make the rows far larger than their file says
 
 
@@ -69,7 +70,7 @@ def _chunks(pack: Pack, piece: int) -> Iterator[Any]:
         return
     footer = _footer(pack.path, pack.stamp, file_state(pack.path))
     rows = max(footer.row_group(pack.group).num_rows * piece // max(pack.size, 1), 1)
-    with parquet_file(pack.path, pack.stamp, metadata=footer, buffer_size=piece) as file:
+    with parquet_file(pack.path, pack.stamp, metadata=footer, buffer_size=_BUFFER) as file:
         for batch in file.iter_batches(min(rows, _MOST_ROWS), [pack.group], [pack.column], use_threads=False):
             yield batch[pack.column]
 
@@ -82,5 +83,4 @@ def image_column(pack: Pack, piece: int) -> Iterator[tuple[Array, memoryview]]:
             offsets = offsets_in(array)
             yield offsets[1:] - offsets[0], memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
     finally:
-        if pack.size > piece:
-            pyarrow().default_memory_pool().release_unused()
+        pyarrow().default_memory_pool().release_unused()

@@ -130,7 +130,7 @@ class PackReader:
         self._open = {}
 
     def _is_unpacked(self, pack: Pack) -> bool:
-        return pack.kind != "plain" or (self.downloads and is_url(pack.path))
+        return pack.kind != "plain" or (is_url(pack.path) and (self.downloads or object_storage.lacks_ranges(pack.path)))
 
     def foresee(self, indices: Any) -> None:
         """Starts to unpack what these samples lie in."""

@@ -23,7 +23,7 @@ from prefetch.workers.index.bounded_folder import FOLDER_VARIABLE, BoundedFolder
 Progress = Callable[[], None]
 Piece = bytes | memoryview
 
-_BLOCK = 1 << 15
+_BLOCK = 1 << 14
 _SIZE, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 _TRIES = 4
 _CHECKED_AT_ONCE = 8 << 20
