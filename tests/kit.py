@@ -203,6 +203,17 @@ def noise(*shape):
     return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
+def shift_between(image, expected, compared=True):
+    """By how many pixels one (H, W, C) image is moved against the other, from a fit of their difference to its slopes.
+
+    Noise and blur leave it near 0. So does an image without slopes, in which a shift does not show.
+    """
+    slopes = np.stack(np.gradient((image + expected) / 2, axis=(0, 1)), axis=-1)
+    compared = np.broadcast_to(compared, image.shape)
+    slopes, differences = slopes[compared], (image - expected)[compared]
+    return abs(np.linalg.solve(slopes.T @ slopes + np.eye(2) * (0.1 * len(slopes) + 1), slopes.T @ differences)).max()
+
+
 def python_source(name, **arguments):
     return {"type": "python", "factory": f"tests.user_code:{name}", "args": arguments}
 
@@ -222,9 +233,8 @@ def each_sample(batches):
             for k, v in planes.items()
         }
         labels = [None if column is None else column[i] for column in (batch.labels, batch.soft_labels)]
-        return fingerprint(
-            [cut, batch.targets[i], batch.names[i], batch.scales[i], labels, batch.to_original(i, [1, 2, 3, 4])]
-        )
+        box = None if np.isnan(batch.scales[i]).any() else batch.to_original(i, [1, 2, 3, 4])
+        return fingerprint([cut, batch.targets[i], batch.names[i], batch.scales[i], labels, box])
 
     return [
         [one(view, i) for view in itertools.chain([batch], *batch.views.values())]

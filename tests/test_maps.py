@@ -2,6 +2,7 @@
 
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 import tifffile
@@ -12,7 +13,7 @@ from PIL import Image
 
 from prefetch import ConfigError, DataWarning, Loader, SampleError
 from tests.chains import geometric, with_choices
-from tests.kit import RAW, cli, cli_json, config, epoch, saved, whole, write
+from tests.kit import RAW, cli, cli_json, config, epoch, saved, shift_between, whole, write
 from tests.test_exports import xml
 
 LABELS = np.arange(80 * 100).reshape(80, 100) // 7 % 4
@@ -136,14 +137,20 @@ def test_voc_gives_its_segmentation_masks(tmp_path, keys):
 @settings(max_examples=40)
 @given(st.booleans(), st.lists(with_choices(geometric(st.integers(48, 200), st.just(0))), max_size=3))
 def test_maps_stay_on_their_pixels_through_any_chain(mapped, has_mosaic, chain):
-    # Tiles take the nearest pixel, as maps do, so that the bound is for one resampling.
-    chain = [{"type": "mosaic", "size": 128, "fill": 0, "interpolation": "nearest"}] * has_mosaic + chain
+    chain = [{"type": "mosaic", "size": 128, "fill": 0}] * has_mosaic + chain
     with Loader(config(mapped, 3, transforms=chain, output=RAW)) as loader:
         batch = next(iter(loader))
-    red, (mask, depth, twin) = batch.images[..., 0].astype(int), batch.maps.values()
+    red, (mask, depth, twin) = batch.images[..., 0].astype(float), batch.maps.values()
     shown = mask != 255
     assert np.array_equal(mask[shown], depth[shown].round() // 64) and not depth[~shown].any()
-    assert abs(red - depth).mean() < 4 and abs(twin - batch.images.astype(int)).mean() < 1
+    assert abs(twin - batch.images.astype(int)).mean() < 1
+    for i in range(len(batch)):
+        # A map takes the nearest pixel where its image blends, so they differ by slopes times a part of a pixel.
+        inner = cv2.erode(shown[i].astype(np.uint8), np.ones((5, 5))) > 0
+        slopes = np.hypot(*np.gradient(red[i]))[inner].sum() + inner.sum()
+        pixel = max(batch.scales[i].max(), 1)
+        assert abs(red[i] - depth[i])[inner].sum() <= 0.6 * pixel * slopes
+        assert shift_between(depth[i, ..., None], red[i, ..., None], inner[..., None]) < 0.6 * pixel
 
 
 def test_check_counts_pixels_by_class_and_lists_bad_maps(source, tmp_path):

@@ -18,12 +18,13 @@ from prefetch.system.inputs import Surroundings
 from prefetch.workers.assembly.indexing import build_index
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.assembly.substitution import Substitutes
-from prefetch.workers.pixels import reference, reference_tones, tones
+from prefetch.workers.pixels import tones
 from prefetch.workers.pixels.program import Place
 from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.recorder import Recorder
+from tests import reference, reference_tones
 from tests.chains import affine, geometric, mixing, mosaic, photometric, policies, with_choices
-from tests.kit import RAW, config, each_sample, epoch, noise, npz, whole
+from tests.kit import RAW, config, each_sample, epoch, noise, npz, shift_between, whole
 
 outputs = st.fixed_dictionaries(
     {
@@ -94,11 +95,20 @@ def is_plain(program):
     return len(steps) <= 1 and all(getattr(step, "interpolation", None) == LINEAR for step in steps)
 
 
-@pytest.mark.slow
-@settings(max_examples=80)
-@given(kinds, chains, outputs, st.integers(0, 100))
-def test_every_fast_path_gives_what_the_reference_does(sources, kind, chain, output, seed):
-    batch, programs, info = batch_and_programs(config(sources[kind], 6, transforms=chain, output=output, seed=seed))
+@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.slow)])
+def test_every_fast_path_gives_what_the_reference_does(sources, examples):
+    """This holds the renderer to its programs. `test_manual_geometry` holds the programs to their configs."""
+
+    @settings(max_examples=examples)
+    @given(kinds, chains, outputs, st.integers(0, 100))
+    def check(kind, chain, output, seed):
+        compare_with_the_reference(sources[kind], chain, output, seed)
+
+    check()
+
+
+def compare_with_the_reference(source, chain, output, seed):
+    batch, programs, info = batch_and_programs(config(source, 6, transforms=chain, output=output, seed=seed))
     mean, deviation = map(np.array, info.normalization)
     order = slice(None, None, -1 if output["channels"] == "BGR" else 1)
     for i, (program, (height, width)) in enumerate(zip(programs, batch.sizes, strict=True)):
@@ -112,7 +122,9 @@ def test_every_fast_path_gives_what_the_reference_does(sources, kind, chain, out
                 continue
             values = values.transpose(1, 2, 0) if output["layout"] == "CHW" else values
             expected = expected @ [[0.299], [0.587], [0.114]] if output["channels"] == "gray" else expected[..., order]
-            errors = abs((values[:height, :width] * deviation + mean) * 255 - expected)
+            levels = (values[:height, :width] * deviation + mean) * 255
+            errors = abs(levels - expected)
+            assert shift_between(levels, expected) < 0.4
             if is_plain(program):
                 assert errors.max() < 1.6
             elif re.search("solarize|posterize|equalize|autocontrast|lift", str(list(tones_of(program)))):

@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import struct
+from collections import Counter
 
 import h5py
 import numpy as np
@@ -15,6 +16,7 @@ from tests.kit import (
     PREFETCHD,
     cli,
     cli_json,
+    config,
     each_sample,
     free_port,
     noise,
@@ -207,11 +209,29 @@ def test_a_cache_changes_no_byte_and_then_serves_everything(settings, tmp_path):
     assert figures["cache_hits"] and not figures["cache_misses"]
 
 
-def test_preview_draws_it_and_check_passes(settings, tmp_path):
-    file = saved(settings, tmp_path)
-    assert cli("preview", file, "--out", tmp_path / "p.png").code == 0 and np.std(Image.open(tmp_path / "p.png")) > 10
-    found = cli_json("check", file)["train"]
-    assert found["samples"] >= 9 and not found["errors"]
+def test_preview_draws_the_batch_that_a_loader_gives(settings, tmp_path):
+    arguments = "--epoch", 1, "--rank", 1, "--world-size", 2, "--out", tmp_path / "p.png"
+    assert cli("preview", saved(settings, tmp_path), *arguments).code == 0
+    (loader := Loader(settings, rank=1, world_size=2)).set_epoch(1)
+    (batch,), sheet = loader.steps(1), np.asarray(Image.open(tmp_path / "p.png"))
+    assert np.array_equal(sheet, batch.show())
+    # The first image is the top left tile, which is a white margin away from the corner. Targets are drawn over it.
+    tile = sheet[6:, 6:].astype(float)
+    width = (tile[:50] == 255).all(axis=(0, 2)).argmax()
+    image = Image.fromarray(batch.images[0].transpose(1, 2, 0).round().astype(np.uint8))
+    expected = np.asarray(image.resize((width, width * image.height // image.width), Image.NEAREST))
+    assert np.corrcoef(tile[: len(expected), :width].ravel(), expected.ravel())[0, 1] > 0.6
+
+
+def test_check_passes_and_counts_what_a_loader_gives(settings, tmp_path):
+    found = cli_json("check", saved(settings, tmp_path))["train"]
+    with Loader(config(settings["streams"]["train"]["source"], 1000)) as loader:
+        (batch,) = loader
+    labels = np.concatenate([one["labels"] for one in batch.targets]) if any(batch.targets) else batch.labels
+    names = dict(enumerate(loader.classes))
+    expected = Counter(str(names.get(label, label)) for label in ([] if labels is None else labels.tolist()))
+    assert (found["samples"], found["errors"]) == (len(batch), {})
+    assert {name: count for name, count in found["classes"].items() if count} == expected
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """A program: one sample's picture and maps, and the steps that turn them into its output.
 
-Steps are plain data, in the order in which they apply. `reference` defines what they mean, and `render` runs them fast.
+Steps are plain data, in the order in which they apply. `render` runs them, and the tests hold it to a plain reference.
 Pairs are (x, y), and rectangles are (x1, y1, x2, y2).
 """
 

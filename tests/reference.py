@@ -6,8 +6,8 @@ import numpy as np
 
 from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, Homography
 from prefetch.system.arrays import Array
-from prefetch.workers.pixels import reference_tones
 from prefetch.workers.pixels.program import PICK, Blank, Blend, Paste, Place, Program, Tone, Warp, within
+from tests import reference_tones
 
 
 def render(program: Program, name: str | None, blank: Array) -> Array:
