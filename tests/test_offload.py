@@ -38,8 +38,8 @@ torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
 from prefetch.torch import Loader, SplitLoader, convert  # noqa: E402
-from prefetch.workers.pixels import reference  # noqa: E402
 from prefetch.workers.pixels.program import Place, Tone  # noqa: E402
+from tests import reference  # noqa: E402
 
 pytestmark = pytest.mark.slow
 

@@ -5,6 +5,7 @@ import json
 import re
 import struct
 from collections import Counter
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -215,12 +216,14 @@ def test_preview_draws_the_batch_that_a_loader_gives(settings, tmp_path):
     (loader := Loader(settings, rank=1, world_size=2)).set_epoch(1)
     (batch,), sheet = loader.steps(1), np.asarray(Image.open(tmp_path / "p.png"))
     assert np.array_equal(sheet, batch.show())
-    # The first image is the top left tile, which is a white margin away from the corner. Targets are drawn over it.
-    tile = sheet[6:, 6:].astype(float)
+    # The first image is the top left tile, which is a white margin away from the corner.
+    bare = replace(batch, maps={}, targets=[{}] * len(batch), views={})
+    tile = np.asarray(bare.show(), float)[6:, 6:]
+    assert np.array_equal(bare.show(), sheet) != bool(batch.maps or any(batch.targets) or batch.views)
     width = (tile[:50] == 255).all(axis=(0, 2)).argmax()
     image = Image.fromarray(batch.images[0].transpose(1, 2, 0).round().astype(np.uint8))
     expected = np.asarray(image.resize((width, width * image.height // image.width), Image.NEAREST))
-    assert np.corrcoef(tile[: len(expected), :width].ravel(), expected.ravel())[0, 1] > 0.6
+    assert np.corrcoef(tile[: len(expected), :width].ravel(), expected.ravel())[0, 1] > 0.9
 
 
 def test_check_passes_and_counts_what_a_loader_gives(settings, tmp_path):
