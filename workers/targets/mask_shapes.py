@@ -237,7 +237,8 @@ class Outlines:
 
     @classmethod
     def joined(cls, parts: Sequence["Outlines"]) -> "Outlines":
-        columns, bitmaps, first_row, first_ring = [], {}, 0, 0
+        bitmaps: dict[int, Bitmap] = {}
+        columns, first_row, first_ring = [], 0, 0
         for part in parts:
             points, rings, owners = part.vertices
             scale, shift = part.affines.scale, part.affines.shift

@@ -14,7 +14,6 @@ from prefetch.workers.faults import BadSampleError
 from prefetch.workers.index.table import ObjectTable
 from prefetch.workers.targets.box_outlines import BoxOutlines
 from prefetch.workers.targets.keypoints import flipped_keypoints, keypoints_at
-from prefetch.workers.targets.keypoints import mirrored as mirrored
 from prefetch.workers.targets.mask_shapes import Bitmap, Outlines, outline_of, read_rows
 
 _THINNEST = 1e-3  # pixels; rounding can leave a sliver of a box that only touches the edge
@@ -67,7 +66,8 @@ class Objects:
         scale = size if table.relative else np.ones(2)
         if table.relative:
             columns |= {"boxes": columns["boxes"] * twice(scale), "area": columns["area"] * scale.prod()}
-        outlines = table.outlines and read_rows(table.outlines, first, last, scale, size, table.has_masks)
+        rows = table.outlines
+        outlines = read_rows(rows, first, last, scale, size, table.has_masks) if rows else None
         if outlines and table.has_masks:
             _require_masks(outlines, columns, size)
         return cls(columns, outlines, mirrors=mirrors, has_masks=table.has_masks)
