@@ -127,7 +127,7 @@ class TableReader:
         sizes = sizes_of(pictures)
         if table.sizes_bind and table.sizes is not None:
             stated = table.sizes[indices]
-            for row in np.flatnonzero(stated.all(axis=1) & (stated != sizes).any(axis=1)):
+            for row in np.flatnonzero(stated.all(axis=1) & (stated != sizes).any(axis=1)).tolist():
                 is_turned = self.pictures.encoded(int(indices[row])).header.orientation >= 5
                 raise BadSampleError(_mismatch(sizes[row].tolist(), stated[row].tolist(), is_turned))
         columns: dict[str, list[Any]] = {"names": table.names_of(indices), "ids": table.ids_of(indices)}

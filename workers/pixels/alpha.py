@@ -27,5 +27,5 @@ def without_alpha(pixels: Array, background: Background, is_premultiplied: bool 
         if not is_premultiplied:
             planes = [cv2.multiply(plane, alpha, scale=1 / 255) for plane in planes]
         if background == "white":
-            planes = [cv2.add(plane, ~alpha) for plane in planes]
+            planes = [cv2.add(plane, 255 - alpha) for plane in planes]
     return np.reshape(cv2.merge(planes), (*pixels.shape[:-1], channels - 1))

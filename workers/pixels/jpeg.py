@@ -7,7 +7,7 @@ import struct
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
+import simplejpeg  # type: ignore[import-untyped]
 from PIL import Image
 
 from prefetch.system.arrays import Array

@@ -13,7 +13,7 @@ from prefetch.workers.pixels import formats, jpeg
 from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
 from prefetch.workers.pixels.decode import MAX_PIXELS, Header, decoding, read_header, turned, turned_back
 from prefetch.workers.pixels.program import Decoded, Plane
-from prefetch.workers.targets.map_survey import Style, Survey, style_of
+from prefetch.workers.targets.map_survey import Style, Survey, levels_in, style_of
 from prefetch.workers.targets.maps import Map
 
 _COLOUR_NOISE = 32  # by how much the channels of a grey picture may differ after lossy compression
@@ -48,8 +48,8 @@ class StoredMap(NamedTuple):
         """The RGB of each index that occurs."""
         if self.palette is None:
             return {}
-        used = np.flatnonzero(np.bincount(self.values.ravel()))
-        return dict(zip(used.tolist(), self.palette[used, :3].tolist(), strict=True))
+        used = sorted(levels_in(self.values)) if self.values.dtype == np.uint8 else np.unique(self.values).tolist()
+        return dict(zip(used, self.palette[used, :3].tolist(), strict=True))
 
 
 def _checked(values: Array) -> Array:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -137,7 +138,7 @@ class PictureReader:
     @cached_property
     def _stacks_have_alpha(self) -> bool:
         assert self._reader
-        return np.shape(self._reader(self.table.used()[:1]))[-1] == 4
+        return bool(np.asarray(self._reader(self.table.used()[:1])).shape[-1] == 4)
 
     def _data(self, index: int, path: str | None) -> bytes:
         if path or self.are_files:
@@ -211,7 +212,7 @@ class _CachedPicture:
 
     def __post_init__(self) -> None:
         hit = self.cache.get(self.index, 0, self.stamp)
-        record = hit[0] if hit else ()
+        record: tuple[Any, ...] = hit[0] if hit else ()
         if len(record) == 2 and record[1]:  # format 1 has only the size, and whether it is a JPEG that is not turned
             record = (*record, 1, True)
         if len(record) < 4:

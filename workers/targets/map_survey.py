@@ -42,7 +42,8 @@ def _levels(values: Array) -> Array | None:
     return None
 
 
-def _present(levels: Array) -> set[int]:
+def levels_in(levels: Array) -> set[int]:
+    """The values that occur in a uint8 plane."""
     return set(np.flatnonzero(cv2.calcHist([levels], [0], None, [256], [0, 256])).tolist())
 
 
@@ -90,7 +91,7 @@ def style_of(values: Array, is_lossy: bool) -> Style:
     """Of a map with one channel."""
     if (levels := _levels(values)) is None:
         return Style.LABELS
-    present = _present(levels)
+    present = levels_in(levels)
     greys = present - {0, 255}
     if not greys:
         return Style.BLACK_AND_WHITE if len(present) == 2 else Style.FULL if 255 in present else Style.EMPTY
@@ -167,14 +168,14 @@ class Survey:
     def labels(self, values: Array, settings: Map, is_lossy: bool) -> Array:
         """Takes a map with one channel, and gives what `Map.converted` should make labels of."""
         levels = _levels(values)
-        present = set() if levels is None else _present(levels)
+        present = set() if levels is None else levels_in(levels)
         greys = present - {0, 255} - settings.remap.keys()
         if levels is not None and not greys:
             return values if settings.remap else self._black_and_white(values, levels, present)
         may_be_smooth = self.is_binary or (is_lossy and len(present) == 1)
         if levels is not None and may_be_smooth and _has_smooth_edges(levels, is_lossy):
             sharp = np.where(levels > 127, np.uint8(255), np.uint8(0))
-            return sharp if settings.remap else self._black_and_white(sharp, sharp, _present(sharp))
+            return sharp if settings.remap else self._black_and_white(sharp, sharp, levels_in(sharp))
         if is_lossy:
             raise BadSampleError("is compressed with losses, which has mixed its labels. Save the originals as PNG")
         if settings.remap:
