@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import stat
 import struct
@@ -57,6 +58,14 @@ def test_a_link_that_leads_elsewhere_gives_those_labels_and_pixels(linked, tmp_p
             assert_is_version(next(iter(second)), 2)
 
 
+def test_a_cache_notices_a_link_to_other_images_with_the_same_labels(linked, tmp_path):
+    (tmp_path / "all.txt").write_text("current/a.png")
+    source, cache = {"type": "list", "path": str(tmp_path / "all.txt")}, {"path": str(tmp_path / "cache")}
+    for number in (1, 2):
+        point(tmp_path / "current", f"v{number}")
+        assert np.array_equal(whole(source, output=RAW, cache=cache).images[0], pixels(number))
+
+
 def test_a_link_to_one_file_that_leads_elsewhere_is_seen(linked, tmp_path):
     for number in (1, 2):
         point(tmp_path / "v1/chosen.txt", f"../v{number}/list.txt")
@@ -107,14 +116,15 @@ def rewrite(file, change):
     file.write_bytes(data[:56] + struct.pack("<II", len(text), zlib.crc32(body)) + body)
 
 
-@pytest.mark.parametrize("fault", ["no stamps", "root", "inner root", "field", "class", "no table"])
+@pytest.mark.parametrize("fault", ["no stamps", "root", "outer root", "inner root", "field", "class", "no table"])
 def test_an_index_beside_the_data_that_does_not_fit_is_built_again(beside, tmp_path, fault):
-    source, file = beside
-    for folder in (tmp_path / "other", tmp_path / "set/other"):
+    _, file = beside
+    for folder in (tmp_path, tmp_path / "other", tmp_path / "set/other"):
         version(folder, 2)
     changes = {
         "no stamps": lambda scan: scan.update(stamps={}),
         "root": lambda scan: scan["table"]["root"].update(text=str(tmp_path / "other")),
+        "outer root": lambda scan: scan["table"]["root"].update(text=str(tmp_path)),
         "inner root": lambda scan: scan["table"]["root"].update(text=str(tmp_path / "set/other")),
         "field": lambda scan: scan["table"].update(novelty=1),
         "class": lambda scan: scan["table"].update({"\0": "Novelty"}),
@@ -147,3 +157,10 @@ def test_an_index_of_format_1_is_built_again_and_its_tokens_are_put_away(beside,
         place.chmod(0o644)
     assert_is_version(whole(source, output=RAW), 1)
     assert not old_own.exists() and stat.S_IMODE(old_beside.stat().st_mode) == 0o600
+
+
+def test_a_checkpoint_of_the_release_before_fits_a_list_with_tokens(tmp_path):
+    (tmp_path / "list.txt").write_text("a.png 0\nhttp://127.0.0.1:9/b.png?token=SECRET 1\n")
+    state = json.dumps(Loader(config({"type": "list", "path": str(tmp_path / "list.txt")}, 1)).state_dict())
+    released_hash = re.search(rb'"hash": "(\w+)"', FORMAT_1.read_bytes())[1].decode()
+    assert released_hash in state and "SECRET" not in state

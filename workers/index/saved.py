@@ -119,6 +119,8 @@ def _decoded(data: memoryview, base: Path) -> _Scan:
     text = bytes(body[:size]).decode().replace(r"\u0000\u0001", json.dumps(str(base))[1:-1])
     try:
         scan: _Scan = json.loads(text, object_hook=built)
+        if not isinstance(scan.table, Table):
+            raise TypeError
         scan.stamps.update({path: then and (then[0], then[1]) for path, then in scan.stamps.items()})
     except (TypeError, LookupError, AttributeError):
         raise ValueError("it has fields that this release does not know") from None
@@ -260,7 +262,8 @@ class SavedIndex:
         read = {normalized(path) for path, then in scan.stamps.items() if then}
         places = {normalized(table.root)} if table.root else set()
         places |= {normalized(pack.path) for pack in table.packs.files} if table.packs else set()
-        if scan.made_in != digest(self._base) and not all(_lies_in(path, str(self._base)) for path in read | places):
+        outside = {path for path in read | places if not _lies_in(path, str(self._base))}
+        if outside and (scan.made_in != digest(self._base) or not outside & read):
             return False
         folders = set(map(os.path.dirname, read))
         above = {str(parent) for folder in folders for parent in path_of(folder).parents}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from prefetch.errors import ConfigError
 from prefetch.system import hub
+from prefetch.system.inputs import Inputs
 from prefetch.system.object_storage import can_be_listed, is_url
 from prefetch.system.paths import path_of
 from prefetch.system.settings import stated
@@ -19,6 +20,7 @@ from prefetch.workers.sources.map_files import with_maps
 from prefetch.workers.sources.patterns import folder_of
 from prefetch.workers.sources.splits import with_part
 
+_MOST_PINNED_LINKS = 8
 _APPLIED_LATER = ("part", "part_by", "subset", "relabel", "one_hot", "lookup", "exif", "alpha", "keypoint_flip")
 
 
@@ -31,8 +33,7 @@ def scanned(source: BuiltInSource, census: Census) -> Table:
         if (message := without_secrets(error.message)) != error.message:
             raise ConfigError(message) from None
         raise
-    census.pinned.add_links([table.root] if table.root else [])
-    census.inputs.add_links({os.path.dirname(path) for path in census.inputs.stamps})
+    _record_links(table, census)
     return replace(table, commits=hub.known_commits())
 
 
@@ -61,6 +62,19 @@ def _table_of(source: BuiltInSource, census: Census) -> Table:
         for file in source.files():
             census.pinned.stamps |= {} if is_url(file) else {str(file): census.stamp(file)}
     return _with_versions(table, source, census)
+
+
+def _record_links(table: Table, census: Census) -> None:
+    """Those on the way to all that was read. A few are pinned, so that the cache and each shard notice a change too."""
+    folders = {os.path.dirname(path) for path in census.inputs.stamps}
+    if table.root is not None and table.names is not None:
+        folders.add(os.path.dirname(table.path(0)))
+    links = Inputs()
+    links.add_links(folders)
+    if len(links.stamps) <= _MOST_PINNED_LINKS:
+        census.pinned |= links
+    else:
+        census.inputs |= Inputs({key: now for key, now in links.stamps.items() if key not in census.pinned.stamps})
 
 
 def _with_versions(table: Table, source: BuiltInSource, census: Census) -> Table:
