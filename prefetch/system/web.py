@@ -273,13 +273,13 @@ def _downloaded(response: Response, page: re.Pattern[bytes]) -> _Copy:
     start = response.read(_SMALL)
     if page.match(start) and (version is None or _is_typed_as_a_page(response)):
         raise _PageError("it gives a web page or nothing in place of the file")
-    if response.status == 206:
-        raise PassingError("it gives a part in place of the file")
     file = SpooledTemporaryFile(_SMALL)  # noqa: SIM115 (the copy owns it)
     file.write(start)
     while piece := response.read(_SMALL):
         file.write(piece)
     size = file.tell()
+    if response.status == 206 and response.headers.get("Content-Range") != f"bytes 0-{size - 1}/{size}":
+        raise PassingError("it gives a part in place of the file")
     if version is None and size <= _LARGEST_HASHED:
         file.seek(0)
         version = version_of(hashlib.file_digest(file, "sha1").hexdigest())
