@@ -6,9 +6,12 @@ import os
 import shutil
 
 import cv2
+import numpy as np
 import pytest
+import yaml
+from PIL import Image
 
-from prefetch import Loader
+from prefetch import ConfigError, Loader
 from tests.kit import ROOT
 from tests.released.second.record import AFTER, BEFORE, described, fix_times, torch_loader, working_folder
 
@@ -83,3 +86,33 @@ def test_a_released_cache_gives_what_a_new_one_would(stream, folder):
     shutil.rmtree(folder / "cache")
     assert first[0] == second[0] == run(stream)[0]
     assert not second[1]["cache_misses"]
+
+
+@pytest.mark.parametrize("stream", ["decoded", "encoded", "materialized", *MISREAD])
+def test_what_was_misread_into_a_released_cache_is_made_again(stream):
+    rows, then = run(stream)[0], rows_of(RECORDED[stream]["batches"])
+    changed = {row[0] for row, old in zip(rows, then, strict=True) if row != old}
+    assert changed == ({row[0] for row in rows} if stream in MISREAD else {TRANSPARENT})
+
+
+@pytest.mark.parametrize("stream", ["decoded", "materialized"])
+def test_a_released_cache_does_not_serve_an_image_that_was_rewritten_with_the_same_size_and_time(stream, folder):
+    for file in (folder / "cache").iterdir():
+        os.utime(file, ns=(0, file.stat().st_mtime_ns - 10**9))
+    size = (image := folder / "images/a/0.png").stat().st_size
+    Image.fromarray(np.zeros((10, 12, 3), np.uint8)).save(image)
+    os.truncate(image, size)
+    fix_times(folder)
+    rows, _ = run(stream)
+    shutil.rmtree(folder / "cache")
+    assert rows == run(stream)[0]
+
+
+def test_a_released_checkpoint_of_a_part_names_the_key_with_which_it_resumes(folder):
+    checkpoint = RECORDED["part"]["checkpoint"]
+    with pytest.raises(ConfigError, match="part_by: class"):
+        run("part", AFTER, checkpoint)
+    settings = yaml.safe_load((folder / "job.yaml").read_text())
+    settings["streams"]["part"]["source"]["part_by"] = "class"
+    (folder / "job.yaml").write_text(yaml.safe_dump(settings))
+    assert opaque(run("part", AFTER, checkpoint)[0]) == opaque(rows_of(RECORDED["part"]["batches"][BEFORE:]))

@@ -18,12 +18,11 @@ import psutil
 from prefetch.config.streams import Stream
 from prefetch.ipc import serialize
 from prefetch.system.inputs import Inputs, Surroundings, digest
-from prefetch.system.pickling import Pickled
 from prefetch.system.tracing import is_installed, traced
 from prefetch.workers.assembly.fixed import Fixed, was_fixed_right
 from prefetch.workers.assembly.indexing import StreamIndex, cached_code
 from prefetch.workers.assembly.libraries import library_versions, version_of
-from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.assembly.pipeline import Pipeline, open_cache
 from prefetch.workers.index.bounded_folder import home
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.cache import CacheFile
@@ -64,10 +63,9 @@ def with_chosen_cache(
     stream: Stream, index: StreamIndex, here: Surroundings, recorder: Recorder, were_open: set[str]
 ) -> StreamIndex:
     """`were_open` is what `open_files` gave before the user's code first ran."""
-    assert stream.cache
     key, trial = index.cache_key, None
     while True:
-        cache = CacheFile(stream.cache, key, index.table.count, Recorder())
+        cache = open_cache(stream, index, key, Recorder())
         if not cached_code(stream) and not cache.old:
             return index
         has_results = cache.new and len(cache.new.held(index.table.count))  # first, since a claim precedes them
@@ -134,7 +132,7 @@ class _Trial:
         """The global generators are watched for every sample that is stored. Any others are watched only here."""
         modules = [sys.modules[name] for code in self._codes for name in code.modules() if name in sys.modules]
         states = partial(generator_states, [self._stream.source, self._chain, *map(vars, modules)])
-        has_objects = any(isinstance(code.target, Pickled) for code in self._codes)
+        has_objects = any(code.is_object for code in self._codes)
         repeats = (
             _REPEATS_OF_AN_OBJECT if has_objects else _REPEATS_OF_A_DATASET * bool(self._stream.source.user_code())
         )

@@ -23,6 +23,8 @@ from prefetch.workers.targets.mask_shapes import Bitmap, Outlines
 from prefetch.workers.targets.objects import Objects
 from prefetch.workers.transforms.chain import Chain, all_within, final_size
 
+_KEEP_THE_SCALE = ("center_crop", "flip", "pad", "python")
+
 
 class Fixed(NamedTuple):
     """The order of the fields is that of cache format 1. `more` holds what release 0.1.0 did not know, if anything."""
@@ -107,14 +109,15 @@ def was_fixed_right(reader: TableReader, chain: Chain, index: int, record: tuple
     has_keypoints = "keypoints" in (sample.columns or ())
     if "maps" in sample.more or "files" in sample.more or (has_keypoints and {"flip", "python"} & set(kinds)):
         return False
-    if sum(kind in ("resize", "letterbox") for kind in kinds) > 1:  # they were merged
+    resamplings = [step for step, kind in zip(steps, kinds, strict=True) if step.moves and kind not in _KEEP_THE_SCALE]
+    if len(resamplings) > 1:  # they were merged, even where the first lost detail
         return False
     if "python" in kinds:  # where it changed the size, it was taken to have stretched the image
         first = kinds.index("python")
         size = final_size(steps[:first], sample.original_size)
         if set(kinds[first:]) != {"python"} or size is None or sample.pixels.shape[1::-1] != tuple(size):
             return False
-    return True
+    return reader.was_read_right(index)
 
 
 def _from_the_table(indices: Array, table: Table) -> dict[str, Any]:

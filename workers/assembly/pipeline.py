@@ -35,8 +35,9 @@ from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.faults import is_bad_sample, reason
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
-from prefetch.workers.storage.cache import CacheFile
+from prefetch.workers.storage.cache import CacheFile, file_state
 from prefetch.workers.storage.recent import RecentPictures
+from prefetch.workers.storage.results import IS_RANDOM
 from prefetch.workers.transforms.chain import schedule_edges, split_chain
 
 _FORESEEN = 16  # samples of each shard
@@ -46,6 +47,14 @@ _PAUSES = (0.05, 0.25, 1.0)  # seconds before each new try after a passing I/O e
 def _require_unchanged(inputs: Inputs) -> None:
     for path in inputs.changes({}):
         raise changed(path)
+
+
+def open_cache(stream: Stream, index: StreamIndex, key: str, recorder: Recorder, reads_old: bool = True) -> CacheFile:
+    """Images in files and packs have stamps of their own. Those in arrays depend on all of the source's files."""
+    assert stream.cache
+    has_arrays = any(table.root is None and not table.packs for table in index.table.parts or [index.table])
+    paths = [*source_of(stream).files(), *index.read_in_place.stamps] if has_arrays else []
+    return CacheFile(stream.cache, key, index.table.count, recorder, list(map(file_state, paths)), reads_old)
 
 
 class _OneThread:
@@ -114,8 +123,7 @@ class Pipeline:
         if key and purpose not in self._caches:
             key = digest(key, purpose) if purpose else key
             reads_old = info.adopts_old_results or not may_hold_results
-            count = self._index.table.count
-            self._caches[purpose] = CacheFile(self._stream.cache, key, count, self._recorder, reads_old)
+            self._caches[purpose] = open_cache(self._stream, self._index, key, self._recorder, reads_old)
         return self._caches.get(purpose)
 
     def _batch_builder(self) -> BatchBuilder:
@@ -183,6 +191,10 @@ class Pipeline:
             file.end_shard()
             if file.trouble and want.job == "cache":
                 raise SampleError(file.trouble)
+        if want.job == "cache" and (
+            IS_RANDOM in recorder.notes or (self._index.info.freezes_draws and not self._caches)
+        ):
+            raise SampleError(IS_RANDOM)
         recorder.at("transport", "")
         recorder.counts.update(samples=shard.samples, bad_samples=len(substitutes.bad))
         shard.notes, shard.bad_samples = recorder.notes, dict(substitutes.bad.values())

@@ -14,7 +14,7 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +45,9 @@ class FileState(NamedTuple):
     ctime_ns: int  # the inode's time, which also shows an edit that has kept the other two
 
 
+States = Sequence[FileState | None]
+
+
 def file_state(path: str | Path) -> FileState | None:
     try:
         status = os.stat(path)
@@ -64,8 +67,9 @@ def _entry_offset(index: int, kind: int) -> int:
 class _Records:
     """Reads a file of the present format."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, shared: States) -> None:
         self.fd = fd
+        self._shared = _seal(shared)
         self._mapped: Array = np.empty(0, np.uint8)
         weakref.finalize(self, os.close, fd).atexit = False
 
@@ -89,7 +93,7 @@ class _Records:
             return None
 
     def seal(self, index: int, kind: int, stamp: object, offset: int, record: Array | memoryview) -> bytes:
-        return _seal(index, kind, stamp, offset, len(record), crc32(record))
+        return _seal(index, kind, stamp, offset, len(record), crc32(record), self._shared)
 
     def _value(self, record: Array) -> Any:
         return records.decoded(record)
@@ -108,9 +112,10 @@ class _Records:
 class _OldRecords(_Records):
     """Reads a file of format 1."""
 
-    def __init__(self, fd: int) -> None:
-        super().__init__(fd)
+    def __init__(self, fd: int, shared: States) -> None:
+        super().__init__(fd, shared)
         self._written = os.fstat(fd).st_mtime_ns
+        self.is_outdated = any(state and state.ctime_ns > self._written for state in shared)
 
     def seal(self, index: int, kind: int, stamp: object, offset: int, record: Array | memoryview) -> bytes:
         return _seal(index, kind, self._as_it_was(stamp), offset, len(record))
@@ -128,7 +133,10 @@ class _OldRecords(_Records):
 class CacheFile:
     """A failure to write is a warning, kept in `trouble`: the samples are then made afresh."""
 
-    def __init__(self, settings: Cache, key: str, count: int, recorder: Recorder, reads_old: bool = True) -> None:
+    def __init__(
+        self, settings: Cache, key: str, count: int, recorder: Recorder, shared: States = (), reads_old: bool = True
+    ) -> None:
+        """`shared` are the states of the files that hold all samples."""
         self.trouble = ""
         self.recorder = recorder
         self.new: _Records | None = None
@@ -143,14 +151,15 @@ class CacheFile:
             return
         try:
             make_private_folder(settings.path, lambda name: name.endswith(".cache"))
-            self.new = _Records(open_private(str(self._path), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW))
+            self.new = _Records(open_private(str(self._path), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW), shared)
             os.pwrite(self.new.fd, _MAGIC, 0)
         except OSError as error:
             self._why_read_only = error
             with suppress(OSError):
-                self.new = _Records(os.open(self._path, os.O_RDONLY))
+                self.new = _Records(os.open(self._path, os.O_RDONLY), shared)
         with suppress(OSError):
-            self.old = _OldRecords(os.open(settings.path / f"{key}.v1.cache", os.O_RDONLY)) if reads_old else None
+            old = _OldRecords(os.open(settings.path / f"{key}.v1.cache", os.O_RDONLY), shared)
+            self.old = old if reads_old and not old.is_outdated else None
 
     def get(
         self,

@@ -130,7 +130,9 @@ class PackReader:
         self._open = {}
 
     def _is_unpacked(self, pack: Pack) -> bool:
-        return pack.kind != "plain" or (is_url(pack.path) and (self.downloads or object_storage.lacks_ranges(pack.path)))
+        if pack.kind != "plain":
+            return True
+        return is_url(pack.path) and (self.downloads or object_storage.lacks_ranges(pack.path))
 
     def foresee(self, indices: Any) -> None:
         """Starts to unpack what these samples lie in."""
