@@ -114,7 +114,8 @@ class PackReader:
     def __init__(self, packs: Packs, progress: Progress) -> None:
         self._packs, self._progress = packs, progress
         self._states: dict[int, object] = {}
-        self._open: dict[int, Unpacked] = {}
+        self._files: dict[int, Unpacked] = {}
+        self._open: set[int] = set()
         self._unpacking = ThreadPoolExecutor(2, "unpack")
         self._foreseen: list[int] = []
         self.downloads = False  # whether a plain pack in object storage is fetched whole
@@ -127,7 +128,9 @@ class PackReader:
 
     def end_shard(self) -> None:
         """A shard keeps its unpacked files open, so it gets done even if other workers need their room."""
-        self._open = {}
+        numbers, self._open = self._open, set()
+        for number in list(numbers):
+            self._files[number].release()
 
     def _is_unpacked(self, pack: Pack) -> bool:
         if pack.kind != "plain":
@@ -150,11 +153,7 @@ class PackReader:
         if length > MAX_FILE_BYTES:
             raise BadSampleError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
         if self._is_unpacked(pack):
-            file, stop = self._opened(number), start + length
-            if pack.kind == "column":
-                end = file.size - 8 * start
-                stop, start = _SPAN.unpack(file.read_span(end - _SPAN.size, end))
-            return file.read_span(start, stop)
+            return self._read_unpacked(number, start, start + length)
         if is_url(pack.path):
             return object_storage.read(pack.path, pack.stamp, start, start + length)
         with suppress(FileNotFoundError), open(pack.path, "rb", buffering=0) as plain:
@@ -164,8 +163,18 @@ class PackReader:
                 return data
         raise changed(pack.path)
 
-    def _opened(self, number: int) -> Unpacked:
-        file = self._open.get(number) or _unpacked(self._packs.files[number], self.state(number), self._progress)
-        if len(self._open) < _MOST_OPEN:
-            self._open[number] = file
-        return file
+    def _read_unpacked(self, number: int, start: int, stop: int) -> bytes:
+        pack = self._packs.files[number]
+        if number not in self._files:
+            self._files.setdefault(number, _unpacked(pack, self.state(number), self._progress))
+        file = self._files[number]
+        file.touch()
+        if pack.kind == "column":
+            end = file.size - 8 * start
+            stop, start = _SPAN.unpack(file.read_span(end - _SPAN.size, end))
+        data = file.read_span(start, stop)
+        if len(self._open) < _MOST_OPEN or number in self._open:
+            self._open.add(number)
+        else:
+            file.release()
+        return data

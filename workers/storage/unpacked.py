@@ -10,7 +10,6 @@ import os
 import struct
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -43,20 +42,20 @@ class _OpenCopy:
 
     def __init__(self, path: Path) -> None:
         self._lock = threading.Lock()
+        self._files: list[io.FileIO] = []
         self._data, self._checksums = self._open(path), self._open(_checksums_of(path))
         (self.size,) = _SIZE.unpack(self._exactly(self._checksums, 0, _SIZE.size))
-        status = os.fstat(self._data.fileno())
-        if status.st_size != self.size:
+        if os.fstat(self._data.fileno()).st_size != self.size:
             raise _DamageError
-        if time.time() - status.st_mtime > 1:  # the folder deletes what was used longest ago
-            with suppress(OSError):
-                os.utime(_checksums_of(path))
-                os.utime(path)
 
-    def _open(self, path: Path) -> io.FileIO:
-        file = io.FileIO(path)
-        weakref.finalize(self, file.close)
-        return file
+    def __del__(self) -> None:
+        """Only now, since any thread may still be reading."""
+        for file in self._files:
+            file.close()
+
+    def _open(self, path: Path | str) -> io.FileIO:
+        self._files.append(io.FileIO(path))
+        return self._files[-1]
 
     def _exactly(self, file: io.FileIO, start: int, length: int) -> bytes:
         with self._lock:
@@ -75,8 +74,8 @@ class _OpenCopy:
         return bytes(blocks[start - first * _BLOCK : stop - first * _BLOCK])
 
 
-def _checksums_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.crc")
+def _checksums_of(path: Path | str) -> str:
+    return f"{path}.crc"
 
 
 class Unpacked(io.RawIOBase):
@@ -87,7 +86,8 @@ class Unpacked(io.RawIOBase):
         self._folder = unpack_folder()
         self._path = self._folder.path / name
         self._copy: _OpenCopy | None = None
-        self._position = 0
+        self._opening = threading.Lock()
+        self._position, self._touched = 0, 0.0
 
     @property
     def size(self) -> int:
@@ -97,11 +97,23 @@ class Unpacked(io.RawIOBase):
         """Any thread may call it."""
         return bytes(self._with_copy(lambda copy: copy.read(min(start, copy.size), min(stop, copy.size))))
 
+    def touch(self) -> None:
+        """Marks it as used, since the folder deletes what was used longest ago."""
+        if time.time() - self._touched > 1:
+            self._touched = time.time()
+            with suppress(OSError):
+                os.utime(_checksums_of(self._path))
+                os.utime(self._path)
+
+    def release(self) -> None:
+        """The next read opens it again."""
+        self._copy = None
+
     def checked_path(self) -> Path:
         """For a library that opens the file itself. The time of the checksums tells when all were last compared."""
         size = self.size
         with suppress(OSError):
-            checked = _checksums_of(self._path).stat().st_mtime
+            checked = os.stat(_checksums_of(self._path)).st_mtime
             if self._path.stat().st_ctime < checked > time.time() - _CHECK_LASTS:
                 return self._path
         for start in range(0, size, _CHECKED_AT_ONCE):
@@ -114,7 +126,8 @@ class Unpacked(io.RawIOBase):
     def _with_copy(self, use: Callable[[_OpenCopy], Any]) -> Any:
         for _ in range(_TRIES):
             try:
-                copy = self._copy = self._copy or self._opened()
+                with self._opening:
+                    copy = self._copy = self._copy or self._opened()
                 return use(copy)
             except FileNotFoundError:  # someone has cleaned the folder, or has needed the room
                 pass
@@ -142,7 +155,7 @@ class Unpacked(io.RawIOBase):
                 return _OpenCopy(self._path)
             size = self._folder.store(self._path.name, self._summed(checksums))
             table = _SIZE.pack(size) + b"".join(map(_CHECKSUM.pack, checksums))
-            self._folder.store(_checksums_of(self._path).name, [table])
+            self._folder.store(_checksums_of(self._path.name), [table])
             return _OpenCopy(self._path)
 
     def _summed(self, checksums: list[int]) -> Iterator[Piece]:
