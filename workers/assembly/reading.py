@@ -14,7 +14,7 @@ from prefetch.shard.sample import Sample
 from prefetch.system import hub
 from prefetch.system.arrays import Array, as_list
 from prefetch.system.tracing import traced
-from prefetch.system.url_secrets import has_secret, public_name, shown
+from prefetch.system.url_secrets import public_name, shown
 from prefetch.workers.faults import BadSampleError, UserCodeError, is_bad_sample
 from prefetch.workers.index.table import Table, texts
 from prefetch.workers.pixels.decode import delivered
@@ -257,7 +257,7 @@ class DatasetReader(TableReader):
             return self.afresh(index, key)
         self.pictures.at("transform", index)
         make = partial(self.afresh, index, key)
-        return cached_result(cache, index, None, make, writable=True, is_current=_has_no_secret)
+        return cached_result(cache, index, None, make, writable=True)
 
     def read(self, indices: Array, keys: Array) -> Draft:
         samples = [self._sample(index, key) for index, key in zip(indices.tolist(), keys.tolist(), strict=True)]
@@ -324,12 +324,6 @@ class DatasetReader(TableReader):
             return self._numbers[label]
         numbers = self.table.renumbered
         return int(numbers[int(label)] if numbers is not None and 0 <= label < len(numbers) else label)
-
-
-def _has_no_secret(value: object) -> bool:
-    """Whether a cache may hold it. A signed URL's token must not be stored, and soon expires."""
-    given = (value.image, value.name, value.id, *value.maps.values()) if isinstance(value, Sample) else ()
-    return not any(isinstance(text, str) and has_secret(text) for text in given)
 
 
 def _from_array(pixels: Array) -> Array:

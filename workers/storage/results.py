@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from prefetch.shard.sample import Sample
 from prefetch.system.tracing import Trace, traced
+from prefetch.system.url_secrets import has_secret
 from prefetch.system.user_code import with_torch_seeded
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.cache import CacheFile, FileState, file_state
@@ -48,10 +50,16 @@ class Result(NamedTuple):
     def store_in(self, cache: CacheFile, index: int, stamp: object) -> None:
         if self.is_random:
             cache.recorder.note(IS_RANDOM)
-        elif not self._read_a_changing_file:
+        elif _has_no_secret(self.value) and not self._read_a_changing_file:
             if list(self.inputs) != _stored_paths(cache, index):
                 cache.put(index, _PATHS, None, list(self.inputs))
             cache.put(index, 0, _with_inputs(stamp, list(self.inputs.values())), self.value)
+
+
+def _has_no_secret(value: object) -> bool:
+    """Whether a cache may hold it. A signed URL's token must not be stored, and soon expires."""
+    given = (value.image, value.name, value.id, *value.maps.values()) if isinstance(value, Sample) else ()
+    return not any(isinstance(text, str) and has_secret(text) for text in given)
 
 
 def _paths_in(trace: Trace) -> list[str]:
