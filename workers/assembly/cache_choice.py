@@ -69,7 +69,8 @@ def with_chosen_cache(
         if not cached_code(stream) and not cache.old:
             return index
         has_results = cache.new and len(cache.new.held(index.table.count))  # first, since a claim precedes them
-        stored, old = cache.new and cache.new.claim(), cache.old and cache.old.claim()
+        stored = cache.new.claim() if cache.new else None
+        old: Any = cache.old.claim() if cache.old else None
         if not stored and has_results:  # its claim is damaged
             key = digest(key, "unclaimed")
             continue

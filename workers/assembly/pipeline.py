@@ -4,6 +4,8 @@ Workers run it, and so does the trainer with `workers: 0`. Everything else in th
 """
 
 import hashlib
+import math
+import os
 import threading
 import time
 from collections import Counter
@@ -21,7 +23,7 @@ from prefetch.ipc.serialize import Memory
 from prefetch.sampling.orders import Sequential
 from prefetch.sampling.plan import Plan
 from prefetch.shard.contents import Inspection, Shard
-from prefetch.system.inputs import Inputs, digest
+from prefetch.system.inputs import _LINK, Inputs, digest
 from prefetch.system.object_storage import changed
 from prefetch.system.posix import register_at_fork
 from prefetch.system.user_code import with_torch_seeded
@@ -50,11 +52,16 @@ def _require_unchanged(inputs: Inputs) -> None:
 
 
 def open_cache(stream: Stream, index: StreamIndex, key: str, recorder: Recorder, reads_old: bool = True) -> CacheFile:
-    """Images in files and packs have stamps of their own. Those in arrays depend on all of the source's files."""
+    """All samples depend on where the source's links lead. Those in arrays also depend on the source's own files."""
     assert stream.cache
+    pinned = index.read_in_place.stamps
+    links = {path.removeprefix(_LINK): target for path, target in pinned.items() if path.startswith(_LINK)}
     has_arrays = any(table.root is None and not table.packs for table in index.table.parts or [index.table])
-    paths = [*source_of(stream).files(), *index.read_in_place.stamps] if has_arrays else []
-    return CacheFile(stream.cache, key, index.table.count, recorder, list(map(file_state, paths)), reads_old)
+    states = [file_state(str(path)) for path in (*source_of(stream).files(), *pinned)] if has_arrays else []
+    times = [state.ctime_ns for state in states if state]
+    times += [os.lstat(link).st_mtime_ns for link in links if not link.startswith("/proc/")]  # its times mean nothing
+    changed = max(times, default=0) if reads_old else math.inf
+    return CacheFile(stream.cache, key, index.table.count, recorder, (states, list(links.values())), changed)
 
 
 class _OneThread:

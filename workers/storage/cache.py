@@ -14,7 +14,7 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,9 +45,6 @@ class FileState(NamedTuple):
     ctime_ns: int  # the inode's time, which also shows an edit that has kept the other two
 
 
-States = Sequence[FileState | None]
-
-
 def file_state(path: str | Path) -> FileState | None:
     try:
         status = os.stat(path)
@@ -67,7 +64,7 @@ def _entry_offset(index: int, kind: int) -> int:
 class _Records:
     """Reads a file of the present format."""
 
-    def __init__(self, fd: int, shared: States) -> None:
+    def __init__(self, fd: int, shared: object) -> None:
         self.fd = fd
         self._shared = _seal(shared)
         self._mapped: Array = np.empty(0, np.uint8)
@@ -112,17 +109,16 @@ class _Records:
 class _OldRecords(_Records):
     """Reads a file of format 1."""
 
-    def __init__(self, fd: int, shared: States) -> None:
-        super().__init__(fd, shared)
-        self._written = os.fstat(fd).st_mtime_ns
-        self.is_outdated = any(state and state.ctime_ns > self._written for state in shared)
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd, None)
+        self.written = os.fstat(fd).st_mtime_ns
 
     def seal(self, index: int, kind: int, stamp: object, offset: int, record: Array | memoryview) -> bytes:
         return _seal(index, kind, self._as_it_was(stamp), offset, len(record))
 
     def _as_it_was(self, stamp: object) -> object:
         """A file that has changed since the cache was last written keeps its inode's time, and so fits no seal."""
-        if isinstance(stamp, FileState) and stamp.ctime_ns <= self._written:
+        if isinstance(stamp, FileState) and stamp.ctime_ns <= self.written:
             return stamp.size, stamp.mtime_ns
         return tuple(map(self._as_it_was, stamp)) if type(stamp) is tuple else stamp
 
@@ -134,9 +130,9 @@ class CacheFile:
     """A failure to write is a warning, kept in `trouble`: the samples are then made afresh."""
 
     def __init__(
-        self, settings: Cache, key: str, count: int, recorder: Recorder, shared: States = (), reads_old: bool = True
+        self, settings: Cache, key: str, count: int, recorder: Recorder, shared: object = None, changed: float = 0
     ) -> None:
-        """`shared` are the states of the files that hold all samples."""
+        """`shared` is a stamp for all samples. A file of format 1 is not read if it is older than `changed` (ns)."""
         self.trouble = ""
         self.recorder = recorder
         self.new: _Records | None = None
@@ -158,8 +154,8 @@ class CacheFile:
             with suppress(OSError):
                 self.new = _Records(os.open(self._path, os.O_RDONLY), shared)
         with suppress(OSError):
-            old = _OldRecords(os.open(settings.path / f"{key}.v1.cache", os.O_RDONLY), shared)
-            self.old = old if reads_old and not old.is_outdated else None
+            old = _OldRecords(os.open(settings.path / f"{key}.v1.cache", os.O_RDONLY))
+            self.old = old if old.written >= changed else None
 
     def get(
         self,
