@@ -24,9 +24,7 @@ class Classifier(lightning.LightningModule):
 
     def validation_step(self, batch: Batch) -> None:
         right = self.layers(batch.images).argmax(dim=1) == batch.labels
-        # Sums, since the last step's shards differ in size and may be empty.
-        sums = {"right": right.sum().float(), "seen": float(len(batch))}
-        self.log_dict(sums, reduce_fx="sum", batch_size=1, sync_dist=True)
+        self.log("accuracy", right.float().mean(), batch_size=len(batch), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), 0.01)
@@ -37,7 +35,7 @@ def main(config: str, devices: str = "1", checkpoint: str | None = None) -> None
     train, val = Loader(config, "train"), Loader(config, "val")
     trainer.fit(Classifier(len(train.classes)), train, val, ckpt_path=checkpoint)
     if trainer.is_global_zero:
-        print(f"accuracy {trainer.callback_metrics['right'] / trainer.callback_metrics['seen']:.3f}")
+        print(f"accuracy {trainer.callback_metrics['accuracy']:.3f}")
 
 
 if __name__ == "__main__":

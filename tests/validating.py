@@ -16,7 +16,7 @@ from tests.kit import config, npz
 
 RANK = int(os.environ.get("RANK", 0))
 # Samples, and the size of a step. The last two cannot give each rank a sample in each step.
-CASES = [(9, 8), (11, 8), (13, 8), (9, 2), (1, 8)]
+CASES = [(15, 4), (9, 8), (11, 8), (13, 8), (9, 2), (1, 8)]
 
 
 def settings(folder, samples, batch_size):

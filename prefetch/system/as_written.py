@@ -76,7 +76,7 @@ class ModuleSource:
             is_code = inspect.isroutine(value) or inspect.isclass(value)
             return is_code and value.__name__ == node.name and getattr(value, "__module__", "") != "__main__"
         try:
-            literal = ast.literal_eval(node)  # type: ignore[arg-type]
+            literal = ast.literal_eval(node)
         except (ValueError, TypeError):
             return False
         return type(literal) is type(value) and repr(literal) == repr(value)

@@ -127,7 +127,7 @@ class _Reach:
             self._names.update(code.co_names, texts)
             stores = (one for one in get_instructions(code) if one.opname in ("STORE_GLOBAL", "STORE_ATTR"))
             self.assigned.update(store.argval for store in stores)
-            inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+            inner: list[Any] = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         elif isinstance(code, ModuleType):
             is_new = _is_users(code.__name__) and (code.__name__, "") not in self._owners
             for name in (code.__name__, *own_modules(code.__name__, sys.path)) if is_new else ():

@@ -122,9 +122,8 @@ def seed_globals(key: int, salts: tuple[int, ...] = (0, 0, 0)) -> None:
 
 def _unlock_numpys_generator() -> None:
     """A thread that was drawing from it during a fork does not exist in the child, and would never let go."""
-    if "numpy.random" in sys.modules:
-        generator: Any = np.random.get_bit_generator()
-        generator.lock._at_fork_reinit()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.get_bit_generator().lock._at_fork_reinit()
 
 
 register_at_fork(after_in_child=_unlock_numpys_generator)

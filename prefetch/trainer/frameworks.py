@@ -35,10 +35,10 @@ def _prepare_lightning() -> None:
 @cache
 def _weigh_means_exactly(logged_value: Any) -> None:
     """Lightning averages the ranks' numbers of samples as integers, so that 9 on two ranks count as 8."""
-    original = logged_value.update
+    original = logged_value.forward  # and not `update`, which each value binds as it is made
 
     @wraps(original)
-    def update(self: Any, value: Any, batch_size: int) -> None:
+    def forward(self: Any, value: Any, batch_size: int) -> None:
         if not (self.is_tensor and self.meta.on_epoch and self.meta.is_mean_reduction):
             original(self, value, batch_size)
             return
@@ -47,7 +47,7 @@ def _weigh_means_exactly(logged_value: Any) -> None:
         if not batch_size:  # the mean of no samples is NaN, which a weight of 0 does not cancel
             self.value = total
 
-    logged_value.update = update
+    logged_value.forward = forward
 
 
 @cache

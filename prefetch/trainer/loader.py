@@ -173,7 +173,7 @@ class Loader(Generic[BatchType]):
         del caller  # it may be the frame that holds this generator
         if earlier and earlier.site == site:  # a program that draws its batches in this way must not get the same one
             self._ranks.require_known()
-            look = earlier
+            look: _Look | None = earlier
         else:
             self._undo_look()
             look = _Look(site, self._position, self._resuming) if site else None

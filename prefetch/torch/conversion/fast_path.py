@@ -82,7 +82,8 @@ class BatchMaker:
 
 
 def _config(known: Known, reading: Reading) -> Config:
-    steps = [{"type": "python", "function": Pickled.held(one)} if callable(one) else one for one in reading.transforms]
+    own_code = {"type": "python", "moves_pixels": True}  # nobody maps back, so its results need no inspection
+    steps = [own_code | {"function": Pickled.held(one)} if callable(one) else one for one in reading.transforms]
     source = {"type": "python", "factory": Pickled.held(known), "exif": "ignore", "alpha": "ignore"}  # as in Pillow
     config = load_config(
         {"streams": {"train": {"source": source, "batch_size": 1, "transforms": steps, "output": reading.output}}}
