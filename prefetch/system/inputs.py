@@ -21,15 +21,15 @@ from prefetch.system.object_storage import Stamp as Stamp
 from prefetch.system.threads import overlapped
 
 _LARGEST_HASHED = 32 << 20
-_LINK = "the link "  # before a path, for the input that is where it leads
+LINK = "the link "  # before a path, for the input that is where it leads
 
 
 def stamp(path: str | Path | None) -> Stamp:
     """A folder in object storage ends with a slash."""
     text = str(path or "")
     try:
-        if text.startswith(_LINK):
-            return 0, object_storage.number_of(os.path.realpath(text.removeprefix(_LINK)))
+        if text.startswith(LINK):
+            return 0, object_storage.number_of(os.path.realpath(text.removeprefix(LINK)))
         if object_storage.is_url(text) and text.endswith("/"):
             return object_storage.folder_stamp(object_storage.listing(text[:-1]))
         if object_storage.is_url(text):
@@ -83,7 +83,7 @@ class Inputs:
         places = {Path(path) for path in paths if os.path.isabs(path)}
         for place in sorted(places.union(*(place.parents for place in places))):
             if os.path.islink(place):
-                self.add_stamp(f"{_LINK}{place}")
+                self.add_stamp(f"{LINK}{place}")
 
     def add_content(self, path: str | Path) -> None:
         if str(path) not in self.contents:

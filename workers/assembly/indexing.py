@@ -18,7 +18,7 @@ from prefetch.errors import ConfigError
 from prefetch.sampling.orders import Population
 from prefetch.shard.stream_info import StreamInfo
 from prefetch.system.arrays import Array
-from prefetch.system.inputs import _LINK, Inputs, Stamp, Surroundings, digest
+from prefetch.system.inputs import LINK, Inputs, Stamp, Surroundings, digest
 from prefetch.system.settings import stated
 from prefetch.system.tracing import traced
 from prefetch.system.user_code import UserCode
@@ -201,7 +201,7 @@ def _cache_key(stream: Stream, info: StreamInfo, scan: Scan) -> str:
     assert stream.cache
     fixed = split_chain(stream.transforms)[0]
     code = [file.read_bytes() for code in cached_code(stream) if (file := code.file())]
-    pinned = {path: state for path, state in scan.census.pinned.stamps.items() if not path.startswith(_LINK)}
+    pinned = {path: state for path, state in scan.census.pinned.stamps.items() if not path.startswith(LINK)}
     parts = [state for path, state in pinned.items() if path not in scan.census.inputs.stamps]
     stamps: list[object] = [*scan.file_stamps, *parts]
     if any(may_differ_from_files(one.modules()) for one in cached_code(stream)):

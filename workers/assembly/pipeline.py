@@ -23,7 +23,7 @@ from prefetch.ipc.serialize import Memory
 from prefetch.sampling.orders import Sequential
 from prefetch.sampling.plan import Plan
 from prefetch.shard.contents import Inspection, Shard
-from prefetch.system.inputs import _LINK, Inputs, digest
+from prefetch.system.inputs import LINK, Inputs, digest
 from prefetch.system.object_storage import changed
 from prefetch.system.posix import register_at_fork
 from prefetch.system.user_code import with_torch_seeded
@@ -55,7 +55,7 @@ def open_cache(stream: Stream, index: StreamIndex, key: str, recorder: Recorder,
     """All samples depend on where the source's links lead. Those in arrays also depend on the source's own files."""
     assert stream.cache
     pinned = index.read_in_place.stamps
-    links = {path.removeprefix(_LINK): target for path, target in pinned.items() if path.startswith(_LINK)}
+    links = {path.removeprefix(LINK): target for path, target in pinned.items() if path.startswith(LINK)}
     has_arrays = any(table.root is None and not table.packs for table in index.table.parts or [index.table])
     states = [file_state(str(path)) for path in (*source_of(stream).files(), *pinned)] if has_arrays else []
     times = [state.ctime_ns for state in states if state]
