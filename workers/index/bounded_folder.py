@@ -156,16 +156,16 @@ class BoundedFolder:
 
     def _reserve(self, size: int, own: str) -> None:
         """A file beside the folder holds an upper bound of its size."""
-        with open(self.path.with_suffix(".size"), "a+b", buffering=0, opener=open_private) as tally:
+        descriptor = open_private(str(self.path.with_suffix(".size")), os.O_RDWR | os.O_CREAT)
+        with open(descriptor, "r+b", buffering=0) as tally:
             _lock(tally, waits=True)
             try:
-                tally.seek(0)
-                stated = tally.read()
+                stated = tally.read(20)
                 total = int(stated) + size if stated.isdigit() else None
                 if total is None or total > self.limit:
                     total = self._trim(self.limit * (1 - _SLACK), own)
-                tally.truncate(0)
-                tally.write(b"%d" % total)
+                tally.seek(0)
+                tally.write(b"%020d" % total)
             finally:
                 _unlock(tally)
 
