@@ -153,3 +153,15 @@ def test_the_brief_for_remote_workers_holds_what_the_program_has_set(mine):
     brief = launch_of(load_config(settings), "key", Surroundings.here(), stays=False).brief
     del sys.modules["gains"]  # as on the other machine
     assert epoch(json.loads(brief) | {"runtime": {"workers": 0}})[0].tolist() == [2]
+
+
+@pytest.mark.slow
+def test_an_albumentations_chain_in_a_module_does_not_pass_for_changed(tmp_path, monkeypatch):
+    pytest.importorskip("albumentations")
+    code = "import albumentations as A\nCHAIN = A.Compose([A.HorizontalFlip(), A.Blur()])\ndef make(): return [CHAIN]"
+    monkeypatch.syspath_prepend(write(tmp_path, {"chained.py": code}))
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    settings = config(sources.Python("chained:make"))
+    before = load_config(settings).key()
+    importlib.import_module("chained")
+    assert load_config(settings).key() == before

@@ -30,7 +30,8 @@ class Describer(cloudpickle.Pickler):  # type: ignore[misc]
             # Its generators are seeded anew for each sample, and a dict of `params` holds its latest draws.
             state = getattr(value, "__dict__", {})
             drawn = ("random_generator", "py_random", "params" * isinstance(state.get("params"), dict))
-            return type(value), (), {key: item for key, item in state.items() if key not in drawn}
+            left_out = (*drawn, "_key2func")  # which follows from the rest, in the order of a set
+            return type(value), (), {key: item for key, item in state.items() if key not in left_out}
         reduced = super().reducer_override(value)
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
