@@ -20,7 +20,7 @@ from prefetch.system.module_globals import changes_for
 from prefetch.system.pickling import Pickled
 from prefetch.system.posix import register_at_fork
 from prefetch.system.settings import Given
-from prefetch.system.user_modules import Modules, any_is_outdated, drop_old_bytecode, module_file, own_modules
+from prefetch.system.user_modules import Modules, any_is_outdated, expire_old_bytecode, module_file, own_modules
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class UserCode:
         if not self.is_object and self.folder and sys.path[:1] != [str(self.folder)]:
             sys.path[:] = [str(self.folder), *(place for place in sys.path if place != str(self.folder))]
         if not sys.modules.keys() >= set(self._names):
-            drop_old_bytecode(self.modules())
+            expire_old_bytecode(self.modules())
         try:
             if isinstance(self.target, Pickled):
                 return self.target.load()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import cache_from_source, resolve_name
+from importlib.util import MAGIC_NUMBER, cache_from_source, resolve_name
 from pathlib import Path
 
 import psutil
@@ -68,13 +68,18 @@ def own_modules(name: str, search: list[str]) -> Modules:
     return found
 
 
-def drop_old_bytecode(modules: Modules) -> None:
-    """Python would trust it after an edit that keeps the file's size, within the same second."""
+def expire_old_bytecode(modules: Modules) -> None:
+    """Python would trust it after an edit that keeps the file's size, within the same second.
+
+    Once the source's time is cleared from its header, Python compiles the file again, as after any other edit.
+    """
     for file in filter(None, modules.values()):
         with suppress(OSError):
             compiled = cache_from_source(str(file))
             if os.stat(compiled).st_mtime_ns <= file.stat().st_mtime_ns:
-                os.unlink(compiled)
+                with open(os.open(compiled, os.O_WRONLY), "wb") as bytecode:
+                    bytecode.seek(len(MAGIC_NUMBER))
+                    bytecode.write(bytes(8))  # the flags and the time (PEP 552)
 
 
 def _is_outdated(name: str, file: Path | None, environment: dict[str, str]) -> bool:

@@ -1,0 +1,94 @@
+"""Wraps functions for a while, under every name that a module has for them, and then puts the originals back."""
+
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import update_wrapper
+from types import ModuleType
+from typing import Any, ClassVar
+
+_C_MODULES = ("posix", "nt", "_io")  # the import system calls these, and pickle finds the originals in them
+
+_Global = tuple[dict[str, Any], str]  # a module's namespace, and a name in it
+
+
+class _Wrapper:
+    """Unlike a function, and like the built-in that it wraps, it does not become a method when a class holds it."""
+
+    # By name, and not in the wrappers, or a search of the user's objects would lead through `open` to all of ours.
+    _arounds: ClassVar[dict[str, Callable[..., Any]]] = {}
+
+    def __init__(self, name: str, original: Any, around: Callable[..., Any]) -> None:
+        update_wrapper(self, original)
+        self.name, self.original = name, original
+        self._arounds[name] = around
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._arounds[self.name](self.original, *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.name,)
+
+
+class _Search:
+    """Finds the globals that hold some functions or a wrapper. That takes milliseconds, so the result is kept."""
+
+    def __init__(self) -> None:
+        self._modules: list[Any] = []
+        self._namespaces: list[dict[str, Any]] = []
+        self._made_for: tuple[set[int], int] = set(), 0
+        self._found: list[_Global] = []
+
+    def globals_that_hold(self, function_ids: set[int]) -> list[_Global]:
+        if (modules := list(sys.modules.values())) != self._modules:
+            self._modules, self._made_for = modules, (set(), 0)
+            self._namespaces = [
+                object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+                for name, module in sys.modules.copy().items()
+                if issubclass(type(module), ModuleType) and name not in _C_MODULES
+            ]
+        global_count = sum(map(len, self._namespaces))
+        if self._made_for != (function_ids, global_count):
+            self._made_for = function_ids, global_count
+            self._found = [
+                (namespace, name)
+                for namespace in self._namespaces
+                for name, value in namespace.copy().items()
+                if id(value) in function_ids or type(value) is _Wrapper
+            ]
+        return self._found
+
+
+_search = _Search()
+
+
+@contextmanager
+def wrapped(arounds: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Each key names a function as `module:name`. Its value is called in its place, with it as the first argument.
+
+    A function that is absent or not imported is left out. Only one `wrapped` may be active at a time.
+    """
+    wrappers: dict[int, _Wrapper] = {}  # by the ids of the originals
+    with ExitStack() as undo:
+        for full_name, around in arounds.items():
+            module_name, _, path = full_name.partition(":")
+            class_name, _, name = path.rpartition(".")
+            module = sys.modules.get(module_name)
+            owner = getattr(module, class_name, None) if class_name else module
+            if original := getattr(owner, "__dict__", {}).get(name):
+                wrappers[id(original)] = _Wrapper(full_name, original, around)
+                undo.callback(setattr, owner, name, original)
+                setattr(owner, name, wrappers[id(original)])
+        undo.callback(_unwrap_globals, set(wrappers))
+        for namespace, name in _search.globals_that_hold(set(wrappers)):
+            if wrapper := wrappers.get(id(namespace.get(name))):
+                namespace[name] = wrapper
+        yield
+
+
+def _unwrap_globals(function_ids: set[int]) -> None:
+    """Also in the modules that were imported meanwhile."""
+    for namespace, name in _search.globals_that_hold(function_ids):
+        if type(wrapper := namespace.get(name)) is _Wrapper:
+            namespace[name] = wrapper.original
