@@ -20,8 +20,8 @@ from prefetch.ipc.serialize import Writer
 from prefetch.sampling.plan import Position
 from prefetch.system.inputs import Surroundings
 from prefetch.trainer.loader import wants_from
-from prefetch.workers.assembly.indexing import build_index
 from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.indexing.build import build_index
 from prefetch.workers.recorder import Recorder
 
 Batches = Generator[Any, None, None]

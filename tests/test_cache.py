@@ -44,7 +44,7 @@ def misses_of(settings, steps):
 def test_the_bytes_are_the_same_without_a_cache_and_with_a_cold_and_a_warm_one(
     request, tmp_path, monkeypatch, cache, kind, transforms
 ):
-    monkeypatch.setattr("prefetch.workers.storage.files.SLOW", 60)  # from slow storage, the files are kept too
+    monkeypatch.setattr("prefetch.workers.storage.read_ahead.SLOW", 60)  # from slow storage, the files are kept too
     source = npz(tmp_path, noise(21, 30, 30, 3)) if kind == "arrays" else request.getfixturevalue(kind)
     source = source | {"targets": ["boxes", "masks"]} if kind == "shapes" else source
     expected = undisturbed(config(source, 8, transforms=transforms), 9)
@@ -67,9 +67,9 @@ def test_a_python_sources_samples_are_cached_on_request(cache, tmp_path):
     log = tmp_path / "calls"
     source = python_source("Counted", log=str(log))
     cached = undisturbed(config(source, cache=cache), 30)
-    calls = log.read_text().split()
-    assert len(set(calls)) == 40 and len(calls) == 42  # two are made twice, to see whether they are random
-    assert cached == undisturbed(config(source, cache=cache), 30) and log.read_text().split() == calls
+    calls = log.read_text().split()  # each start reads the first, to see whether it is a Sample
+    assert len(set(calls)) == 40 and len(calls) == 43  # two are made twice, to see whether they are random
+    assert cached == undisturbed(config(source, cache=cache), 30) and log.read_text().split() == [*calls, "0"]
     assert cached == undisturbed(config(source), 30)
 
 
@@ -110,11 +110,12 @@ def test_a_killed_build_goes_on_where_it_stopped(cache, tmp_path, spawn):
     log.write_text("")
     (tmp_path / "gate").touch()
     assert np.concatenate([images[:, 0] for images, _ in epoch(file)]).tolist() == list(range(200))
-    assert list(map(int, log.read_text().split())) == list(range(100, 200))
+    assert list(map(int, log.read_text().split())) == [0, *range(100, 200)]
 
 
 @pytest.mark.parametrize("share", [0, 0.002, 0.5])
-def test_a_file_that_is_cut_short_is_never_served(photos, cache, share):
+def test_a_file_that_is_cut_short_is_never_served(photos, cache, share, monkeypatch):
+    monkeypatch.setattr("prefetch.workers.storage.read_ahead.SLOW", 60)  # or a busy machine may get a second file
     settings = config(photos, cache=cache)
     expected = undisturbed(settings, 6)
     (file,) = Path(cache["path"]).iterdir()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from prefetch import Loader
-from prefetch.workers.storage.files import ReadAhead
+from prefetch.workers.storage.read_ahead import ReadAhead
 from tests.kit import config, take, undisturbed
 from tests.user_code import Random
 

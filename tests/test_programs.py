@@ -1,6 +1,7 @@
 """Steps apply in the order written, and every fast path gives what the reference renderer does."""
 
 import re
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -9,19 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from prefetch.config.loading import load_config
+from prefetch import Loader
 from prefetch.config.sections import Output
-from prefetch.ipc.protocol import Want
-from prefetch.ipc.serialize import Memory
 from prefetch.shard.geometry import LINEAR
-from prefetch.system.inputs import Surroundings
-from prefetch.workers.assembly.indexing import build_index
-from prefetch.workers.assembly.pipeline import Pipeline
-from prefetch.workers.assembly.substitution import Substitutes
+from prefetch.workers.assembly import stages
 from prefetch.workers.pixels import tones
 from prefetch.workers.pixels.program import Place
 from prefetch.workers.pixels.writer import PixelWriter
-from prefetch.workers.recorder import Recorder
 from tests import reference, reference_tones
 from tests.chains import affine, geometric, mixing, mosaic, photometric, policies, with_choices
 from tests.kit import RAW, config, each_sample, epoch, noise, npz, shift_between, whole
@@ -77,11 +72,10 @@ kinds = st.sampled_from(["stack", "grey", "nearly_alike", "large"])
 
 
 def batch_and_programs(settings):
-    loaded = load_config(settings)
-    stream, index = loaded.streams["train"], build_index(loaded, Surroundings.here(), Recorder())["train"]
-    pipeline, want = Pipeline(stream, index, Recorder()), Want(0, 0)
-    draft = pipeline.builder.drafts(pipeline.assignment(want, 0, 1), Substitutes(stream, index, 0))[0][1].flattened()
-    return pipeline.make_shard(want, 0, 1, Memory()).value, map(draft.program, range(len(draft))), index.info
+    with patch.object(stages, "render", wraps=stages.render) as render, Loader(settings) as loader:
+        batch = next(iter(loader))
+    draft = render.call_args.args[0][0].draft.flattened()
+    return batch, map(draft.program, range(len(draft))), loader
 
 
 def tones_of(program):
@@ -108,8 +102,8 @@ def test_every_fast_path_gives_what_the_reference_does(sources, examples):
 
 
 def compare_with_the_reference(source, chain, output, seed):
-    batch, programs, info = batch_and_programs(config(source, 6, transforms=chain, output=output, seed=seed))
-    mean, deviation = map(np.array, info.normalization)
+    batch, programs, loader = batch_and_programs(config(source, 6, transforms=chain, output=output, seed=seed))
+    mean, deviation = map(np.array, loader.normalization)
     order = slice(None, None, -1 if output["channels"] == "BGR" else 1)
     for i, (program, (height, width)) in enumerate(zip(programs, batch.sizes, strict=True)):
         for name, arrays in ({None: batch.images} | batch.maps).items():

@@ -25,7 +25,7 @@ from prefetch.ipc.keys import make_keys, worker_keys
 from prefetch.system.inputs import Surroundings
 from prefetch.trainer.feed import open_feed
 from prefetch.version import VERSION
-from prefetch.workers.assembly.indexing import build_index
+from prefetch.workers.indexing.build import build_index
 from prefetch.workers.process.fingerprint import digest_of, fingerprint_of
 from prefetch.workers.recorder import Recorder
 from tests.kit import (

@@ -39,5 +39,5 @@ def test_nothing_is_recorded_unless_it_is_asked_for():
     collector.handle(events.Attached(0, "train", 0, 1))
     collector.handle(events.Joined(b"a"))
     (assign,) = collector.handle(events.Asked(0, 0, Want(0, 0), 0))
-    recorder.at("read"), recorder.at("decode")
-    assert not assign.task.is_traced and recorder.spans is None
+    with recorder.working_on("read"):
+        assert not assign.task.is_traced and recorder.stopwatch.spans is None

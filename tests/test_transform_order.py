@@ -15,8 +15,8 @@ from prefetch.config.loading import load_config
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.serialize import Memory
 from prefetch.system.inputs import Surroundings
-from prefetch.workers.assembly.indexing import build_index
 from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.indexing.build import build_index
 from prefetch.workers.recorder import Recorder
 from tests.kit import RAW, config, noise, npz, whole, write
 

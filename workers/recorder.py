@@ -1,56 +1,56 @@
-"""What a worker has to say beside its result: where it is, warnings, counts and timings."""
+"""What a worker reports beside its result: progress, timings, counts and warnings."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable
 
+from prefetch.workers.faults import SampleFailure, SampleRef, is_explained
+from prefetch.workers.progress import Progress
+from prefetch.workers.timing import Stopwatch
+
 
 class Recorder:
-    def __init__(self, show: Callable[[str], None] = lambda sample: None) -> None:
-        self._show = show
-        self._stage, self._since = "", 0.0
-        self.entries, self._shown_at = 0, 0.0
-        self.spans: list[tuple[str, float, float, str]] | None = None  # kept only for a trace
-        self.begin()
+    def __init__(self, show_progress: Callable[[str], None] = lambda text: None) -> None:
+        self.progress = Progress(show_progress)
+        self.begin_shard()
 
-    def begin(self) -> None:
-        """Starts the record of a new shard."""
-        self.sample = ""
-        self.index: int | None = None  # the sample's place in the source
-        self.notes: list[str] = []
+    def begin_shard(self, is_traced: bool = False) -> None:
+        self.stopwatch = Stopwatch(keeps_spans=is_traced)
         self.counts: defaultdict[str, float] = defaultdict(int)
-        self.seconds_by_sample: defaultdict[str, float] = defaultdict(float)
-        self._stage = ""
+        self.warnings: list[str] = []
 
-    def at(self, stage: str, sample: str | None = None, index: int | None = None) -> None:
-        """From now on, time goes to `stage` and errors are put down to `sample` (by default the current one)."""
-        now = time.perf_counter()
-        if self._stage:
-            self.counts[f"seconds.{self._stage}"] += now - self._since
-            self.seconds_by_sample[self.sample] += now - self._since
-            if self.spans is not None:
-                self.spans.append((self._stage, self._since, now, self.sample))
-        self._stage, self._since = stage, now
-        if sample is not None:
-            self.sample, self.index = sample, index
-            self._show(sample)
+    def working_on(self, stage: str, sample: SampleRef | None = None) -> "_Work":
+        """For a `with` block. Its time goes to `stage`, and an exception leaves it as a failure of `sample`."""
+        return _Work(self, stage, sample)
 
-    def progress(self, entries: int = 1) -> None:
-        """Counts files, folders or lines of a long listing, as a sign of life."""
-        self.entries += entries
-        if (now := time.monotonic()) - self._shown_at > 0.05:
-            self._shown_at = now
-            self._show(f"{self.sample} ({self.entries:,} entries so far)")
+    @property
+    def location(self) -> str:
+        """Of the sample that is being worked on."""
+        return self.stopwatch.sample
 
-    def still_waiting(self) -> None:
-        """A sign of life during a pause that storage calls for. Any thread may call it."""
-        self._show(self.sample)
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def figures(self) -> dict[str, float]:
+        return self.counts | self.stopwatch.figures()
 
-    def slowest(self) -> tuple[float, str]:
-        timed = ((seconds, sample) for sample, seconds in self.seconds_by_sample.items() if sample)
-        seconds, sample = max(timed, default=(0, ""))
-        return seconds, sample.encode(errors="backslashreplace").decode()  # messages hold only UTF-8
+
+class _Work:
+    """It is a class because a generator would cost several times as much, and it runs for every sample."""
+
+    __slots__ = ("_outer", "_recorder", "_sample", "_stage")
+
+    def __init__(self, recorder: Recorder, stage: str, sample: SampleRef | None) -> None:
+        self._recorder, self._stage, self._sample = recorder, stage, sample
+
+    def __enter__(self) -> None:
+        stopwatch = self._recorder.stopwatch
+        self._outer = stopwatch.stage, stopwatch.sample
+        stopwatch.switch(self._stage, self._sample.location if self._sample else stopwatch.sample)
+        self._recorder.progress.working_on(stopwatch.sample)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._recorder.stopwatch.switch(*self._outer)
+        self._recorder.progress.working_on(self._outer[1])
+        if self._sample and isinstance(error, Exception) and not is_explained(error):
+            raise SampleFailure(self._sample, error) from error

@@ -1,14 +1,12 @@
 """Takes the timers and meters out of each Python process that has this folder on its path."""
 
 from prefetch.daemon.monitor import Monitor
-from prefetch.workers.recorder import Recorder
+from prefetch.workers.timing import Stopwatch
 
 
-def _at(recorder: Recorder, stage: str, sample: str | None = None, index: int | None = None) -> None:
-    if sample is not None:  # what is left serves deadlines and error messages
-        recorder.sample, recorder.index = sample, index
-        recorder._show(sample)
+def _switch(stopwatch: Stopwatch, stage: str, sample: str) -> None:
+    stopwatch.stage, stopwatch.sample = stage, sample  # deadlines and warnings still need them
 
 
-Recorder.at = _at
+Stopwatch.switch = _switch
 Monitor.shard_made = Monitor.shard_taken = Monitor.tick = lambda *_: None

@@ -18,7 +18,7 @@ def index(
     overrides: Overrides = None,
 ) -> None:
     """List the samples ahead of training, so that every later start is quick."""
-    from prefetch.workers.assembly.indexing import scan_stream
+    from prefetch.workers.indexing.build import scan_stream
     from prefetch.workers.recorder import Recorder
 
     config = load_alone(file, overrides)

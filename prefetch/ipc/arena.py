@@ -22,7 +22,7 @@ from prefetch.errors import DaemonError
 from prefetch.ipc import serialize
 from prefetch.system.resources import available_memory
 
-CONFIG_SLOT, INDEX_SLOT, STREAMS_SLOT, PROGRESS_SLOT, RECENT_SLOT, SOUND_FILES_SLOT, FIRST_SHARD_SLOT = range(7)
+CONFIG_SLOT, INDEX_SLOT, STREAMS_SLOT, PROGRESS_SLOT, RECENT_SLOT, CHECKED_JPEGS_SLOT, FIRST_SHARD_SLOT = range(7)
 
 _STRIDE = 1 << 40
 _SLOTS = 1 << 20

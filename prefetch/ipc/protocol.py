@@ -91,6 +91,7 @@ class Want(Message, frozen=True):
     job: Job = "batch"
     offload: Offload | None = None
     spread: bool = False  # whether a short tail is shared out so that no rank's shard is empty
+    seed: Natural | None = None  # for the random numbers of `indices`, in place of the epoch and the step
 
 
 class Ask(Message, frozen=True):

@@ -18,11 +18,11 @@ from prefetch.system.meter import Meter
 from prefetch.system.resources import usable_cores
 from prefetch.system.user_code import globals_kept
 from prefetch.version import VERSION
-from prefetch.workers.assembly.maker import Made, Maker
-from prefetch.workers.assembly.prepare import prepare
+from prefetch.workers.assembly.pipeline import MeasuredShard, Pipeline
+from prefetch.workers.indexing.prepare import prepare
 from prefetch.workers.process.helper import Helper
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.storage.recent import RecentPictures
+from prefetch.workers.storage.recent import WorkerMemory
 
 _DEPTH = 2
 
@@ -34,24 +34,27 @@ class InProcessFeed:
         self._meter = Meter(self._started)
         self._threads = usable_cores() if runtime.workers == "auto" else runtime.workers
         self._depth = self._threads and (_DEPTH if runtime.depth == "auto" else runtime.depth)
-        self._has_helpers = bool(self._threads and settings.user_code())
+        self._has_helpers = runs_helpers = bool(self._threads and settings.user_code())
         self._guard = globals_kept if settings.user_code() else nullcontext
-        self._process, self._idle = os.getpid(), list[Callable[[Want], Made]]()
+        self._process, self._idle = os.getpid(), list[Callable[[Want], MeasuredShard]]()
         with globals_kept(), ListingBar() as bar:
             index = prepare(config, here, Recorder(bar.show), [stream])[stream]
-            setting = settings, index, rank, world_size
-            self._new_maker: Callable[[], Callable[[Want], Made]] = (
-                partial(Helper, *setting, here)
-                if self._has_helpers
-                else partial(Maker, *setting, RecentPictures(), max(self._threads, 1))
-            )
-            self._makers: list[Callable[[Want], Made]] = [self._new_maker()]
+            shared = WorkerMemory.private(max(self._threads, 1))
+
+            def new_maker() -> Callable[[Want], MeasuredShard]:
+                if runs_helpers:
+                    return Helper(settings, index, rank, world_size, here)
+                pipeline = Pipeline(settings, index, Recorder(), shared)
+                return partial(pipeline.make_on_the_heap, rank=rank, world_size=world_size)
+
+            self._new_maker = new_maker
+            self._makers: list[Callable[[Want], MeasuredShard]] = [self._new_maker()]
             self._idle += self._makers
         self.info = index.info
         if self._threads and (unused := [key for key in ("remote", "metrics") if getattr(runtime, key)]):
             self.info.notes.append(f"runtime.{unused[0]} needs the daemon, and does nothing with threads.")
 
-    def _make(self, want: Want) -> Made:
+    def _make(self, want: Want) -> MeasuredShard:
         try:
             maker = self._idle.pop()
         except IndexError:
@@ -61,8 +64,8 @@ class InProcessFeed:
         finally:
             self._idle.append(maker)
 
-    def _counted(self, made: Made) -> Shard:
-        self._meter.add(made.counts, made.slowest)
+    def _counted(self, made: MeasuredShard) -> Shard:
+        self._meter.add(made.figures, made.slowest)
         self._meter.tick(time.monotonic())
         return made.shard
 
@@ -70,7 +73,7 @@ class InProcessFeed:
         with self._guard():
             return self._counted(self._make(want))
 
-    def _taken(self, started: Future[Made]) -> Shard:
+    def _taken(self, started: Future[MeasuredShard]) -> Shard:
         start = time.perf_counter()
         made = started.result()
         self._meter.totals["waited"] += time.perf_counter() - start
@@ -82,7 +85,7 @@ class InProcessFeed:
         if not self._threads:
             yield from map(self._in_this_thread, wants)
             return
-        threads, started = ThreadPoolExecutor(self._threads, "prefetchd worker"), deque[Future[Made]]()
+        threads, started = ThreadPoolExecutor(self._threads, "prefetchd worker"), deque[Future[MeasuredShard]]()
         try:
             for want in wants:
                 started.append(threads.submit(self._make, want))

@@ -1,1 +1,1 @@
-"""Builds the index, and makes a shard from a source and its transforms."""
+"""Makes shards. `stages.py` shows the way of a sample from top to bottom."""

@@ -2,66 +2,62 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, count, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch.config.sections import Output
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.unfinished import BOTH_TRACKS, RESIZED, WARPED, ZERO, Layer, Offload, Tiles, Unfinished
-from prefetch.system.arrays import Array, crc32
-from prefetch.workers.assembly.drafting import Drafter
-from prefetch.workers.assembly.reading import TableReader
+from prefetch.system.arrays import Array
 from prefetch.workers.pixels import small
 from prefetch.workers.pixels.decode import Encoded
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Program, places
+from prefetch.workers.pixels.render import Renderer
 from prefetch.workers.pixels.sketching import Sketch, Sketcher, coloured
 from prefetch.workers.pixels.writer import PixelWriter
+from prefetch.workers.recorder import Recorder
+from prefetch.workers.storage.checked_jpegs import CheckedJpegs
 
 _START, _PIXEL_STRIDE = map(Layer._fields.index, ("start", "pixel_stride"))
 
 
+class ImageStack(NamedTuple):
+    """One array of images that the device is to make."""
+
+    draft: Draft
+    name: str | None  # of a map, or None for the images themselves
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Offloader:
-    def __init__(
-        self,
-        output: Output,
-        normalization: tuple[list[float], list[float]],
-        drafter: Drafter,
-        reader: TableReader,
-        sound_files: memoryview,
-        key: int,
-    ) -> None:
-        """`sound_files` has a mark for each JPEG that a worker has decoded without fault. `key` is the stream's."""
-        self._output, self._normalization, self._drafter, self._reader = output, normalization, drafter, reader
-        self._sound_files, self._key, self._recorder = sound_files.cast("I"), key, reader.recorder
-        self._blank = PixelWriter(output, *normalization).blank
-        levels = PixelWriter(Output("uint8", "HWC"), [0] * 3, [1 / 255] * 3)
-        levels.blank = self._blank
-        self._renderer = drafter.renderer.writing_with(levels)
+    level: Offload
+    writer: PixelWriter  # the stream's, whose work the device takes over
+    checked_jpegs: CheckedJpegs
+    recorder: Recorder
 
     def _jpeg_of(self, program: Program) -> bytes | None:
         """A GPU's decoder does not notice damage. So a worker decodes each file once, at the smallest size."""
-        picture = program.picture
-        if not (isinstance(picture, Encoded) and picture.plain and picture.plain.is_usual):
+        image, sample = program.picture, program.sample
+        if not (isinstance(image, Encoded) and image.plain and image.plain.is_usual):
             return None
-        entry = (self._key + program.sample) % len(self._sound_files)
-        mark = crc32(picture.data, program.sample) | 1
-        if self._sound_files[entry] != mark:
-            self._reader.at("decode", program.sample)
-            picture.pixels(8)
-            self._recorder.at("write", "")
-            if any(note.startswith(self._reader.describe(program.sample)) for note in self._recorder.notes):
+        if not self.checked_jpegs.has(sample.index, image.data):
+            with self.recorder.working_on("decode", sample):
+                image.pixels(8)
+            if any(warning.startswith(sample.location) for warning in self.recorder.warnings):
                 return None  # decoders differ on a doubtful file
-            self._sound_files[entry] = mark
-        return picture.data
+            self.checked_jpegs.add(sample.index, image.data)
+        return image.data
 
-    def unfinished(
-        self, wanted: Sequence[tuple[Draft, str | None, tuple[int, ...]]], level: Offload, at_once: int, memory: Memory
+    def prepare(
+        self, wanted: Sequence[ImageStack], renderer: Renderer, at_once: int, memory: Memory
     ) -> list[Unfinished]:
-        """For each draft, the name of a map or None, and the shape of the result. `at_once` rows share kept results."""
-        sketcher = Sketcher(self._renderer, self._blank.tolist(), self._jpeg_of if level == "decode" else None)
+        """So many rows `at_once` share the images that are kept for views and partners."""
+        level, renderer = self.level, renderer.writing_with(self.writer.of_plain_levels)
+        sketcher = Sketcher(renderer, self.writer.blank.tolist(), self._jpeg_of if level == "decode" else None)
         stacks: list[tuple[Draft, str | None, int]] = []
         tables = []
         for draft, name, _ in wanted:
@@ -78,25 +74,24 @@ class Offloader:
                 width, height = draft.geometry.size.max(axis=0).tolist()
                 stack = pixels[start : start + len(draft) * height * width * 3].reshape(-1, height, width, 3)
                 rows = slice(first, first + at_once)
-                self._renderer.write_images(
-                    draft if at_once >= len(draft) else draft[np.arange(len(draft))[rows]], name, stack[rows]
-                )
+                renderer.write_images(draft.sliced(rows), name, stack[rows])
             for _, start, (width, height), make in jobs.get(first // at_once, ()):
                 pixels[start : start + 3 * width * height].reshape(height, width, 3)[...] = make()
-            self._renderer.kept.clear()
+            renderer.forget_kept()
 
         ends = list(accumulate(len(data) for _, data in sketcher.jpegs))
         jpegs = memory.empty((ends[-1] if ends else 0,), np.uint8)
         for (_, data), end in zip(sketcher.jpegs, ends, strict=True):
             jpegs.data[end - len(data) : end] = data
-        names = [os.path.basename(self._reader.describe(sample)) for sample, _ in sketcher.jpegs]  # as on any machine
+        names = [os.path.basename(sample.location) for sample, _ in sketcher.jpegs]  # as on any machine
         tiles = Tiles(pixels, jpegs, ends, names)
         for layers, _ in tables:
             layers[..., _START] += len(pixels) * (layers[..., _PIXEL_STRIDE] == 1)
         self._count(sketcher, level, Layer(*np.concatenate([layers for layers, _ in tables], axis=1).T))
-        form = self._output.dtype, self._output.layout, self._output.channels
+        output = self.writer.output
+        form = output.dtype, output.layout, output.channels
         return [
-            Unfinished(tiles, *table, shape, *form, *self._normalization)
+            Unfinished(tiles, *table, shape, *form, *self.writer.normalization)
             for table, (_, _, shape) in zip(tables, wanted, strict=True)
         ]
 
@@ -118,7 +113,7 @@ class Offloader:
         ]
 
     def _table(self, draft: Draft, sketches: list[Sketch]) -> tuple[Array, Array]:
-        erased = [0 if self._output.dtype == "uint8" else ZERO]
+        erased = [0 if self.writer.output.dtype == "uint8" else ZERO]
         rows = [
             [
                 *(one for one in sketch.layers if one.x1 < one.x2 and one.y1 < one.y2),
@@ -133,7 +128,7 @@ class Offloader:
 
     def _count(self, sketcher: Sketcher, level: Offload, layers: Any) -> None:
         """Each field of `layers` has a row for each layer, and a column for each sample."""
-        counts, samples = self._recorder.counts, layers.kind.shape[1]
+        counts, samples = self.recorder.counts, layers.kind.shape[1]
         is_resampled = (layers.kind == WARPED) | (abs(layers.xx) != 1) | (abs(layers.yy) != 1)
         counts.update({f"offload.{level}": samples, "device.normalize": samples})
         counts["device.resize"] = int(is_resampled.any(axis=0).sum())

@@ -8,7 +8,8 @@ from prefetch.config.streams import Stream
 from prefetch.errors import SampleError
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.system.arrays import Array
-from prefetch.workers.assembly.indexing import StreamIndex
+from prefetch.workers.faults import SampleFailure
+from prefetch.workers.indexing.build import StreamIndex
 
 _TRIES = 64
 
@@ -20,14 +21,25 @@ class Substitutes:
     stream: Stream
     index: StreamIndex
     epoch: int
-    bad: dict[int, tuple[str, str]] = field(default_factory=dict)  # each one's name, and what is wrong with it
+    bad: dict[int, SampleFailure] = field(default_factory=dict)
+
+    def add(self, failure: SampleFailure) -> None:
+        """From now on another sample takes its place, if the stream allows that."""
+        if self.stream.on_error == "fail":
+            remedy = "Repair or remove it, or set on_error: substitute on a training stream."
+        elif len(self.bad) >= self.stream.error_budget:
+            remedy = f"That is more bad samples than the error_budget of {self.stream.error_budget}."
+        else:
+            self.bad[failure.sample.index] = failure
+            return
+        raise SampleError(f"{failure}. {remedy}") from failure.error
 
     def resolve(self, indices: Array) -> Array:
         if not self.bad:
             return indices
-        return np.array([self._stand_in(index) if index in self.bad else index for index in indices.tolist()])
+        return np.array([self._substitute(index) if index in self.bad else index for index in indices.tolist()])
 
-    def _stand_in(self, index: int) -> int:
+    def _substitute(self, index: int) -> int:
         table, population, order = self.index.table, self.index.population, self.stream.order
         candidates: Array | range = range(table.count) if table.members is None else table.members
         place = index if table.members is None else int(np.searchsorted(table.members, index))
@@ -41,5 +53,4 @@ class Substitutes:
         for drawn in draws.integers(len(candidates), _TRIES)[0].tolist():
             if (candidate := int(candidates[drawn])) not in self.bad:
                 return candidate
-        name, why = self.bad[index]
-        raise SampleError(f"{name}: {why}. No sound sample of its kind was found to stand in for it.")
+        raise SampleError(f"{self.bad[index]}. No sound sample of its kind was found to substitute for it.")

@@ -181,7 +181,7 @@ class SavedIndex:
         with ExitStack() as stack:
             with suppress(OSError):  # the run goes on without a cache folder
                 stack.enter_context(
-                    self._folder.turn(self._name, census.recorder.progress, lambda: census.recorder.entries)
+                    self._folder.turn(self._name, census.recorder.progress, lambda: census.recorder.progress.entries)
                 )
             result = self._own_if_current(own)
             if result is None:

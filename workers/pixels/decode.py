@@ -93,8 +93,8 @@ def _eight_bits(pixels: Array, recorder: Recorder) -> Array:
     if pixels.dtype.kind != "u" or pixels.itemsize != 2:
         raise BadSampleError(f"its pixels are {pixels.dtype}, and only 8 and 16 bits can be read")
     if 0 < pixels.max() < 4096:
-        recorder.note(
-            f"{recorder.sample} has 16 bits but no value above 4095, so its high byte is nearly black. "
+        recorder.warn(
+            f"{recorder.location} has 16 bits but no value above 4095, so its high byte is nearly black. "
             "Scale such images to the full range."
         )
     return (pixels >> 8).astype(np.uint8)
@@ -151,7 +151,7 @@ class Encoded:
             return cls(data, Header(plain.size), plain, recorder)
         header = read_header(io.BytesIO(data), upright)
         if header.has_more_frames:
-            recorder.note(f"{recorder.sample} has several pages or frames, and only the first is used.")
+            recorder.warn(f"{recorder.location} has several pages or frames, and only the first is used.")
         return cls(data, header, plain if header.turn == 1 else None, recorder, background)
 
     @property
@@ -184,7 +184,7 @@ class Encoded:
         if self.header.format == "JPEG":
             pixels, complaint = jpeg.decode(self.data, self.header.stored_size, reduction)
             if complaint:
-                self.recorder.note(f"{self.recorder.sample} is used, though its decoder says: {complaint}.")
+                self.recorder.warn(f"{self.recorder.location} is used, though its decoder says: {complaint}.")
             return pixels
         if self.header.format != "TIFF":
             return delivered(stored_pixels(self.data, self.header.format), self.background, self.recorder)

@@ -10,12 +10,13 @@ another.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefetch.shard.geometry import LINEAR, Geometry, Homography, areas, clipped, twice
 from prefetch.system.arrays import Array
+from prefetch.workers.faults import SampleRef
 from prefetch.workers.index.table import Label
 from prefetch.workers.pixels.program import (
     Blank,
@@ -55,9 +56,26 @@ def _split_blanks(blanks: tuple[Blank, ...], place: Place) -> tuple[list[Blank],
     return on_picture, tuple(map(Blank, parts_within(*strips)))
 
 
+class RenderedSample(NamedTuple):
+    """One sample with no step pending, as the user's function gets it and as a cache stores it."""
+
+    ref: SampleRef
+    name: str
+    id: Any
+    image: Array  # (H, W, C) uint8. Never write to it.
+    maps: Mapping[str, Plane]
+    objects: Objects | None
+    label: Label | None
+    extras: Mapping[str, Any]
+    original_size: Array
+    history: Array
+
+
 @dataclass(frozen=True)
 class Draft:
     indices: Array  # (N,) places in the source
+    locations: Sequence[str]  # what messages call the samples
+    files: Sequence[tuple[str, ...]]  # those that the user's dataset has named
     names: Sequence[str]
     ids: Sequence[Any]
     pictures: Pictures
@@ -78,23 +96,48 @@ class Draft:
 
     @classmethod
     def of(cls, indices: Array, pictures: Pictures, **columns: Any) -> "Draft":
-        """Untransformed samples. `columns` has at least their names and ids."""
+        """Untransformed samples. `columns` has at least their locations, names and ids."""
         sizes = sizes_of(pictures)
-        empty: dict[str, Any] = {"maps": {}, "extras": {}, "steps": (), "erased": ()}
+        empty: dict[str, Any] = {"maps": {}, "extras": {}, "files": (), "steps": (), "erased": ()}
         empty |= dict.fromkeys(("objects", "labels", "mixtures", "partners"))
         columns = {name: [value] * len(sizes) for name, value in empty.items()} | columns
         columns = {"original_sizes": sizes, "history": np.broadcast_to(np.eye(3), (len(sizes), 3, 3))} | columns
         return cls(indices=indices, positions=indices, pictures=pictures, geometry=Geometry.identity(sizes), **columns)
 
+    @classmethod
+    def of_rows(cls, indices: Array, rows: Sequence[Mapping[str, Any]]) -> "Draft":
+        """The same, from each sample's values by the names of the columns."""
+        names = rows[0] if rows else ("pictures", "locations", "names", "ids")
+        return cls.of(indices, **{name: [row[name] for row in rows] for name in names})
+
+    @classmethod
+    def of_rendered(cls, samples: Sequence[RenderedSample]) -> "Draft":
+        return cls.of(
+            np.array([sample.ref.index for sample in samples]),
+            [Decoded(sample.image) for sample in samples],
+            locations=[sample.ref.location for sample in samples],
+            names=[sample.name for sample in samples],
+            ids=[sample.id for sample in samples],
+            maps=[sample.maps for sample in samples],
+            objects=[sample.objects for sample in samples],
+            labels=[sample.label for sample in samples],
+            extras=[sample.extras for sample in samples],
+            original_sizes=np.array([sample.original_size for sample in samples]),
+            history=np.array([sample.history for sample in samples]),
+        )
+
     def __len__(self) -> int:
         return len(self.indices)
+
+    def sample(self, row: int) -> SampleRef:
+        return SampleRef(int(self.indices[row]), self.locations[row])
 
     def picture(self, row: int) -> Picture:
         return Decoded(self.pictures[row]) if isinstance(self.pictures, np.ndarray) else self.pictures[row]
 
     def program(self, row: int) -> Program:
         """Up to the current picture."""
-        return Program(int(self.indices[row]), self.picture(row), self.maps[row], self.steps[row])
+        return Program(self.sample(row), self.picture(row), self.maps[row], self.steps[row])
 
     def mixture(self, row: int) -> Mapping[Label, float]:
         """Each label's share."""
@@ -119,6 +162,10 @@ class Draft:
             return column[rows] if isinstance(column, np.ndarray | Geometry) else [column[row] for row in rows.tolist()]
 
         return Draft(*(taken(getattr(self, field.name)) for field in fields(self)))
+
+    def sliced(self, rows: slice) -> "Draft":
+        chosen = np.arange(len(self))[rows]
+        return self if len(chosen) == len(self) else self[chosen]
 
     @classmethod
     def joined(cls, parts: Sequence["Draft"]) -> "Draft":

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from prefetch.shard.geometry import ANTIALIAS, CUBIC, LINEAR, Geometry
 from prefetch.system.arrays import Array
+from prefetch.workers.faults import SampleRef
 
 Rectangle = Sequence[int]
 
@@ -153,7 +154,7 @@ Step = Place | Warp | Tone | Blank | Paste | Blend | Keep
 
 
 class Program(NamedTuple):
-    sample: int  # its place in the source
+    sample: SampleRef
     picture: Picture
     maps: Mapping[str, Plane]
     steps: tuple[Step, ...]

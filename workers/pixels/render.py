@@ -1,19 +1,22 @@
 """Runs programs fast. It decodes only what shows, and its last step writes straight into the output."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import cv2
 import numpy as np
 
 from prefetch.shard.geometry import ANTIALIAS, LINEAR, Affine, Homography
 from prefetch.system.arrays import Array
-from prefetch.workers.faults import BadSampleError
+from prefetch.workers.faults import BadSampleError, SampleFailure, SampleRef
 from prefetch.workers.pixels import small, tones
 from prefetch.workers.pixels.decode import MAX_PIXELS
-from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.pixels.draft import Draft, RenderedSample
 from prefetch.workers.pixels.program import (
     Blank,
     Blend,
+    Decoded,
     Keep,
     Paste,
     Picture,
@@ -27,27 +30,55 @@ from prefetch.workers.pixels.program import (
     within,
 )
 from prefetch.workers.pixels.resample import flipped, resized, warped
-from prefetch.workers.pixels.scratch import Scratch
 from prefetch.workers.pixels.writer import PixelWriter
-
-# `Picture.pixels`, after the sample's place in the source. The caller passes it in, to time it and to name the sample.
-Decode = Callable[[int, Picture, int, int | None], Array]
+from prefetch.workers.recorder import Recorder
 
 
-# A sample's picture at a `Keep` with a position: from another shard if it is still there, or else from the function.
-Recent = Callable[[Keep, int, Callable[[], Array]], Array]
+class RecentImages(Protocol):
+    """Samples' images at a `Keep` with a position, which other shards of the epoch need too."""
+
+    def get(self, keep: Keep, index: int) -> Array | None: ...
+
+    def put(self, keep: Keep, index: int, pixels: Array) -> None: ...
 
 
 class Renderer:
-    """Wherever a method takes `name`, it renders the map of that name or, for None, the image."""
+    """For one shard. Wherever a method takes `name`, it renders the map of that name or, for None, the image."""
 
-    def __init__(self, decode: Decode, recent: Recent, writer: PixelWriter) -> None:
-        self.kept: dict[tuple[Keep, str | None], Array] = {}  # the caller clears it
-        self._recent = recent
-        self._decode, self._writer, self._scratch = decode, writer, Scratch()
+    def __init__(
+        self, writer: PixelWriter, recorder: Recorder, recent: RecentImages | None = None, has_copies: bool = False
+    ) -> None:
+        """With `has_copies`, a sample may come again within a row or two, and is then decoded only once."""
+        self.recorder, self._writer, self._scratch = recorder, writer, writer.scratch
+        self._recent, self._has_copies = recent, has_copies
+        self._kept: dict[tuple[Keep, str | None], Array] = {}
+        self._decoded: deque[tuple[Picture, int, Array]] = deque(maxlen=2)
 
     def writing_with(self, writer: PixelWriter) -> "Renderer":
-        return Renderer(self._decode, self._recent, writer)
+        return Renderer(writer, self.recorder, self._recent, self._has_copies)
+
+    def forget_kept(self) -> None:
+        """Frees the images that views and partners have shared so far."""
+        self._kept.clear()
+
+    def render_samples(self, draft: Draft) -> Iterator[RenderedSample]:
+        draft = draft.flattened()
+        for row in range(len(draft)):
+            program = draft.program(row)
+            yield RenderedSample(
+                ref=program.sample,
+                name=draft.names[row],
+                id=draft.ids[row],
+                image=np.ascontiguousarray(self.run(program)),
+                maps={
+                    name: one._replace(picture=Decoded(self.run(program, name))) for name, one in program.maps.items()
+                },
+                objects=draft.objects[row],
+                label=draft.labels[row],
+                extras=draft.extras[row],
+                original_size=draft.original_sizes[row],
+                history=draft.history[row],
+            )
 
     def run(self, program: Program, name: str | None = None) -> Array:
         """(H, W, C). Never write to it, since it may be the source's own memory."""
@@ -58,15 +89,33 @@ class Renderer:
         if isinstance(step, Place):
             return self._canvas(earlier, name, step.for_plane(plane))
         if isinstance(step, Keep):
-            return self._kept(earlier, name, step).view()
+            return self._run_once(earlier, name, step).view()
         return self._changed(self.run(earlier, name), step, plane, name)
 
-    def _kept(self, program: Program, name: str | None, keep: Keep) -> Array:
-        if keep.position is not None:
-            return self.run(program, name) if name else self._recent(keep, program.sample, lambda: self.run(program))
-        if (keep, name) not in self.kept:
-            self.kept[keep, name] = self.run(program, name)
-        return self.kept[keep, name]
+    def _run_once(self, program: Program, name: str | None, keep: Keep) -> Array:
+        if keep.position is None:
+            if (keep, name) not in self._kept:
+                self._kept[keep, name] = self.run(program, name)
+            return self._kept[keep, name]
+        if name is not None or self._recent is None:
+            return self.run(program, name)
+        pixels = self._recent.get(keep, program.sample.index)
+        if pixels is None:
+            pixels = self.run(program)
+            self._recent.put(keep, program.sample.index, pixels)
+        return pixels
+
+    def _decode(self, sample: SampleRef, picture: Picture, reduction: int, rows: int | None) -> Array:
+        if isinstance(picture, Decoded):
+            return picture.array
+        for earlier, its_reduction, pixels in self._decoded:
+            if earlier is picture and its_reduction == reduction:
+                return pixels
+        with self.recorder.working_on("decode", sample):
+            pixels = picture.pixels(reduction, None if self._has_copies else rows)
+        if self._has_copies:
+            self._decoded.append((picture, reduction, pixels))
+        return pixels
 
     def _input(self, program: Program, name: str | None, place: Place) -> tuple[Array, int]:
         """The result of `program` as far as `place` needs it, and by how much it is reduced."""
@@ -79,7 +128,7 @@ class Renderer:
     def _canvas(self, program: Program, name: str | None, place: Place) -> Array:
         program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
-        require_within_limit(*place.size)
+        require_within_limit(place.size, program.sample)
         if not place.is_blank:
             pixels = flipped(resized(pixels, reduction, place, self._scratch), place.flip)
         if place.visible == [0, 0, *place.size]:
@@ -125,7 +174,9 @@ class Renderer:
             small.write_stack(small.stacked(canvases), self._writer, images, self._scratch)
         else:
             for row, place in enumerate(places(draft.geometry)):
-                self._write_image(draft.program(row), name, place, images[row])
+                program = draft.program(row)
+                with self.recorder.working_on("write", program.sample):
+                    self._write_image(program, name, place, images[row])
         for image, erased in zip(images, draft.erased, strict=True) if any(draft.erased) else ():
             for blank in erased:
                 within(image, blank.rectangle)[...] = 0
@@ -154,12 +205,14 @@ class Renderer:
             _around(maps[row], [0, 0, width, height], plane.fill)
 
 
-def require_within_limit(width: int, height: int) -> None:
+def require_within_limit(size: Sequence[int], sample: SampleRef) -> None:
+    width, height = size
     if width * height > MAX_PIXELS:
-        raise BadSampleError(
+        problem = (
             f"the transforms make it {width:,} wide and {height:,} high, past the limit of {MAX_PIXELS:,} pixels "
             "(resize has the key max_size)"
         )
+        raise SampleFailure(sample, BadSampleError(problem))
 
 
 def _only_enlarges(place: Place) -> bool:

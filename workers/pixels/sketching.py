@@ -15,6 +15,7 @@ import numpy as np
 from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC
 from prefetch.shard.unfinished import BICUBIC, BOTH_TRACKS, COLOUR, POINT, RESIZED, TRIANGLE, WARPED, Layer
 from prefetch.system.arrays import Array
+from prefetch.workers.faults import SampleRef
 from prefetch.workers.pixels.program import Blank, Blend, Keep, Paste, Place, Program, Rectangle, Tone, Warp
 from prefetch.workers.pixels.render import Renderer, with_one_resampling
 
@@ -74,7 +75,7 @@ class Sketcher:
         self.row = 0  # that is being sketched
         self.jobs: list[Job] = []
         self.tile_bytes = 0
-        self.jpegs: list[tuple[int, bytes]] = []  # with the place of each one's sample in the source
+        self.jpegs: list[tuple[SampleRef, bytes]] = []
         self.kept: Counter[str] = Counter()  # the steps at which the device had to stop
         self._renderer, self._blank, self._jpeg_of = renderer, blank, jpeg_of
         self._jpeg_starts: dict[int, int | None] = {}  # by the identity of the picture

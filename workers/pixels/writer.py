@@ -1,5 +1,7 @@
 """The last step of every picture: channels, normalisation, dtype and layout, straight into the destination."""
 
+from functools import cached_property
+
 import cv2
 import numpy as np
 
@@ -16,8 +18,8 @@ class PixelWriter:
 
     def __init__(self, output: Output, mean: list[float], deviation: list[float]) -> None:
         gain, bias = 1 / (255 * np.array(deviation)), -np.array(mean) / deviation
-        self.output = output
-        self._gain, self._bias, self._scratch = gain.tolist(), bias.tolist(), Scratch()
+        self.output, self.normalization = output, (mean, deviation)
+        self._gain, self._bias, self.scratch = gain.tolist(), bias.tolist(), Scratch()
         self.levels = (np.arange(256)[:, None] * gain + bias).astype(output.dtype)  # (256, C): what each level becomes
         for channel in range(len(gain)) if output.dtype == "float32" else ():  # to the last bit what a plane gets
             self._to_float(np.arange(256, dtype=np.uint8)[None], channel, row := np.empty((1, 256), np.float32))
@@ -28,11 +30,18 @@ class PixelWriter:
         self._bits = np.uint16 if output.dtype == "float16" else np.dtype(output.dtype)
         self.is_float_planes = output.dtype == "float32" and output.layout == "CHW"
 
+    @cached_property
+    def of_plain_levels(self) -> "PixelWriter":
+        """One that writes uint8 RGB, for a device to normalise. It erases to the same colour."""
+        writer = PixelWriter(Output("uint8", "HWC"), [0] * 3, [1 / 255] * 3)
+        writer.blank = self.blank
+        return writer
+
     def planes(self, pixels: Array) -> list[Array]:
         """An (h, w, C) picture as one (h, w) plane for each channel of the output."""
         if pixels.shape[2] == 1:
             return [pixels[..., 0]] * self.output.channel_count
-        planes = list(self._scratch.get("planes", (3, *pixels.shape[:2])))
+        planes = list(self.scratch.get("planes", (3, *pixels.shape[:2])))
         if self.output.channels == "gray":
             return [cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY, dst=planes[0])]
         cv2.split(pixels, planes)
@@ -62,19 +71,19 @@ class PixelWriter:
         )
         if is_planar_copy:
             planes = list(out.transpose(2, 0, 1))[:: -1 if self.output.channels == "BGR" else 1]
-            cv2.split(flipped(pixels, flip, self._scratch.get("flipped", pixels.shape)), planes)
+            cv2.split(flipped(pixels, flip, self.scratch.get("flipped", pixels.shape)), planes)
         elif self.output.layout == "CHW" or self.output.channels == "gray":
             for channel, plane in enumerate(self.planes(pixels)):
-                plane = flipped(plane, flip, self._scratch.get("flipped", plane.shape))
+                plane = flipped(plane, flip, self.scratch.get("flipped", plane.shape))
                 self.write_plane(plane, channel, out[..., channel])
         else:
             self._write_interleaved(pixels, flip, out)
 
     def _write_interleaved(self, pixels: Array, flip: list[bool], out: Array) -> None:
-        pixels = flipped(pixels, flip, self._scratch.get("flipped", pixels.shape))
+        pixels = flipped(pixels, flip, self.scratch.get("flipped", pixels.shape))
         if pixels.shape[2] == 1 or self.output.channels == "BGR":
             code = cv2.COLOR_GRAY2RGB if pixels.shape[2] == 1 else cv2.COLOR_RGB2BGR
-            pixels = cv2.cvtColor(pixels, code, dst=self._scratch.get("planes", out.shape))
+            pixels = cv2.cvtColor(pixels, code, dst=self.scratch.get("planes", out.shape))
         if self.output.dtype == "uint8":
             out[...] = pixels
         else:
@@ -82,7 +91,7 @@ class PixelWriter:
 
     def write_enlarged(self, pixels: Array, flip: list[bool], out: Array) -> None:
         """Normalises while the picture is still small, and lets the resize do the writing. Needs float planes."""
-        floats = self._scratch.get("floats", pixels.shape[:2], np.float32)
+        floats = self.scratch.get("floats", pixels.shape[:2], np.float32)
         for channel, plane in enumerate(self.planes(pixels)):
-            self._to_float(flipped(plane, flip, self._scratch.get("flipped", plane.shape)), channel, floats)
+            self._to_float(flipped(plane, flip, self.scratch.get("flipped", plane.shape)), channel, floats)
             cv2.resize(floats, out.shape[1::-1], dst=out[..., channel])

@@ -11,8 +11,8 @@ from prefetch.errors import ConfigError, SampleError
 from prefetch.ipc import serialize
 from prefetch.ipc.protocol import Want
 from prefetch.shard.contents import Shard
-from prefetch.workers.assembly.indexing import StreamIndex
 from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.recorder import Recorder
 
 _PROBES = 8

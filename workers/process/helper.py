@@ -22,8 +22,9 @@ from prefetch.ipc import serialize
 from prefetch.ipc.protocol import Failure, Want
 from prefetch.system.children import child_environment, python_command
 from prefetch.system.inputs import Surroundings
-from prefetch.workers.assembly.indexing import StreamIndex
-from prefetch.workers.assembly.maker import Made, Maker
+from prefetch.workers.assembly.pipeline import MeasuredShard, Pipeline
+from prefetch.workers.indexing.build import StreamIndex
+from prefetch.workers.recorder import Recorder
 
 _TRIES = 3
 _HELPERS: "weakref.WeakSet[Helper]" = weakref.WeakSet()
@@ -50,7 +51,7 @@ class Helper:
         self._is_closed = True
         self._end()
 
-    def __call__(self, want: Want) -> Made:
+    def __call__(self, want: Want) -> MeasuredShard:
         for _ in range(_TRIES):
             if self._is_closed:
                 raise DaemonError("The Loader is closed.")
@@ -82,12 +83,12 @@ def main() -> None:
     tasks, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # the user's code may print
     with suppress(EOFError, BrokenPipeError):
-        setting, make = pickle.load(tasks), None
+        (stream, index, rank, world_size), pipeline = pickle.load(tasks), None
         while want := pickle.load(tasks):
             answer: bytearray | Failure
             try:
-                make = make or Maker(*setting)
-                answer = bytearray(serialize.dump(make(want)))
+                pipeline = pipeline or Pipeline(stream, index, Recorder())
+                answer = bytearray(serialize.dump(pipeline.make_on_the_heap(want, rank, world_size)))
             except Exception as error:
                 answer = Failure.of(error)
             pickle.dump(answer, answers, protocol=5)

@@ -13,7 +13,7 @@ from prefetch.shard.stream_info import Catalogue
 from prefetch.system.inputs import Inputs
 from prefetch.system.resources import give_back_free_memory
 from prefetch.system.retries import while_waiting
-from prefetch.workers.assembly.prepare import prepare
+from prefetch.workers.indexing.prepare import prepare
 from prefetch.workers.process import startup
 from prefetch.workers.process.fingerprint import fingerprint_of
 from prefetch.workers.recorder import Recorder
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     try:
         config = pickle.loads(launch.config)
         recorder = Recorder(ProgressSlot(arena, int(arguments[2])).show)
-        while_waiting(recorder.still_waiting)
+        while_waiting(recorder.progress.still_working)
         index = prepare(config, launch.surroundings, recorder)
         give_back_free_memory()  # before the copy doubles the index
         # Only trainers need the inputs, which may be a stamp for every sample.

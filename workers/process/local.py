@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     seat, endpoint, name = arguments[2:]
     config = pickle.loads(launch.config)
     recorder = Recorder(ProgressSlot(arena, int(seat)).show)
-    while_waiting(recorder.still_waiting)
+    while_waiting(recorder.progress.still_working)
     for stream in config.streams.values():
         source_of(stream).preload(int(seat) - 1)
         for code in stream.user_code():

@@ -20,7 +20,7 @@ from prefetch.ipc.protocol import Accepted, Apply, Brief, Failure, Instruction, 
 from prefetch.system.inputs import Surroundings
 from prefetch.system.resources import usable_cores
 from prefetch.version import VERSION
-from prefetch.workers.assembly.prepare import prepare
+from prefetch.workers.indexing.prepare import prepare
 from prefetch.workers.process.fingerprint import fingerprint_of
 from prefetch.workers.process.task_loop import TaskLoop
 from prefetch.workers.recorder import Recorder

@@ -15,11 +15,11 @@ from prefetch.errors import SampleError
 from prefetch.ipc.arena import FIRST_SHARD_SLOT, Arena, NoRoomError
 from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Span, Task, encode, instruction_decoder
 from prefetch.system.resources import RunQueue
-from prefetch.workers.assembly.indexing import StreamIndex
 from prefetch.workers.assembly.pipeline import Pipeline
+from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.process.fingerprint import digest_of
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.storage.recent import SharedPictures
+from prefetch.workers.storage.recent import SharedPictures, WorkerMemory
 
 _CREDITS = 2  # one task to work on and one at hand, so that the collector's answer is never waited for
 _CREDITS_TO_READ_AHEAD = 4
@@ -93,7 +93,7 @@ class TaskLoop:
                     return
                 tasks.append(task)
                 if self._is_slow(task):
-                    self._pipelines[task.stream].expect(task.want, task.rank, task.world_size)
+                    self._pipelines[task.stream].read_ahead(task.want, task.rank, task.world_size)
             self._answer(socket, tasks.popleft())
 
     def _is_slow(self, task: Task) -> bool:
@@ -116,21 +116,23 @@ class TaskLoop:
 
     def _make(self, task: Task, slot: int) -> Done:
         recorder, cpu, runnable = self._recorder, time.process_time(), self._run_queue.seconds()
-        recorder.spans = [] if task.is_traced else None
         if task.stream not in self._pipelines:
             stream, index = self._config.streams[task.stream], self._index()[task.stream]
             recent = SharedPictures(self._arena, list(self._config.streams).index(task.stream))
-            self._pipelines[task.stream] = Pipeline(stream, index, recorder, recent, self._workers)
+            self._pipelines[task.stream] = Pipeline(
+                stream, index, recorder, WorkerMemory(recent, self._workers, self._arena)
+            )
         if self._outbox:
             writer = self._outbox.arena.writer(slot, self._outbox.sizes.get(slot, 0))
         else:
             writer = self._arena.writer(slot, task.reserved, task.spare)
-        shard = self._pipelines[task.stream].make_shard(task.want, task.rank, task.world_size, writer)
+        shard = self._pipelines[task.stream].make_shard(task.want, task.rank, task.world_size, writer, task.is_traced)
         shard.variables = list(self.variables)
         if self._remote and shard.bad_samples:
             raise SampleError(f"{next(iter(shard.bad_samples))} is bad on another machine, so it is read again here.")
         try:
-            size = writer.finish(shard, self._remote)
+            with recorder.working_on("transport"):
+                size = writer.finish(shard, self._remote)
         except NoRoomError:
             raise
         except Exception as error:
@@ -138,8 +140,8 @@ class TaskLoop:
         digest = ""
         with suppress(TypeError):  # a shard that no remote worker could send
             digest = digest_of(shard) if task.is_audited else ""
-        recorder.at("", "")
         recorder.counts["cpu"] = time.process_time() - cpu
         recorder.counts["runnable"] = self._run_queue.seconds() - runnable
         credits = _CREDITS_TO_READ_AHEAD if self._is_slow(task) or self._remote else _CREDITS
-        return Done(size, credits, recorder.counts, recorder.slowest(), digest, _to_send(recorder.spans or []))
+        stopwatch = recorder.stopwatch
+        return Done(size, credits, recorder.figures(), stopwatch.slowest(), digest, _to_send(stopwatch.spans or []))

@@ -20,7 +20,7 @@ from prefetch.system.settings import Chance, Count, Given, Natural, Seed, Settin
 from prefetch.workers.index.census import Census, folded
 from prefetch.workers.index.table import Table, on_disk
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.storage.files import Reader
+from prefetch.workers.storage.files import ReadRows
 from prefetch.workers.storage.packs import local_copy
 from prefetch.workers.targets.maps import Map
 
@@ -101,7 +101,7 @@ class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=Tru
         """Lists the samples. It runs once a machine. Raises ConfigError."""
         raise NotImplementedError
 
-    def reader(self, table: Table, recorder: Recorder) -> Reader | None:
+    def row_reader(self, table: Table) -> ReadRows | None:
         """None where each sample is the file `table.path(index)`, or lies in `table.packs`."""
         pixels = table.pixels
         return None if pixels is None else lambda indices: pixels.take(indices, axis=0)

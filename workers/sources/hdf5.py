@@ -12,10 +12,9 @@ from prefetch.system.settings import AnyPath
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
-from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.sources.hdf5_storage import check_storage, load_filters, open_hdf5
-from prefetch.workers.storage.files import Reader
+from prefetch.workers.storage.files import ReadRows
 
 _WASTEFUL = 8  # images in a compressed chunk
 
@@ -58,7 +57,7 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
                     unwritten |= rows  # of a column that lies on its side, the one row counts for all
             return Table(len(images), sizes=sizes, unwritten=unwritten if unwritten.any() else None, **columns)
 
-    def reader(self, table: Table, recorder: Recorder) -> Reader:
+    def row_reader(self, table: Table) -> ReadRows:
         read, unwritten = self._reader(table), table.unwritten
         if unwritten is None:
             return read
@@ -70,7 +69,7 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
 
         return read_written
 
-    def _reader(self, table: Table) -> Reader:
+    def _reader(self, table: Table) -> ReadRows:
         images = open_hdf5(self.path)[self.images]
         if images.is_virtual or _is_compressed(images):
             load_filters()

@@ -10,9 +10,8 @@ from prefetch.errors import ConfigError
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
-from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.arrays import KeyedArrays
-from prefetch.workers.storage.files import Reader
+from prefetch.workers.storage.files import ReadRows
 
 
 def load_numpy(path: Path) -> Any:
@@ -50,8 +49,8 @@ class Npz(KeyedArrays, frozen=True, tag="npz"):
         except (ValueError, zipfile.BadZipFile) as error:
             raise ConfigError(f"{self.path} cannot be used: {error}.") from None
 
-    def reader(self, table: Table, recorder: Recorder) -> Reader | None:
+    def row_reader(self, table: Table) -> ReadRows | None:
         if table.pixels is not None:
-            return super().reader(table, recorder)
+            return super().row_reader(table)
         images = np.asarray(load_numpy(self.path))
         return lambda indices: self.pictures(images[indices])

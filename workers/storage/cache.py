@@ -199,7 +199,7 @@ class CacheFile:
     def end_shard(self) -> None:
         self._limit = None
         if self.trouble:
-            self.recorder.note(self.trouble)
+            self.recorder.warn(self.trouble)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

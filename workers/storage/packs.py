@@ -13,12 +13,14 @@ import lzma
 import os
 import struct
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
@@ -28,11 +30,10 @@ from prefetch.system.inputs import Stamp, digest, stamp
 from prefetch.system.object_storage import changed, is_url
 from prefetch.system.paths import ObjectFile
 from prefetch.system.threads import in_threads
-from prefetch.workers.faults import BadSampleError
 from prefetch.workers.index.table import Pack, Packs
 from prefetch.workers.storage.arrow import image_column
 from prefetch.workers.storage.cache import file_state
-from prefetch.workers.storage.files import MAX_FILE_BYTES
+from prefetch.workers.storage.files import StoredFile, require_readable_size
 from prefetch.workers.storage.unpacked import Piece, Progress, Unpacked
 
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
@@ -111,16 +112,20 @@ def local_copy(path: Path, expected: Stamp, progress: Progress) -> Path:
 
 
 class PackReader:
-    def __init__(self, packs: Packs, progress: Progress) -> None:
-        self._packs, self._progress = packs, progress
+    def __init__(self, packs: Packs, progress: Progress, downloads: bool) -> None:
+        """With `downloads`, a plain pack in object storage is fetched whole."""
+        self._packs, self._progress, self._downloads = packs, progress, downloads
         self._states: dict[int, object] = {}
         self._files: dict[int, Unpacked] = {}
         self._open: set[int] = set()
         self._unpacking = ThreadPoolExecutor(2, "unpack")
-        self._foreseen: list[int] = []
-        self.downloads = False  # whether a plain pack in object storage is fetched whole
+        self._unpacked_ahead: deque[int] = deque(maxlen=64)
 
-    def state(self, number: int) -> object:
+    def stamp(self, index: int) -> object:
+        number, start, _ = self._packs.span(index)
+        return self._state(number), self._packs.files[number].group, start
+
+    def _state(self, number: int) -> object:
         """What changes when the pack does."""
         if number not in self._states:
             self._states[number] = _state(self._packs.files[number])
@@ -135,23 +140,22 @@ class PackReader:
     def _is_unpacked(self, pack: Pack) -> bool:
         if pack.kind != "plain":
             return True
-        return is_url(pack.path) and (self.downloads or object_storage.lacks_ranges(pack.path))
+        return is_url(pack.path) and (self._downloads or object_storage.lacks_ranges(pack.path))
 
-    def foresee(self, indices: Any) -> None:
-        """Starts to unpack what these samples lie in."""
-        for number in np.unique(self._packs.numbers(indices)).tolist():
-            if number not in self._foreseen and self._is_unpacked(self._packs.files[number]):
-                self._foreseen = [*self._foreseen[-63:], number]
-                self._unpacking.submit(self._unpack_ahead, number)  # a failure is reported when its turn comes
+    def unpack_ahead(self, index: int) -> None:
+        """Starts to unpack what this sample lies in."""
+        number = int(self._packs.numbers(index))
+        if number not in self._unpacked_ahead and self._is_unpacked(self._packs.files[number]):
+            self._unpacked_ahead.append(number)
+            self._unpacking.submit(self._unpack, number)  # a failure is reported when its turn comes
 
-    def _unpack_ahead(self, number: int) -> None:
-        _unpacked(self._packs.files[number], self.state(number), lambda: None).read_span(0, 0)
+    def _unpack(self, number: int) -> None:
+        _unpacked(self._packs.files[number], self._state(number), lambda: None).read_span(0, 0)
 
     def read(self, index: int) -> bytes:
         number, start, length = self._packs.span(index)
         pack = self._packs.files[number]
-        if length > MAX_FILE_BYTES:
-            raise BadSampleError(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+        require_readable_size(length)
         if self._is_unpacked(pack):
             return self._read_unpacked(number, start, start + length)
         if is_url(pack.path):
@@ -166,7 +170,7 @@ class PackReader:
     def _read_unpacked(self, number: int, start: int, stop: int) -> bytes:
         pack = self._packs.files[number]
         if number not in self._files:
-            self._files.setdefault(number, _unpacked(pack, self.state(number), self._progress))
+            self._files.setdefault(number, _unpacked(pack, self._state(number), self._progress))
         file = self._files[number]
         file.touch()
         if pack.kind == "column":
@@ -178,3 +182,22 @@ class PackReader:
         else:
             file.release()
         return data
+
+
+@dataclass(frozen=True)
+class PackedFile(StoredFile):
+    """An image in a tar, or in a column of a table."""
+
+    reading_waits: ClassVar[bool] = True
+
+    reader: PackReader
+    index: int
+
+    def read(self) -> bytes:
+        return self.reader.read(self.index)
+
+    def stamp(self) -> object:
+        return self.reader.stamp(self.index)
+
+    def unpack_ahead(self) -> None:
+        self.reader.unpack_ahead(self.index)

@@ -9,16 +9,15 @@ last. So a worker that dies or stalls, and a ring that is too short, only cause 
 """
 
 import hashlib
-import mmap
 import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from prefetch.ipc.arena import RECENT_SLOT, SOUND_FILES_SLOT, Arena
+from prefetch.ipc.arena import RECENT_SLOT, Arena
 from prefetch.system.arrays import Array
 from prefetch.system.posix import fcntl
 from prefetch.system.resources import available_memory
@@ -26,14 +25,7 @@ from prefetch.system.resources import available_memory
 _HEADER = struct.Struct("<16s3Q24x")
 _STRIDE = 16 << 20
 _LONGEST, _RINGS = 2048, 32
-_SOUND_FILES_BYTES = 1 << 27  # four for each sample, of which only those in use take memory
 _SPARE_MEMORY = 1 << 30  # below it, a ring stops growing
-
-
-@cache
-def own_sound_files() -> memoryview:
-    """Forks that are made after the first call share it."""
-    return memoryview(mmap.mmap(-1, _SOUND_FILES_BYTES))
 
 
 class RecentPictures:
@@ -41,10 +33,6 @@ class RecentPictures:
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[object, Array]] = {}
-
-    def sound_files(self) -> memoryview:
-        """Memory for a mark on each JPEG that has been decoded without fault."""
-        return own_sound_files()
 
     def get(self, entry: int, key: object) -> Array | None:
         stored, pixels = self._entries.get(entry, (None, None))
@@ -59,9 +47,6 @@ class SharedPictures(RecentPictures):
         """`stream` is the stream's place in the config."""
         self._arena, self._stream = arena, stream
         self._written: set[int] = set()
-
-    def sound_files(self) -> memoryview:
-        return self._arena.view(SOUND_FILES_SLOT, _SOUND_FILES_BYTES)
 
     @contextmanager
     def _locked(self, entry: int, kind: int) -> Iterator[int]:
@@ -93,3 +78,16 @@ class SharedPictures(RecentPictures):
             parts: list[bytes | memoryview] = [bytes(_HEADER.size), np.ascontiguousarray(pixels).data]
             if os.pwritev(self._arena.fileno(), parts, offset) == _HEADER.size + pixels.size:
                 os.pwrite(self._arena.fileno(), _HEADER.pack(self._hash(key), *pixels.shape), offset)
+
+
+class WorkerMemory(NamedTuple):
+    """What the workers of one stream on a machine share."""
+
+    recent: RecentPictures
+    workers: int  # about how many they are
+    arena: Arena | None = None
+
+    @classmethod
+    def private(cls, workers: int) -> "WorkerMemory":
+        """For the threads of one process."""
+        return cls(RecentPictures(), workers)

@@ -39,7 +39,7 @@ class Result(NamedTuple):
             return cls(value, any(drawn), {path: file_state(path) for path in _paths_in(trace)}, began)
 
         result = with_torch_seeded(watched)
-        if result.is_random and IS_RANDOM not in recorder.notes:
+        if result.is_random and IS_RANDOM not in recorder.warnings:
             return watched()  # the draws may have been those of the dataset's factory, or of an import
         return result
 
@@ -49,7 +49,7 @@ class Result(NamedTuple):
 
     def store_in(self, cache: CacheFile, index: int, stamp: object) -> None:
         if self.is_random:
-            cache.recorder.note(IS_RANDOM)
+            cache.recorder.warn(IS_RANDOM)
         elif _has_no_secret(self.value) and not self._read_a_changing_file:
             if list(self.inputs) != _stored_paths(cache, index):
                 cache.put(index, _PATHS, None, list(self.inputs))

@@ -1,7 +1,7 @@
 """What every transform is: it draws its parameters, and turns one draft into the next."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Meta
@@ -14,36 +14,33 @@ from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance, Natural, Settings, Size
 from prefetch.workers.pixels.draft import Draft
 
+if TYPE_CHECKING:  # it needs OpenCV, as the settings do not
+    from prefetch.workers.pixels.render import Renderer
+
 Level = Annotated[int, Meta(ge=0, le=255)]
 Colour = Level | Annotated[tuple[Level, ...], Meta(min_length=3, max_length=3)]  # grey, or RGB
 Zoom = Annotated[float, Meta(gt=0, le=16)]
 
 
-class Context(Protocol):
-    """What the pipeline does for the few transforms that need pixels or other samples."""
+class Partners(Protocol):
+    """Other samples of the stream, as they are after any `materialize`. `draws` has a key for each row."""
 
-    @property
-    def epoch(self) -> int: ...
+    def draw(self, draws: Draws, count: int) -> Array:
+        """(N, count) random indices."""
 
-    @property
-    def members(self) -> Array:
-        """The indices that the stream draws from."""
+    def read(self, indices: Array, draws: Draws) -> Draft: ...
 
-    @property
-    def step_draws(self) -> Draws:
-        """One key, which all ranks share in this step."""
-
-    def earlier(self, positions: Array, count: int, draws: Draws) -> Draft:
+    def read_recent(self, positions: Array, count: int, draws: Draws) -> Draft:
         """For each position of the epoch, the sample at a random one of the `count` positions before it."""
 
-    def fetch(self, indices: Array, draws: Draws) -> Draft:
-        """Other samples, as they are after any `materialize`. `draws` seed the user's dataset."""
 
-    def rendered(self, draft: Draft) -> Draft:
-        """Runs the programs, so that the canvases are the pictures."""
+class Context(NamedTuple):
+    """What a few transforms need beside their draft and their draws."""
 
-    def working_on(self, index: int) -> None:
-        """Errors are now put down to this sample."""
+    epoch: int
+    step_draws: Draws  # one key, which all ranks share in this step
+    renderer: "Renderer"
+    partners: Partners | None  # there are none before `materialize`
 
 
 class Transform(TransformPart):

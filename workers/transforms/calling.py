@@ -3,118 +3,111 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import index as whole_number
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from prefetch.sampling.draws import Draws
-from prefetch.shard.geometry import Affine, Geometry
+from prefetch.shard.geometry import Affine
 from prefetch.system.arrays import Array
 from prefetch.system.user_code import seed_globals
 from prefetch.workers.faults import BadSampleError, UserCodeError
 from prefetch.workers.index.table import Label
-from prefetch.workers.pixels.draft import Draft, sizes_of
+from prefetch.workers.pixels.draft import Draft, RenderedSample
 from prefetch.workers.pixels.planes import plane_of
-from prefetch.workers.pixels.program import Decoded, Plane
+from prefetch.workers.pixels.program import Plane
+from prefetch.workers.pixels.render import Renderer
 from prefetch.workers.targets.maps import Map
-from prefetch.workers.targets.objects import Objects
 from prefetch.workers.transforms.adapters import Adapter, Target
-from prefetch.workers.transforms.base import Context, refuse_extras_left_behind
+from prefetch.workers.transforms.base import refuse_extras_left_behind
 from prefetch.workers.transforms.movement import left_in_place
 
 
-class _Result(NamedTuple):
-    """Named after the columns of a draft."""
-
-    pictures: Decoded
-    objects: Objects | None
-    maps: dict[str, Plane]
-    labels: Label | None
-    extras: dict[str, Any]
-
-
-def call_on_each(adapter: Adapter, name: str, draft: Draft, draws: Draws, context: Context) -> Draft:
-    """`draft` is rendered."""
-    results, in_place = [], np.zeros(len(draft), bool)
-    for row, key in enumerate(draws.keys.tolist()):
-        given, image = _target(draft, row), draft.picture(row).pixels()
-        context.working_on(given["index"])
-        seed_globals(key)
-        target = Target({**given, **draft.extras[row]}, draft.maps[row], draft.objects[row])
-        returned = adapter.call(np.array(image, order="C"), target)
-        try:
-            results.append(result := _checked(returned, given, draft, row))
-        except (ValueError, TypeError, BadSampleError) as error:
-            raise UserCodeError(f"the transform {name} is at fault: {error}") from None
-        if adapter.moves_pixels is None:
-            in_place[row] = left_in_place(
-                image, result.pictures.array, _boxes(draft.objects[row]), _boxes(result.objects)
-            )
-        else:
-            in_place[row] = not adapter.moves_pixels
-        if not in_place[row] or result.pictures.size != draft.picture(row).size:
-            untouched = {extra: value for extra, value in draft.extras[row].items() if returned[1].get(extra) is value}
-            mover = f"{name}, which may move pixels (if it does not, give it moves_pixels: false)"
-            refuse_extras_left_behind(untouched, draft.picture(row).size, mover)
-    columns: dict[str, Any] = dict(zip(_Result._fields, zip(*results, strict=True), strict=True))
-    sizes = sizes_of(columns["pictures"])
-    stretch = Affine(sizes / draft.geometry.size, np.zeros(sizes.shape))
-    history = np.where(in_place[:, None, None], stretch.matrices() @ draft.history, np.nan)
-    return replace(draft, geometry=Geometry.identity(sizes), history=history, **columns)
+def call_on_each(adapter: Adapter, name: str, draft: Draft, draws: Draws, renderer: Renderer) -> Draft:
+    results = []
+    for sample, seed in zip(renderer.render_samples(draft), draws.keys.tolist(), strict=True):
+        with renderer.recorder.working_on("transform", sample.ref):
+            seed_globals(seed)
+            results.append(_call(adapter, name, sample))
+    return replace(
+        Draft.of_rendered(results), positions=draft.positions, mixtures=draft.mixtures, partners=draft.partners
+    )
 
 
-def _boxes(objects: Objects | None) -> Array:
-    return np.empty((0, 4)) if objects is None else objects.columns["boxes"]
+def _call(adapter: Adapter, name: str, sample: RenderedSample) -> RenderedSample:
+    given = _target(sample)
+    returned = adapter.call(np.array(sample.image), Target({**given, **sample.extras}, sample.maps, sample.objects))
+    try:
+        result = _checked(returned, given, sample)
+    except (ValueError, TypeError, BadSampleError) as error:
+        raise UserCodeError(f"the transform {name} is at fault: {error}") from None
+    if adapter.moves_pixels is None:
+        is_in_place = left_in_place(sample.image, result.image, _boxes(sample), _boxes(result))
+    else:
+        is_in_place = not adapter.moves_pixels
+    old_size, new_size = _size(sample.image), _size(result.image)
+    if not is_in_place or new_size != old_size:
+        untouched = {extra: value for extra, value in sample.extras.items() if returned[1].get(extra) is value}
+        mover = f"{name}, which may move pixels (if it does not, give it moves_pixels: false)"
+        refuse_extras_left_behind(untouched, old_size, mover)
+    stretch = Affine(np.divide(new_size, old_size), np.zeros(2)).matrices()
+    return result._replace(history=stretch @ sample.history if is_in_place else np.full((3, 3), np.nan))
 
 
-def _target(draft: Draft, row: int) -> dict[str, Any]:
-    given: dict[str, Any] = {"index": int(draft.indices[row]), "name": draft.names[row]}
-    if draft.labels[row] is not None:
-        given["label"] = draft.labels[row]
-    if (objects := draft.objects[row]) is not None:
-        given |= objects.for_user(draft.geometry.size[row])
-    if maps := draft.maps[row]:
+def _size(image: Array) -> tuple[int, int]:
+    return image.shape[1], image.shape[0]
+
+
+def _boxes(sample: RenderedSample) -> Array:
+    return np.empty((0, 4)) if sample.objects is None else sample.objects.columns["boxes"]
+
+
+def _target(sample: RenderedSample) -> dict[str, Any]:
+    given: dict[str, Any] = {"index": sample.ref.index, "name": sample.name}
+    if sample.label is not None:
+        given["label"] = sample.label
+    if sample.objects is not None:
+        given |= sample.objects.for_user(np.array(_size(sample.image)))
+    if sample.maps:
         given["maps"] = {
             name: np.array(plane.picture.pixels()[..., 0 if plane.kind != "image" else slice(3)])
-            for name, plane in maps.items()
+            for name, plane in sample.maps.items()
         }
     return given
 
 
-def _checked(result: object, given: dict[str, Any], draft: Draft, row: int) -> _Result:
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise TypeError(f"a python transform must return (image, target), and not a {type(result).__name__}")
-    image, target = np.atleast_3d(np.asarray(result[0])), result[1]
+def _checked(returned: object, given: dict[str, Any], sample: RenderedSample) -> RenderedSample:
+    if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)):
+        raise TypeError(f"a python transform must return (image, target), and not a {type(returned).__name__}")
+    image, target = np.atleast_3d(np.asarray(returned[0])), returned[1]
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size:
         raise TypeError(
             f"a python transform must return a uint8 image, (H, W, 3) or (H, W), and not {image.dtype} "
             f"{image.shape}. Leave normalising to `output`, and put other arrays into the target"
         )
-    picture = Decoded(np.array(image, order="C"))  # a copy, since the function may reuse its buffer
-    objects, label = draft.objects[row], target.get("label", draft.labels[row])
-    is_row = isinstance(draft.labels[row], tuple) and np.shape(label) == np.shape(draft.labels[row])  # type: ignore[arg-type]
-    is_label = is_row or (np.ndim(label) == 0 and np.asarray(label).dtype.kind in "iu")
-    maps = target.get("maps", {})
-    if not draft.maps[row] and not _has_a_map(maps, picture):  # then it is just the name of an extra
-        maps = {}
-    own = {*given, *["maps"] * bool(maps)} - (
-        set() if is_label else {"label"}
-    )  # a soft label, say, arrives among the extras
-    return _Result(
-        picture,
-        None if objects is None else objects.from_user(target, np.array(picture.size)),
-        _maps(maps, draft.maps[row], picture),
-        tuple(map(float, label)) if is_row else whole_number(label) if is_label else draft.labels[row],
-        {name: copy.deepcopy(value) for name, value in target.items() if name not in own},
+    ours = {*given, "label", "maps"}
+    return sample._replace(
+        image=np.array(image, order="C"),  # a copy, since the function may reuse its buffer
+        objects=None if sample.objects is None else sample.objects.from_user(target, np.array(_size(image))),
+        maps=_maps(target.get("maps", {}), sample.maps, _size(image)),
+        label=_label(target.get("label", sample.label), sample.label),
+        extras={name: copy.deepcopy(value) for name, value in target.items() if name not in ours},
     )
 
 
-def _has_a_map(value: object, picture: Decoded) -> bool:
-    return isinstance(value, Mapping) and any(np.shape(one)[1::-1] == picture.size for one in value.values())
+def _label(returned: Any, before: Label | None) -> Label | None:
+    if isinstance(before, tuple):
+        if np.shape(returned) == np.shape(before):
+            return tuple(map(float, returned))
+    elif returned is None or (np.ndim(returned) == 0 and np.asarray(returned).dtype.kind in "iu"):
+        return None if returned is None else int(returned)
+    wanted = f"{len(before)} numbers" if isinstance(before, tuple) else "a whole number"
+    raise TypeError(f"the label that it returned is {returned!r:.60}, and not {wanted}. Give it another name")
 
 
-def _maps(returned: Mapping[str, Any], before: Mapping[str, Plane], picture: Decoded) -> dict[str, Plane]:
+def _maps(returned: Any, before: Mapping[str, Plane], size: tuple[int, int]) -> dict[str, Plane]:
+    if not isinstance(returned, Mapping):
+        raise TypeError(f"the maps that it returned are a {type(returned).__name__}, and not a dict of arrays")
     if missing := before.keys() - returned.keys():
         raise ValueError(f"the target that it returned lacks the map {min(missing)}")
     planes = {}
@@ -125,6 +118,6 @@ def _maps(returned: Mapping[str, Any], before: Mapping[str, Plane], picture: Dec
             planes[name] = plane_of(np.asarray(values), settings)
         except BadSampleError as error:
             raise ValueError(f"the map {name} that it returned {error}") from None
-        if planes[name].picture.size != picture.size:
+        if planes[name].picture.size != size:
             raise ValueError(f"the map {name} that it returned does not have its image's size")
     return planes

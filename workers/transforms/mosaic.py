@@ -81,7 +81,9 @@ class Mosaic(BuiltInTransform, frozen=True, tag="mosaic"):
     def _laid_out(self, draft: Draft, layout: _Layout, shown: Array, draws: Draws, context: Context) -> Draft:
         """`shown`, (N, 4), is the part of each canvas that will show."""
         meeting, positions = layout.meeting, draft.positions
-        others = context.members[draws.child(1).integers(len(context.members), 3)]
+        partners = context.partners
+        assert partners
+        others = partners.draw(draws.child(1), 3)
         # The sample itself takes the corner that faces the middle, so that it always shows.
         own = (meeting < (shown[:, :2] + shown[:, 2:]) / 2).astype(np.int64)
         corners = own[:, None] ^ _CORNERS[1:]
@@ -93,9 +95,9 @@ class Mosaic(BuiltInTransform, frozen=True, tag="mosaic"):
             return draft
         keys = draws[rows].child(2 + tiles)
         fetched = (
-            context.earlier(positions[rows], self.recent, keys)
+            partners.read_recent(positions[rows], self.recent, keys)
             if self.recent
-            else context.fetch(others[rows, tiles], keys)
+            else partners.read(others[rows, tiles], keys)
         )
         return draft.covered(rows, self._tile(fetched, corners[rows, tiles], _Layout(*(part[rows] for part in layout))))
 

@@ -25,15 +25,15 @@ from prefetch.system.pickling import Pickled
 from prefetch.system.terminal import printable
 from prefetch.torch.conversion.chain import Reading, called, like
 from prefetch.torch.conversion.datasets import Known, UnknownDatasetError
-from prefetch.workers.assembly.collate import collated
-from prefetch.workers.assembly.indexing import build_index
+from prefetch.workers.assembly.collating import collated
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
+from prefetch.workers.indexing.build import build_index
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import BuiltInSource
-from prefetch.workers.storage.files import Reader
-from prefetch.workers.storage.recent import own_sound_files
+from prefetch.workers.storage.checked_jpegs import memory_for_forks
+from prefetch.workers.storage.files import ReadRows
 
 
 class _Arrays(BuiltInSource, frozen=True, kw_only=True):
@@ -54,7 +54,7 @@ class _Arrays(BuiltInSource, frozen=True, kw_only=True):
     def scan(self, census: Census) -> Table:
         return self.table  # type: ignore[no-any-return]
 
-    def reader(self, table: Table, recorder: Recorder) -> Reader:
+    def row_reader(self, table: Table) -> ReadRows:
         """CIFAR holds a transposed view, of which `take` would copy all."""
         return lambda indices: np.ascontiguousarray(self.table.pixels[indices])
 
@@ -66,7 +66,7 @@ class BatchMaker:
         index = build_index(config, Surroundings.here(), Recorder(), [stream])[stream]
         self.info, self._stream, self._index = index.info, config.streams[stream], index
         self._pipelines = {os.getpid(): Pipeline(self._stream, index, Recorder())}
-        own_sound_files()  # now, so that the workers share it, and it outlasts them
+        memory_for_forks()  # now, so that the workers share it, and it outlasts them
 
     def __call__(self, keys: list[Any], memory: Memory, offload: Offload | None = None) -> Batch:
         indices = [int(key) % self.info.samples if key < 0 else int(key) for key in keys]

@@ -19,11 +19,15 @@ from prefetch.config.streams import Stream
 from prefetch.ipc import serialize
 from prefetch.system.inputs import Inputs, Surroundings, digest
 from prefetch.system.tracing import is_installed, traced
-from prefetch.workers.assembly.fixed import Fixed, was_fixed_right
-from prefetch.workers.assembly.indexing import StreamIndex, cached_code
-from prefetch.workers.assembly.libraries import library_versions, version_of
-from prefetch.workers.assembly.pipeline import Pipeline, open_cache
 from prefetch.workers.index.bounded_folder import home
+from prefetch.workers.indexing.build import StreamIndex, cached_code
+from prefetch.workers.indexing.libraries import library_versions, version_of
+from prefetch.workers.indexing.stream_caches import open_cache
+from prefetch.workers.pixels.writer import PixelWriter
+from prefetch.workers.reading.base import Storage
+from prefetch.workers.reading.materialized import MaterializedReader
+from prefetch.workers.reading.opening import open_stream
+from prefetch.workers.reading.sample_record import is_current
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.cache import CacheFile
 from prefetch.workers.storage.randomness import generator_states, signs_of_chance
@@ -98,7 +102,8 @@ class _Trial:
         self, stream: Stream, index: StreamIndex, here: Surroundings, recorder: Recorder, were_open: set[str]
     ) -> None:
         self._stream, self._table, self._recorder = stream, index.table, recorder
-        self._pipeline = Pipeline(stream, replace(index, cache_key=""), recorder)
+        writer = PixelWriter(stream.output, *index.info.normalization)
+        self._reader = open_stream(stream, index.table, writer, Storage(recorder))
         self._chain, self._codes = split_chain(stream.transforms)[0], cached_code(stream)
         self._results: dict[int, tuple[object, Result | None]] = {}  # each with its sample's stamp
         used = index.table.used()
@@ -107,27 +112,30 @@ class _Trial:
         with traced(recorder.progress) as trace:
             is_random = bool(samples) and self._is_random(samples)
         inputs = index.code_inputs | trace.inputs(here.variables)
-        for path in [*self._kept_files(samples[0]), *open_files() - were_open] if samples else ():
+        for path in (
+            [*self._kept_files(samples[0], index.read_for_a_sample), *open_files() - were_open] if samples else ()
+        ):
             inputs.add_content(path)
         folder = here.folder if self._codes else ""
         self.claim = _Claim(folder, astuple(inputs), is_random, library_versions(self._codes))
 
     def _made(self, sample: int, key: int) -> Result | None:
         with suppress(Exception):  # it is reported when its turn comes
-            result = Result.of(partial(self._pipeline.record, sample, key), self._recorder)
+            result = Result.of(partial(self._reader.result, sample, key), self._recorder)
             return result._replace(value=_copied(result.value))  # the code may reuse its buffers
         return None
 
     def _result(self, sample: int) -> Result | None:
         if sample not in self._results:
-            self._results[sample] = self._pipeline.reader.stamp(sample), self._made(sample, sample)
+            self._results[sample] = self._reader.stamp(sample), self._made(sample, sample)
         return self._results[sample][1]
 
-    def _kept_files(self, sample: int) -> set[str]:
+    def _kept_files(self, sample: int, read_by_the_indexer: set[str]) -> set[str]:
         """Those that the code reads only for its first sample, and so remembers for the others."""
         first = self._result(sample)
-        again = self._made(sample, sample) if first and first.inputs else None
-        return first.inputs.keys() - again.inputs.keys() if first and again else set()
+        read = {*read_by_the_indexer, *(first.inputs if first else ())}
+        again = self._made(sample, sample) if read else None
+        return read - again.inputs.keys() if again else set()
 
     def _is_random(self, samples: list[int]) -> bool:
         """The global generators are watched for every sample that is stored. Any others are watched only here."""
@@ -155,10 +163,10 @@ class _Trial:
         """Whether a few of the results of format 1 are what the code makes now, and depend on no further file."""
         if cache.old is None:
             return False
-        reader, held = self._pipeline.reader, cache.old.held(self._table.count)
+        reader, held = self._reader, cache.old.held(self._table.count)
         for sample in held[held < self._table.count][:: len(held) // _COMPARED + 1].tolist():
             hit = cache.old.get(sample, 0, reader.stamp(sample))
-            if not hit or (self._chain is not None and not was_fixed_right(reader, self._chain, sample, hit[0])):
+            if not hit or (isinstance(reader, MaterializedReader) and not reader.was_made_right(sample, hit[0])):
                 continue
             result = self._result(sample)
             if result and (result.inputs or not _are_equal(_copied(hit[0]), result.value)):
@@ -168,7 +176,7 @@ class _Trial:
     def store_in(self, cache: CacheFile) -> None:
         """So that the trial's samples are not made once more."""
         for sample, (stamp, result) in self._results.items():
-            if result and (self._chain is None or Fixed(*result.value).is_current()):
+            if result and (self._chain is None or is_current(result.value)):
                 result.store_in(cache, sample, stamp)
 
 

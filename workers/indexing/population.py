@@ -13,46 +13,49 @@ from prefetch.sampling.orders import Order, Population, Sequential
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.system.object_storage import is_url
-from prefetch.workers.assembly.mix_reading import reader_for
-from prefetch.workers.assembly.reading import DatasetReader, no_cache
-from prefetch.workers.assembly.statistics import picture_sizes
-from prefetch.workers.faults import is_bad_sample, reason
+from prefetch.workers.faults import SampleFailure
 from prefetch.workers.index.table import Table, texts
+from prefetch.workers.indexing.statistics import picture_sizes
+from prefetch.workers.reading.base import Storage
+from prefetch.workers.reading.dataset_reader import DatasetReader
+from prefetch.workers.reading.opening import open_source
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.storage.unpacked import unpack_folder
 
-_TRIES = 8
+_MOST_TRIED = 64  # samples, if the first ones cannot be read
 
 
-def marked(stream: Stream, table: Table, recorder: Recorder) -> Table:
+def with_kind_of_items(stream: Stream, table: Table, recorder: Recorder) -> Table:
     """The table of a `python` source, after a look at whether its dataset gives `Sample`s."""
-    if table.gives_samples or not stream.source.user_code():
+    source, order = source_of(stream), stream.order
+    if table.gives_samples and not table.parts:
         return table
-    reader = DatasetReader(source_of(stream), table, recorder, no_cache)
-    for index in range(min(table.count, _TRIES)):
-        with suppress(Exception):  # it is reported when its turn comes
-            if not isinstance(reader.afresh(index, index), Sample):
-                return table
-            break
-    return replace(table, gives_samples=True, named_labels=bool(table.classes))
-
-
-def with_samples_known(stream: Stream, table: Table, recorder: Recorder) -> Table:
-    """The table of a `python` source, marked if the stream needs `Sample`s and the dataset gives them."""
-    has_work = (
-        stream.transforms or stream.views or stream.output != Output() or stream.tail == "pad" or source_of(stream).maps
-    )
-    order = stream.order
-    if table.gives_samples or not (has_work or order.needs_sizes or (_needs_labels(order) and table.labels is None)):
+    reader = open_source(source, table, Storage(recorder))
+    if not isinstance(reader, DatasetReader):  # a mix, whose datasets may load something at their first sample too
+        for start in np.cumsum([0, *(part.count for part in table.parts[:-1])]).tolist():
+            with suppress(SampleFailure):
+                reader.result(start, start)
         return table
-    if (table := marked(stream, table, recorder)).gives_samples:
+    has_work = stream.transforms or stream.views or stream.output != Output() or stream.tail == "pad" or source.maps
+    needs_samples = bool(has_work or order.needs_sizes or (_needs_labels(order) and table.labels is None))
+    if not needs_samples and reader.dataset.collate:
         return table
+    if _gives_samples(reader, default=needs_samples):
+        # A checkpoint's hash of the data has the classes in it only if they are used as names.
+        return replace(table, gives_samples=True, named_labels=needs_samples and bool(table.classes))
     if has_work:
         raise ConfigError("a python source takes no transforms, output or tail: pad unless it gives prefetch.Samples.")
     if order.needs_sizes:
         raise ConfigError("a python source does not tell its sizes. Remove group_by_aspect, or give prefetch.Samples.")
     return table
+
+
+def _gives_samples(reader: DatasetReader, default: bool) -> bool:
+    for index in range(min(reader.table.count, _MOST_TRIED)):
+        with suppress(SampleFailure):  # it is reported when its turn comes
+            return isinstance(reader.result(index, index), Sample)
+    return default
 
 
 def population_of(stream: Stream, table: Table, recorder: Recorder) -> Population:
@@ -125,18 +128,18 @@ def _require_room_to_unpack(order: Order, table: Table) -> None:
 
 def _of_samples(stream: Stream, table: Table, recorder: Recorder) -> tuple[Array | None, Array, Array | None]:
     """The labels, which pictures are upright, and the sample and the class of each object."""
-    reader = reader_for(source_of(stream), table, own := Recorder())
+    reader = open_source(source_of(stream), table, Storage(Recorder()))
     portrait, labels = np.zeros(table.count, bool), np.full(table.count, -1)
     objects: list[Array] = []
     for index in range(table.count):
         recorder.progress()
         try:
             draft = reader.read(np.array([index]), np.array([index]))
-        except Exception as error:
-            if is_bad_sample(error, from_user_code=True):
+        except SampleFailure as failure:
+            if failure.is_bad_sample(from_user_code=True):
                 continue  # it is reported when its turn comes
-            raise ConfigError(f"{own.sample}: {reason(error, own.sample)}") from error
-        reader.next_shard()
+            raise ConfigError(str(failure)) from failure.error
+        reader.storage.end_shard()
         portrait[index] = np.less(*draft.original_sizes[0])
         labels[index] = -1 if draft.labels[0] is None else draft.labels[0]
         if (found := draft.objects[0]) is not None:

@@ -1,4 +1,4 @@
-"""Joins the samples of a `python` source. The default stacks them straight into the shard's memory."""
+"""Makes the shards of a dataset that gives no `Sample`s. By default its items are stacked in the shard's memory."""
 
 import math
 import sys
@@ -9,7 +9,32 @@ from typing import Any
 import numpy as np
 
 from prefetch.ipc.serialize import LARGE, Memory
+from prefetch.shard.contents import Shard
+from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
+from prefetch.workers.faults import SampleFailure, UserCodeError
+from prefetch.workers.reading.dataset_reader import DatasetReader
+
+
+def collate_items(reader: DatasetReader, indices: Array, seeds: Array, memory: Memory) -> Shard:
+    dataset, keys, item_seeds = reader.dataset, indices.tolist(), seeds.tolist()
+    if not keys:
+        return Shard(None, 0)
+    if dataset.make:
+        dataset.seed(item_seeds[0])
+        return Shard(dataset.make(keys, memory), len(keys))
+    if dataset.get_many:
+        dataset.seed(item_seeds[0])
+        items = dataset.get_many(keys)
+    else:
+        items = [reader.item(key, seed) for key, seed in zip(keys, item_seeds, strict=True)]
+        for key, item in zip(keys, items, strict=True) if not dataset.collate else ():
+            if isinstance(item, Sample):
+                problem = "it is a prefetch.Sample, and the dataset's first is not"
+                raise SampleFailure(reader.sample(key), UserCodeError(problem))
+    with reader.recorder.working_on("write"):
+        dataset.seed(item_seeds[0] ^ 1)
+        return Shard(collated(items, dataset.collate, memory), len(keys))
 
 
 def collated(samples: list[Any], collate: Callable[[list[Any]], Any] | None, memory: Memory) -> Any:

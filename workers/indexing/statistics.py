@@ -13,10 +13,11 @@ import numpy as np
 from prefetch.config.streams import Stream
 from prefetch.errors import SampleError
 from prefetch.system.arrays import Array
-from prefetch.workers.assembly.mix_reading import reader_for
-from prefetch.workers.faults import BadSampleError, is_bad_sample, reason
+from prefetch.workers.faults import BadSampleError, SampleFailure
 from prefetch.workers.index.table import Table
 from prefetch.workers.pixels.small import as_one_image
+from prefetch.workers.reading.base import Storage
+from prefetch.workers.reading.opening import open_source
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import BuiltInSource, source_of
 from prefetch.workers.sources.mix import Mix
@@ -38,7 +39,7 @@ def picture_sizes(stream: Stream, table: Table, recorder: Recorder) -> Array:
     """(count, 2). A picture that cannot be read has size 0, and is reported when its turn comes."""
     sizes = np.zeros((table.count, 2), np.int64) if table.sizes is None else np.array(table.sizes)
     unknown = np.flatnonzero(~sizes.all(axis=1))
-    reader = reader_for(source_of(stream), table, Recorder())
+    reader = open_source(source_of(stream), table, Storage(Recorder()))
 
     def measure(indices: Array) -> None:
         for index in indices.tolist():
@@ -55,7 +56,7 @@ def with_maps_surveyed(source: BuiltInSource, table: Table, recorder: Recorder) 
         return replace(table, parts=tuple(with_maps_surveyed(*pair, recorder) for pair in pairs))
     if not table.maps and not table.gives_samples:
         return table
-    return replace(table, map_surveys=reader_for(source, table, recorder).survey_maps())
+    return replace(table, map_surveys=open_source(source, table, Storage(recorder)).survey_maps())
 
 
 def with_maps_like(reference: Table, table: Table) -> Table:
@@ -70,8 +71,9 @@ def with_maps_like(reference: Table, table: Table) -> Table:
 
 def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Array, Array]:
     """The mean and the mean square of R, G, B and grey, in units of 0 to 1, before any transform."""
-    reader = reader_for(source_of(stream), table, Recorder())
-    samples, is_users = reader.pictures, bool(stream.source.user_code())
+    reader = open_source(source_of(stream), table, Storage(Recorder()))
+    is_users = bool(stream.source.user_code())
+    is_one_array = table.root is None and not table.parts and table.sizes is not None
     is_serial = is_users or bool(table.parts)  # the user's code is seeded through global generators
 
     def sums(pixels: Array) -> Array:
@@ -80,23 +82,24 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
         )
         return np.array([(plane.size, cv2.sumElems(plane)[0], cv2.norm(plane, cv2.NORM_L2SQR)) for plane in planes])
 
-    def one(index: int) -> Array:
+    def of_one(index: int) -> Array:
         try:
-            indices = np.array([index])
-            pictures = reader.read(indices, indices).pictures if is_serial else samples.pictures(indices)
-            if is_serial:
-                reader.next_shard()
-            return sums(pictures[0] if isinstance(pictures, np.ndarray) else pictures[0].pixels())
-        except Exception as error:
-            if stream.on_error == "substitute" and is_bad_sample(error, is_users):
+            with reader.recorder.working_on("decode", reader.sample(index)):
+                (image,) = reader.images(np.array([index]))
+                return sums(image if isinstance(image, np.ndarray) else image.pixels())
+        except SampleFailure as failure:
+            if stream.on_error == "substitute" and failure.is_bad_sample(is_users):
                 return np.zeros((4, 3))
-            name = reader.describe(index)
-            raise SampleError(f"{name}: {reason(error, name)}.") from error
+            raise SampleError(f"{failure}.") from failure.error
+        finally:
+            if is_serial:
+                reader.storage.end_shard()
 
     def chunk(indices: Array) -> Array:
-        if samples.are_stacked:
-            return sums(as_one_image(np.asarray(samples.pictures(indices))))
-        return np.asarray(sum([one(index) for index in indices.tolist()]))
+        with suppress(SampleFailure):  # one by one, it is told what to do about it
+            if is_one_array:
+                return sums(as_one_image(np.asarray(reader.images(indices))))
+        return np.asarray(sum([of_one(index) for index in indices.tolist()]))
 
     threads = 1 if is_serial else _THREADS
     count, total, squares = np.sum(list(_in_chunks(chunk, table.used(), recorder, threads)), axis=0).T

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from prefetch.config.streams import Config
 from prefetch.system.inputs import Surroundings
-from prefetch.workers.assembly.cache_choice import open_files, with_chosen_cache
-from prefetch.workers.assembly.indexing import StreamIndex, build_index, cached_code
+from prefetch.workers.indexing.build import StreamIndex, build_index, cached_code
+from prefetch.workers.indexing.cache_choice import open_files, with_chosen_cache
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.transforms.chain import split_chain
 

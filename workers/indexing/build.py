@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from operator import or_
 from typing import NamedTuple
@@ -23,10 +23,11 @@ from prefetch.system.settings import stated
 from prefetch.system.tracing import traced
 from prefetch.system.user_code import UserCode
 from prefetch.system.user_modules import import_afresh, may_differ_from_files
-from prefetch.workers.assembly.population import marked, population_of, with_samples_known
-from prefetch.workers.assembly.statistics import pixel_moments, with_maps_like, with_maps_surveyed
+from prefetch.workers.faults import SampleFailure
 from prefetch.workers.index.census import Census, summary
 from prefetch.workers.index.table import Table
+from prefetch.workers.indexing.population import population_of, with_kind_of_items
+from prefetch.workers.indexing.statistics import pixel_moments, with_maps_like, with_maps_surveyed
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.labels import numbered
@@ -42,6 +43,7 @@ class StreamIndex:
     population: Population
     read_in_place: Inputs  # files that hold the pixels, so that a change spoils every shard
     code_inputs: Inputs  # what the user's cached code read as it was set up
+    read_for_a_sample: set[str]  # the files that the user's dataset read for its first
     cache_key: str  # empty without a cache
 
 
@@ -50,6 +52,7 @@ class Scan(NamedTuple):
     census: Census
     file_stamps: list[Stamp]  # of `source.files()`, from before they were read
     code_inputs: dict[UserCode | None, Inputs]  # of each import and, under None, of a `python` source's factory
+    read_for_a_sample: set[str]  # the files that the user's dataset read for its first
 
 
 @contextmanager
@@ -61,6 +64,8 @@ def _about(where: str) -> Iterator[None]:
         raise ConfigError(f"{where}: {problem}.") from None
     except ConfigError as error:
         raise ConfigError(f"{where}: {error.message}") from error.__cause__
+    except SampleFailure as failure:
+        raise ConfigError(f"{where}: {failure}") from failure.error
 
 
 def cached_code(stream: Stream) -> list[UserCode]:
@@ -92,27 +97,30 @@ def scan_stream(name: str, stream: Stream, here: Surroundings, recorder: Recorde
     source = source_of(stream)
     census = Census(recorder, any(one.turns for one in all_within(transforms.values())), stores_beside)
     read: dict[UserCode | None, Inputs] = {}
+    read_for_a_sample: set[str] = set()
     with suppress(OSError):  # before any listing, which it might change. The cache reports a failure.
         if stream.cache:
             stream.cache.path.mkdir(parents=True, exist_ok=True)
-    recorder.begin()
     for key, transform in transforms.items():
         with _about(f"streams.{name}.{key}"):
             read |= _set_up(transform, here, recorder) if transform.user_code() else {}
     with _about(f"streams.{name}.source"):
-        recorder.at("index", source.origin())
+        recorder.progress.working_on(source.origin())
         if source.user_code():
             read |= _imported(source, here, recorder)
             with traced(recorder.progress) as trace:
                 table = scanned(source, census)
-            read[None] = trace.inputs(here.variables)
-            table = with_samples_known(stream, table, recorder)
+            inputs = read[None] = trace.inputs(here.variables)
+            with traced(recorder.progress) as trace:
+                table = with_kind_of_items(stream, table, recorder)
+            inputs.add_variables(trace.variables, here.variables)
+            read_for_a_sample = trace.read - trace.written
         else:
             table = scanned(source, census)
     for code in stream.user_code():  # modules that are imported by a computed name
         for file in code.loaded_files():
             census.inputs.add_content(file)
-    return Scan(table, census, list(map(census.stamp, dict.fromkeys(source.files()))), read)
+    return Scan(table, census, list(map(census.stamp, dict.fromkeys(source.files()))), read, read_for_a_sample)
 
 
 def build_index(
@@ -128,7 +136,7 @@ def build_index(
     @cache
     def moments(name: str) -> tuple[Array, Array]:
         stream, table = config.streams[name], scan_of(name).table
-        if stream.source.user_code() and not marked(stream, table, recorder).gives_samples:
+        if stream.source.user_code() and not table.gives_samples:
             raise ConfigError(f"normalize: dataset cannot measure the reference stream {name}, a python source.")
         return pixel_moments(stream, table, recorder)
 
@@ -147,7 +155,7 @@ def build_index(
             table = with_maps_like(surveyed(reference), table)
         with _about(f"streams.{name}.source"):
             if table.classes and theirs.classes and table.classes != theirs.classes:
-                table, theirs = marked(stream, table, recorder), marked(config.streams[reference], theirs, recorder)
+                table, theirs = _matched_by_name(table), _matched_by_name(theirs)
             table = numbered(table, theirs, source_of(stream))
             population = population_of(stream, table, recorder)
         try:
@@ -181,12 +189,17 @@ def build_index(
             info.schedule(1)  # to refuse now what no number of ranks can use
         code_inputs = reduce(or_, [scan.code_inputs.get(code, Inputs()) for code in (None, *cached_code(stream))])
         cache_key = _cache_key(stream, info, scan) if stream.cache else ""
-        return StreamIndex(info, table, population, scan.census.pinned, code_inputs, cache_key)
+        return StreamIndex(info, table, population, scan.census.pinned, code_inputs, scan.read_for_a_sample, cache_key)
 
     wanted = list(names or config.streams)
     sources = {name: source_of(stream) for name, stream in config.streams.items()}
     require_disjoint_parts(sources, wanted, lambda name: scan_of(name).table)
     return {name: indexed(name) for name in wanted}
+
+
+def _matched_by_name(table: Table) -> Table:
+    """The labels of `Sample`s are numbers of their dataset's own classes."""
+    return replace(table, named_labels=True) if table.gives_samples and not table.parts else table
 
 
 def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:

@@ -1,0 +1,60 @@
+"""The way of a sample: read, transform, render, pack. Start with `Stages.make`."""
+
+from functools import cached_property
+
+from prefetch.config.streams import Stream
+from prefetch.ipc.serialize import Memory
+from prefetch.shard.contents import Shard
+from prefetch.workers.assembly.collating import collate_items
+from prefetch.workers.assembly.offloading import Offloader
+from prefetch.workers.assembly.packing import pack
+from prefetch.workers.assembly.partners import RecentPartners, TaskPartners
+from prefetch.workers.assembly.rendering import render
+from prefetch.workers.assembly.substitution import Substitutes
+from prefetch.workers.assembly.tasks import Task
+from prefetch.workers.assembly.transforming import transform
+from prefetch.workers.indexing.build import StreamIndex
+from prefetch.workers.pixels.render import Renderer
+from prefetch.workers.pixels.writer import PixelWriter
+from prefetch.workers.reading.base import Storage
+from prefetch.workers.reading.dataset_reader import DatasetReader
+from prefetch.workers.reading.opening import open_stream
+from prefetch.workers.storage.checked_jpegs import CheckedJpegs
+from prefetch.workers.storage.recent import WorkerMemory
+from prefetch.workers.transforms.base import Context
+
+
+class Stages:
+    def __init__(self, stream: Stream, index: StreamIndex, storage: Storage, shared: WorkerMemory) -> None:
+        self.stream, self.index, self.recorder, self._shared = stream, index, storage.recorder, shared
+        self._writer = PixelWriter(stream.output, *index.info.normalization)
+        self.reader = open_stream(stream, index.table, self._writer, storage)
+
+    def make(self, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:
+        """Makes a task's shard in `memory`."""
+        indices, seeds = substitutes.resolve(task.rows.samples), task.rows.draws.keys
+        if isinstance(self.reader, DatasetReader) and not self.index.table.gives_samples:
+            return collate_items(self.reader, indices, seeds, memory)  # such a dataset does all the work itself
+        context, renderer = self._tools_for(task, substitutes)
+
+        # Images are opened, but not yet decoded.
+        draft = self.reader.read(indices, seeds)
+        # Transforms draw their parameters, move the targets, and add steps to each sample's program.
+        views = transform(draft, task, self.stream, context)
+        # The programs run: they decode what shows, and write it into `memory`.
+        pixels = render(views, self.stream, self.index.info, renderer, self._offloader_for(task), memory)
+        # The pixels, labels, targets and names become a Batch.
+        return pack(views, pixels, task, self.stream, self.index.table, self.recorder)
+
+    def _tools_for(self, task: Task, substitutes: Substitutes) -> tuple[Context, Renderer]:
+        recent = RecentPartners(self._shared, task, self.stream.batch_size) if task.is_planned else None
+        has_copies = getattr(self.stream.order, "repeats", 1) > 1
+        renderer = Renderer(self._writer, self.recorder, recent, has_copies)
+        return Context(task.epoch, task.step_draws, renderer, TaskPartners(task, self.reader, substitutes)), renderer
+
+    def _offloader_for(self, task: Task) -> Offloader | None:
+        return task.offload and Offloader(task.offload, self._writer, self._checked_jpegs, self.recorder)
+
+    @cached_property
+    def _checked_jpegs(self) -> CheckedJpegs:
+        return CheckedJpegs(self._shared.arena, f"{self.index.info.name} {self.index.info.data_hash}")

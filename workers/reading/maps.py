@@ -1,0 +1,120 @@
+"""Reads a sample's maps, through the stream's cache if it has one, and surveys those of a whole source."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from prefetch.system.arrays import Array
+from prefetch.system.url_secrets import shown
+from prefetch.workers.faults import BadSampleError, is_bad_sample
+from prefetch.workers.pixels.planes import StoredMap, add_to_survey, aligned, plane_in_set
+from prefetch.workers.pixels.program import Decoded, Picture, Plane
+from prefetch.workers.reading.base import Storage
+from prefetch.workers.sources.base import BuiltInSource
+from prefetch.workers.storage.files import LooseFile
+from prefetch.workers.storage.read_ahead import NeededFile
+from prefetch.workers.targets.map_survey import Style, Survey, style_of
+
+# By name, a LooseFile or what the user's dataset has given: bytes, an array or a Pillow image.
+GivenMaps = Mapping[str, Any]
+
+_MOST_SURVEYED = 512  # samples, if nearly all their maps are blank
+
+
+class MapFiles:
+    def __init__(self, source: BuiltInSource, surveys: Mapping[str, Survey], storage: Storage) -> None:
+        self._source, self._surveys, self._storage = source, surveys, storage
+
+    def needed(self, index: int, maps: GivenMaps) -> list[NeededFile]:
+        files = []
+        for name, given in maps.items():
+            if isinstance(given, LooseFile) and given.path:
+                cache = self._storage.cache(f"map {name}")
+                files.append(NeededFile(given, needs_stamp=bool(cache), needs_data=not (cache and cache.has(index))))
+        return files
+
+    def read(self, index: int, maps: GivenMaps, image: Picture) -> dict[str, Plane]:
+        planes = {}
+        for name, given in maps.items():
+            has_path = isinstance(given, LooseFile) and given.path
+            what = f"its map {name} ({shown(given.path)})" if has_path else f"its map {name}"
+            try:
+                with self._storage.recorder.working_on("read"):
+                    planes[name] = self._plane(index, name, given, image)
+            except BadSampleError as error:
+                raise BadSampleError(f"{what} {error}") from None
+            except OSError as error:
+                if is_bad_sample(error, from_user_code=False):
+                    raise BadSampleError(f"{what} cannot be read ({error.strerror})") from None
+                raise
+            if planes[name].picture.size != image.size:
+                width, height = planes[name].picture.size
+                raise BadSampleError(
+                    f"{what} is {width} wide and {height} high, and the image {image.size[0]} and {image.size[1]}"
+                )
+        return planes
+
+    def _plane(self, index: int, name: str, given: Any, image: Picture) -> Plane:
+        if not isinstance(given, LooseFile):
+            return self._decoded(name, given, image)
+        if not given.path:
+            raise BadSampleError("has no file")
+        ahead, cache = self._storage.ahead, self._storage.cache(f"map {name}")
+        if cache is None:
+            return self._decoded(name, ahead.read(given), image)
+        stamp: Any = ahead.stamp(given)
+        stamp += (_orientation(image),) if _orientation(image) != 1 else ()
+        stamp += tuple(self._survey(name).findings)
+        if hit := cache.get(index, 0, stamp, was_right=partial(_was_read_right, given.path)):
+            pixels, kind, fill = hit[0]
+            return Plane(Decoded(pixels), kind, fill)
+        plane = self._decoded(name, ahead.read(given), image)
+        cache.put(index, 0, stamp, (plane.picture.pixels(), plane.kind, plane.fill))
+        return plane
+
+    def _decoded(self, name: str, given: Any, image: Picture) -> Plane:
+        settings, upright = self._source.maps.get(name), self._source.exif == "apply"
+        with self._storage.recorder.working_on("decode"):
+            stored = aligned(StoredMap.of(given), settings, image.size, _orientation(image), upright)
+            return plane_in_set(stored, settings, self._source.alpha, partial(self._survey, name))
+
+    def _survey(self, name: str) -> Survey:
+        return self._surveys.get(name) or Survey()
+
+    def survey(self, samples: Iterable[GivenMaps]) -> dict[str, Survey]:
+        """Reads each map of a few samples, or of more while they are blank."""
+        surveys: dict[str, Survey] = {}
+        for maps in samples:
+            for name, given in maps.items():
+                settings = self._source.maps.get(name)
+                if (settings and settings.kind == "image") or surveys.setdefault(name, Survey()).is_complete:
+                    continue
+                self._storage.recorder.progress()
+                try:
+                    stored = StoredMap.of(given.read() if isinstance(given, LooseFile) else given)
+                    add_to_survey(surveys[name], stored, self._source.alpha)
+                except Exception as error:  # it is reported when its turn comes, but the result must not depend on luck
+                    if isinstance(error, OSError) and not is_bad_sample(error, from_user_code=True):
+                        raise
+            if all(survey.is_complete for survey in surveys.values()):
+                break
+        return surveys
+
+
+def spread(indices: Array) -> list[int]:
+    """Those to survey, in an order that soon visits every region of the set."""
+    chosen = indices[np.unique(np.linspace(0, len(indices) - 1, min(len(indices), _MOST_SURVEYED)).astype(int))]
+    return [index for start in range(32) for index in chosen[start::32].tolist()]
+
+
+def _orientation(image: Picture) -> int:
+    return getattr(image, "orientation", 1)  # only files have one
+
+
+def _was_read_right(path: str, record: tuple[Array, str, int]) -> bool:
+    """Of a record in a cache of format 1. Mattes and masks in black and white were misread, and some formats."""
+    pixels, kind, _ = record
+    is_plain_file = kind != "image" and path.lower().endswith((".png", ".npy"))
+    return is_plain_file and style_of(pixels, is_lossy=False) not in (Style.EMPTY, Style.FULL, Style.BLACK_AND_WHITE)
