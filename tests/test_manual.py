@@ -43,7 +43,7 @@ def test_the_loaders_and_their_checkpoint(spawn):
     loaders = [eval(line, {"prefetch": prefetch}) for line in block("interface", "prefetch.connect").splitlines()]
     assert [len(loader) for loader in loaders] == [6] * 3
     next(iter(loaders[0]))
-    exec(block("faults", "state_dict"), names := {"loader": loaders[0]})
+    exec(block("interface", "load_state_dict"), names := {"loader": loaders[0]})
     assert names["state"]["step"] == 1 and len(list(loaders[0])) == 5
     watch = spawn(
         "sh", "-c", "exec " + block("tuning", "--watch"), env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}

@@ -11,15 +11,30 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import yaml
 from msgspec.inspect import type_info
 from PIL import Image
 
 from prefetch import Loader
+from prefetch.config.loading import load_config
 from prefetch.config.parts import SourcePart, TransformPart, built_in
 from prefetch.config.streams import Config
 from prefetch.system.pickling import Pickled
 from tests.kit import PREFETCHD, ROOT, cli, config, fingerprint, noise, run
 from tests.yolo_shapes import as_yolo
+
+REFERENCE_PAGES = (
+    "config",
+    "sources",
+    "labels",
+    "splits",
+    "maps",
+    "orders",
+    "transforms",
+    "output",
+    "cache",
+    "extending",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +144,11 @@ def test_a_users_class_and_the_list_source_give_the_same_dicts(photos):
 
 @pytest.mark.parametrize(
     ("page", "heading", "side"),
-    [("extending", "A dataset of Samples", 320), ("extending", "A transform", 64), ("python", "Objects", 224)],
+    [
+        ("extending", "A dataset of Samples", 320),
+        ("extending", "A subclass of Transform", 64),
+        ("python", "Objects", 224),
+    ],
 )
 def test_the_programs_with_objects_run(photos, page, heading, side):
     Path("train").symlink_to(photos["path"])
@@ -182,7 +201,7 @@ def test_the_programs_for_pytorch_and_its_trainers_run(many_photos, like_coco, d
             return torch.optim.SGD(self.parameters(), 0.1)
 
     assert follow("convert", page="docs/migrating.md")[0][0].shape == (8, 3, 224, 224) and Path("equal.yaml").exists()
-    follow("The stand-in", page="docs/migrating.md", dataset=range(9))
+    follow("prefetch.torch.DataLoader", page="docs/migrating.md", dataset=range(9))
     exec(
         re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1],
         {"loader": torch.utils.data.DataLoader(range(9))},
@@ -200,6 +219,36 @@ def test_the_programs_for_pytorch_and_its_trainers_run(many_photos, like_coco, d
     assert list(Path("runs").rglob("last.pt"))
 
 
+def yaml_examples(page):
+    return [yaml.safe_load(code) for code in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+def config_around(example):
+    """Most examples show only the runtime, or a few keys of a stream."""
+    stream = {"source": {"type": "folder", "path": "train"}, "batch_size": 8}
+    if example.keys() & {"streams", "runtime"}:
+        return {"streams": {"train": stream}} | example
+    return {"streams": {"train": stream | example}}
+
+
+def test_every_yaml_example_is_a_valid_config():
+    examples = [example for page in ROOT.glob("docs/*.md") for example in yaml_examples(page)]
+    configs = [load_config(config_around(example)) for example in examples if "spec" not in example]  # not Kubernetes'
+    assert len(configs) > 40
+
+
+def test_the_example_function_darkens_and_adds_an_extra(photos):
+    Path("train").symlink_to(photos["path"])
+    follow("A function as a transform", page="docs/extending.md")
+    (example,) = [example for example in yaml_examples(ROOT / "docs/extending.md") if "transforms" in example]
+    batches = []
+    for keys in ({}, example):
+        with Loader(config_around(keys) | {"runtime": {"workers": 0}}) as loader:
+            batches.append(next(iter(loader)))
+    plain, dark = batches
+    assert np.array_equal(dark.images, plain.images // 2) and len(dark.extras["mean_level"]) == 8
+
+
 def test_the_manual_names_every_figure(photos):
     def keys(value):
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
@@ -213,7 +262,7 @@ def test_the_manual_names_every_figure(photos):
 
 
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[bt]*/README.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[bt]*/README.md")]:
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)(?!`)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"
@@ -225,7 +274,7 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 def test_the_reference_names_every_key_and_type():
     page, pending, words = (
-        (ROOT / "docs/config.md").read_text(),
+        "\n".join((ROOT / f"docs/{name}.md").read_text() for name in REFERENCE_PAGES),
         list(map(type_info, [Config, *built_in(SourcePart).values(), *built_in(TransformPart).values()])),
         set(),
     )
