@@ -119,7 +119,7 @@ class World:
 
     def lack_memory(self):
         if worker := self.answer()[0]:
-            self.feed(events.Cramped(worker, "no room"))
+            self.feed(events.OutOfMemory(worker, "no room"))
 
     def retire(self):
         if worker := self.pick(sorted(self.workers.keys() - self.retiring)):

@@ -8,12 +8,12 @@ import pytest
 
 from prefetch import Loader, Runtime
 from prefetch.daemon.state import Phase, SessionState, Work
-from prefetch.daemon.tuner import Reading, Tuner
+from prefetch.daemon.tuner import Measurement, Tuner
 from tests.kit import cli, config, python_source, take, undisturbed, wait_for
 from tests.test_status import training
 
 
-def reading(tuner, now, cores, demand, cpu=0.1, io=0.0, most=math.inf, depth_needed=1):
+def measurement(tuner, now, cores, demand, cpu=0.1, io=0.0, most=math.inf, depth_needed=1):
     """A shard takes `cpu` and `io` seconds. The storage gives at most `most` a second."""
     supply = min(tuner.workers / (cpu + io), cores / cpu, most)
     is_jammed = tuner.depth < depth_needed
@@ -21,7 +21,7 @@ def reading(tuner, now, cores, demand, cpu=0.1, io=0.0, most=math.inf, depth_nee
     busy = tuner.workers * rate / supply if rate < demand else rate * (cpu + io)
     computing = min(rate * cpu, busy)
     spare = max(tuner.depth - depth_needed + 1, 0) if rate == demand else 0
-    return Reading(
+    return Measurement(
         now,
         rate,
         1 - rate / demand,
@@ -40,9 +40,9 @@ def settled(tuner, seconds, start=0, **machine):
     changes = 0
     for now in range(start, start + seconds):
         before = tuner.workers, tuner.depth
-        tuner.read(reading(tuner, now, **machine))
+        tuner.read(measurement(tuner, now, **machine))
         changes += before != (tuner.workers, tuner.depth)
-    return reading(tuner, now, **machine).steps_per_s, changes
+    return measurement(tuner, now, **machine).steps_per_s, changes
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_heavy_tail_deepens_the_queue():
 def test_one_pause_of_the_trainer_does_not_deepen_the_queue():
     tuner = Tuner(Runtime(), 4, 1e10)
     for now in range(100):
-        tuner.read(replace(reading(tuner, now, cores=4, demand=1000), was_jammed=now % 10 == 0))
+        tuner.read(replace(measurement(tuner, now, cores=4, demand=1000), was_jammed=now % 10 == 0))
     assert tuner.depth == 2
 
 
@@ -117,7 +117,7 @@ def test_one_slow_shard_ahead_of_a_full_queue_deepens_it_at_once():
     tuner = Tuner(Runtime(workers=4), 4, 1e10)
     depths = []
     for now in range(3):
-        tuner.read(replace(reading(tuner, now, cores=4, demand=30, depth_needed=200), was_stuck=True))
+        tuner.read(replace(measurement(tuner, now, cores=4, demand=30, depth_needed=200), was_stuck=True))
         depths.append(tuner.depth)
     assert depths[0] > 2 and depths[-1] >= 128
 

@@ -12,6 +12,7 @@ import pytest
 
 from prefetch import Loader
 from prefetch.system import object_storage
+from prefetch.workers.index import bounded_folder
 from prefetch.workers.index.bounded_folder import BoundedFolder
 from prefetch.workers.storage import packs
 from tests.kit import RAW, config, epoch, run, undisturbed, worker_pids
@@ -92,6 +93,14 @@ BoundedFolder(pathlib.Path(sys.argv[1]), 100_000, "BUDGET").store(sys.argv[2], c
         assert writer.wait() == -signal.SIGKILL
     BoundedFolder(folder, 100_000, "BUDGET").store("c", [bytes(60_000)])
     assert os.listdir(folder) == ["c"]
+
+
+def test_a_holder_that_gets_nowhere_is_waited_for_only_a_while(tmp_path, monkeypatch):
+    monkeypatch.setattr(bounded_folder, "_PATIENCE", 0.2)
+    folder, waits = BoundedFolder(tmp_path / "unpacked", 100, "BUDGET"), []
+    with folder.turn("a", lambda: None, lambda: 0), folder.turn("a", lambda: waits.append(1), lambda: 0):
+        folder.store("a", [b"made"])
+    assert waits and (folder.path / "a").read_bytes() == b"made"
 
 
 def test_many_row_groups_cost_no_more_footers_or_listings_than_a_few(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import typer
 from prefetch.commands.options import Name
 from prefetch.commands.screen import say
 from prefetch.ipc.connection import Connection, DaemonGoneError, find_daemon
-from prefetch.ipc.protocol import Pong, Timeline, Trace
+from prefetch.ipc.protocol import GetTimelines, Pong, Timeline
 
 
 def _events(timelines: list[Timeline]) -> Iterator[dict[str, Any]]:
@@ -42,7 +42,7 @@ def trace(
     """Record the workers' stages, the queues and each rank's waits, for ui.perfetto.dev."""
     line, timelines = Connection.to(find_daemon(name)), []
     with output.open("w") as file:
-        line.ask(Trace(), Pong)
+        line.ask(GetTimelines(), Pong)
         deadline = time.monotonic() + seconds
         with suppress(KeyboardInterrupt, DaemonGoneError):
             while time.monotonic() < deadline:

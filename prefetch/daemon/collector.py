@@ -55,7 +55,7 @@ class Collector:
             events.Joined: self._joined,
             events.Finished: self._finished,
             events.Failed: self._failed,
-            events.Cramped: self._cramped,
+            events.OutOfMemory: self._out_of_memory,
             events.Retiring: self._retiring,
             events.Lost: self._lost,
             events.Tick: self._tick,
@@ -222,7 +222,7 @@ class Collector:
         else:
             self._refuse(work, event.failure)
 
-    def _cramped(self, event: events.Cramped) -> None:
+    def _out_of_memory(self, event: events.OutOfMemory) -> None:
         work, _ = self._answered(event.worker)
         if work.last_resort and not any(lane.idle for lane in self._lanes.values()):
             remedy = f"Lower streams.{work.lane.stream}.batch_size or runtime.workers, or use output.dtype: uint8."

@@ -61,7 +61,7 @@ class Failed(Struct, frozen=True):
     failure: Failure
 
 
-class Cramped(Struct, frozen=True):
+class OutOfMemory(Struct, frozen=True):
     """There was no memory for the shard."""
 
     worker: WorkerId
@@ -113,5 +113,7 @@ class Distrust(Struct, frozen=True):
     what: str
 
 
-Event = Attached | Asked | Needed | Released | Detached | Joined | Finished | Failed | Cramped | Retiring | Lost | Tick
+Event = (
+    Attached | Asked | Needed | Released | Detached | Joined | Finished | Failed | OutOfMemory | Retiring | Lost | Tick
+)
 Command = Assign | Tell | Free | Dismiss | Distrust

@@ -20,9 +20,9 @@ from prefetch.daemon.clients import BadMessageError, Client
 from prefetch.daemon.collector import Collector
 from prefetch.daemon.events import WorkerId
 from prefetch.daemon.local_workers import INDEXER_SEAT, Child, LocalWorkers, Spawner
+from prefetch.daemon.measurements import Measurements
 from prefetch.daemon.metrics import Exporter
 from prefetch.daemon.monitor import Monitor
-from prefetch.daemon.readings import Readings
 from prefetch.daemon.remote_workers import RemoteWorkers
 from prefetch.daemon.tuner import Tuner
 from prefetch.daemon.worker_socket import WorkerSocket
@@ -67,7 +67,7 @@ class Daemon:
         self._tuner = Tuner(self._runtime, usable_cores(), _MEMORY_SHARE * available_memory())
         self._local_workers = LocalWorkers(self._spawn, self._endpoint, self._runtime, self._tuner.workers)
         self._monitor = Monitor(launch, self._collector, self._local_workers, self._clients, self._tuner)
-        self._readings = Readings(self._collector, self._monitor, self._local_workers)
+        self._measurements = Measurements(self._collector, self._monitor, self._local_workers)
         self._distrusted: dict[WorkerId, str] = {}  # until they are expelled
         self._catalogue: Catalogue | None = None
         self._indexer: Child | None = None
@@ -182,9 +182,9 @@ class Daemon:
         self._restore_sockets()
         if self._catalogue is None:
             self._tend_indexer()
-        if self._tuner.adapts and (reading := self._readings.at(now)):
+        if self._tuner.adapts and (measurement := self._measurements.at(now)):
             before = self._tuner.workers, self._tuner.depth
-            self._tuner.read(reading)
+            self._tuner.read(measurement)
             if before != (self._tuner.workers, self._tuner.depth):
                 log.info("%s", self._tuner.changes[-1])
         self._local_workers.size, collector.depth = self._tuner.workers, self._tuner.depth
@@ -316,7 +316,7 @@ class Daemon:
                 else:
                     self._shard_copied(worker, report, copy)
             case protocol.NoRoom():
-                self._feed(events.Cramped(worker, report.reason))
+                self._feed(events.OutOfMemory(worker, report.reason))
             case Failure():
                 log.warning("%s", report.message)
                 self._feed(events.Failed(worker, report))
@@ -327,7 +327,7 @@ class Daemon:
         try:
             outcome()
         except NoRoomError as error:
-            self._feed(events.Cramped(worker, str(error)))
+            self._feed(events.OutOfMemory(worker, str(error)))
         else:
             self._feed(events.Finished(worker, report.size, report.credits, report.digest))
             self._monitor.shard_made(worker, task.stream, report, self._now)
@@ -397,7 +397,7 @@ class Daemon:
             case protocol.Scale():
                 self._scale(request)
                 client.send(protocol.Pong())
-            case protocol.Trace():
+            case protocol.GetTimelines():
                 client.send(protocol.Pong())
                 self._monitor.tracers.append(client)
                 self._collector.is_traced = True

@@ -22,7 +22,7 @@ _FIRST_PATIENCE, _LONGEST_PATIENCE = 4.0, 600.0  # seconds
 
 
 @dataclass(frozen=True)
-class Reading:
+class Measurement:
     """Of a second or a few. Workers' figures are sums over all local ones."""
 
     now: float
@@ -46,8 +46,8 @@ class Tuner:
         self.adapts = [name for name in ("workers", "depth") if getattr(runtime, name) == "auto"]
         self.changes: deque[str] = deque(maxlen=8)
         self._cores, self._memory = cores, memory
-        self._calm: list[Reading] = []
-        self._jams = 0  # in a row, among the readings with waiting
+        self._calm: list[Measurement] = []
+        self._jams = 0  # in a row, among the measurements with waiting
         self._patience, self._has_shrunk = _FIRST_PATIENCE, False
         self._trial: tuple[int, float] | None = None  # the workers and the pace before they grew past the cores
         self._ceiling, self._ceiling_ends, self._hold = MAX_WORKERS, 0.0, 30.0
@@ -56,67 +56,67 @@ class Tuner:
         setattr(self, name, value)
         self.adapts = [other for other in self.adapts if other != name]
 
-    def _change(self, name: str, value: int, reading: Reading, why: str) -> bool:
+    def _change(self, name: str, value: int, measured: Measurement, why: str) -> bool:
         if name not in self.adapts or value == getattr(self, name):
             return False
-        self.changes.append(f"At {reading.now:.0f} s, {name} went from {getattr(self, name)} to {value}: {why}.")
+        self.changes.append(f"At {measured.now:.0f} s, {name} went from {getattr(self, name)} to {value}: {why}.")
         setattr(self, name, value)
         self._calm = []
         return True
 
-    def read(self, reading: Reading) -> None:
+    def read(self, measured: Measurement) -> None:
         trial, self._trial = self._trial, None
-        if reading.waiting < _CALM:
-            self._calm.append(reading)
-            if reading.now - self._calm[0].now >= self._patience:
-                self._has_shrunk |= self._shrink(reading)
+        if measured.waiting < _CALM:
+            self._calm.append(measured)
+            if measured.now - self._calm[0].now >= self._patience:
+                self._has_shrunk |= self._shrink(measured)
                 del self._calm[:1]
             return
         self._calm = []
-        if reading.waiting < _WAITING:
+        if measured.waiting < _WAITING:
             return
         if self._has_shrunk:
             self._patience, self._has_shrunk = min(4 * self._patience, _LONGEST_PATIENCE), False
-        if trial and not reading.was_jammed and reading.steps_per_s < _WORTH_IT * trial[1]:
-            self._ceiling, self._ceiling_ends, self._hold = trial[0], reading.now + self._hold, 4 * self._hold
-            self._change("workers", trial[0], reading, "more of them were no faster")
+        if trial and not measured.was_jammed and measured.steps_per_s < _WORTH_IT * trial[1]:
+            self._ceiling, self._ceiling_ends, self._hold = trial[0], measured.now + self._hold, 4 * self._hold
+            self._change("workers", trial[0], measured, "more of them were no faster")
         else:
-            self._grow(reading)
+            self._grow(measured)
 
-    def _room(self, reading: Reading, each: float) -> int:
+    def _room(self, measured: Measurement, each: float) -> int:
         """For how many more of that size."""
-        free = self._memory - self.workers * reading.worker_bytes - self.depth * reading.depth_bytes
+        free = self._memory - self.workers * measured.worker_bytes - self.depth * measured.depth_bytes
         return max(int(free / max(each, 1)), 0)
 
-    def _grow(self, reading: Reading) -> None:
-        waits, busy = f"training waited {reading.waiting:.0%} of the time", reading.busy / self.workers
+    def _grow(self, measured: Measurement) -> None:
+        waits, busy = f"training waited {measured.waiting:.0%} of the time", measured.busy / self.workers
         # One jam may be a pause for a checkpoint, unless a slow shard was seen to cause it.
-        self._jams = (self._jams + 1 + reading.was_stuck) * reading.was_jammed
+        self._jams = (self._jams + 1 + measured.was_stuck) * measured.was_jammed
         if self._jams > 1:
-            # Slow samples make readings rare, so a jam that outlasts a deepening gets a longer stride.
+            # Slow samples make measurements rare, so a jam that outlasts a deepening gets a longer stride.
             stride = 2 if busy > _SATURATED else 4 if self._jams == 2 else 8
-            wanted = min(stride * self.depth, self.depth + self._room(reading, reading.depth_bytes))
-            self._change("depth", min(wanted, MAX_DEPTH), reading, f"{waits}, while workers idled behind a full queue")
-        running = max(reading.computing / max(reading.computing + reading.blocked, 1e-9), 1e-3)
+            wanted = min(stride * self.depth, self.depth + self._room(measured, measured.depth_bytes))
+            self._change("depth", min(wanted, MAX_DEPTH), measured, f"{waits}, while workers idled behind a full queue")
+        running = max(measured.computing / max(measured.computing + measured.blocked, 1e-9), 1e-3)
         enough = min(_HEADROOM / running, _MOST_WORKERS_A_CORE) * self._cores
         useful = self._cores if running > _MOSTLY_RUNNING else min(round(enough), MAX_WORKERS)
         if running > _MOSTLY_RUNNING and self.workers > useful:
-            self._change("workers", useful, reading, "they compute, and only compete for the cores")
+            self._change("workers", useful, measured, "they compute, and only compete for the cores")
         elif busy > _SATURATED:
-            needed = math.ceil(reading.busy / max(1 - reading.waiting, 0.25) / 0.85)
-            ceiling = self._ceiling if reading.now < self._ceiling_ends else MAX_WORKERS
-            wanted = min(needed, useful, ceiling, self.workers + self._room(reading, reading.worker_bytes))
+            needed = math.ceil(measured.busy / max(1 - measured.waiting, 0.25) / 0.85)
+            ceiling = self._ceiling if measured.now < self._ceiling_ends else MAX_WORKERS
+            wanted = min(needed, useful, ceiling, self.workers + self._room(measured, measured.worker_bytes))
             before = self.workers
             why = f"{waits}, while workers {'computed' if running > _MOSTLY_RUNNING else 'mostly waited for I/O'}"
             if wanted > 1.1 * before or before < wanted <= self._cores:
-                is_past_the_cores = self._change("workers", wanted, reading, why) and wanted > self._cores
-                self._trial = (max(before, self._cores), reading.steps_per_s) if is_past_the_cores else None
+                is_past_the_cores = self._change("workers", wanted, measured, why) and wanted > self._cores
+                self._trial = (max(before, self._cores), measured.steps_per_s) if is_past_the_cores else None
 
-    def _shrink(self, reading: Reading) -> bool:
+    def _shrink(self, measured: Measurement) -> bool:
         busy, unused = max(one.busy for one in self._calm), min(one.least_lead for one in self._calm)
         needed = max(math.ceil(busy / _COMFORTABLE), 1)
         why = "the trainer is the bottleneck"
-        if needed <= 0.75 * self.workers and self._change("workers", needed, reading, f"{why}, and they mostly idled"):
+        if needed <= 0.75 * self.workers and self._change("workers", needed, measured, f"{why}, and they mostly idled"):
             return True
         depth = max(2 * (self.depth - unused), FIRST_DEPTH)
-        return 2 * depth <= self.depth and self._change("depth", depth, reading, f"{why}, and the queue stayed full")
+        return 2 * depth <= self.depth and self._change("depth", depth, measured, f"{why}, and the queue stayed full")

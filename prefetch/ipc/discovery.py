@@ -55,6 +55,7 @@ def runtime_folder(folder: Path | None = None) -> Path:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, which the `filelock` package cannot. A cleaner of /tmp might delete a lock file."""
     fd = os.open(runtime_folder(folder), os.O_RDONLY)  # made again, if a cleaner has deleted it
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)

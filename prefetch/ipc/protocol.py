@@ -128,7 +128,7 @@ class Scale(Message, frozen=True):
     depth: Depth | None = None
 
 
-class Trace(Message, frozen=True):
+class GetTimelines(Message, frozen=True):
     """Asks for Timelines, until the connection is closed."""
 
 
@@ -185,7 +185,7 @@ class Timeline(Message, frozen=True):
     counters: dict[str, int] = {}
 
 
-class StatusReply(Message, frozen=True, tag="Status"):
+class StatusReply(Message, frozen=True):
     report: Status
 
 
@@ -246,7 +246,7 @@ class Stranger(Message, frozen=True):
     """The daemon does not know this connection, or has given up on it. The worker has to apply again."""
 
 
-Request = Hello | Ask | Leave | Hold | Ping | GetStatus | Scale | Trace | Stop
+Request = Hello | Ask | Leave | Hold | Ping | GetStatus | Scale | GetTimelines | Stop
 Reply = Welcome | Ready | Refused | Pong | Notice | Timeline | StatusReply
 Report = Idle | Done | NoRoom | Failure | Apply
 Instruction = Task | Brief | Accepted | Stranger | Failure

@@ -22,13 +22,13 @@ def forget_heads() -> None:
 
 
 def known_commits() -> dict[str, list[str]]:
-    return {branch: list(own) for branch, own in _commits.items()}
+    return {branch: list(hashes) for branch, hashes in _commits.items()}
 
 
 def adopt(commits: Mapping[str, Sequence[str]]) -> None:
     """Takes over the commits at which an index was made."""
-    for branch, own in commits.items():
-        _commits[branch] = list(dict.fromkeys([*_commits.get(branch, ()), *own]))
+    for branch, hashes in commits.items():
+        _commits[branch] = list(dict.fromkeys([*_commits.get(branch, ()), *hashes]))
 
 
 def _repository(place: Any) -> str:

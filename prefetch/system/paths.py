@@ -1,4 +1,7 @@
-"""Paths that may be URLs."""
+"""Paths that may be URLs.
+
+universal-pathlib's are no `Path`, and they read through fsspec, which lets wrong bytes pass (see `web`).
+"""
 
 import io
 import os

@@ -18,8 +18,8 @@ def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-                own = Path(path.lstrip("/"))
-                yield from (mount / folder for folder in (own, *own.parents))
+                cgroup = Path(path.lstrip("/"))
+                yield from (mount / folder for folder in (cgroup, *cgroup.parents))
 
 
 def _words(*files: Path) -> list[str]:

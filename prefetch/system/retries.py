@@ -2,6 +2,9 @@
 
 The pauses of a request double. Once a server fails several times in a row, all threads take turns to ask it,
 so an outage costs it a few requests a minute.
+
+urllib3's `Retry` cannot take its place. It counts for one request alone, does not see that an answer with status 200
+holds the wrong bytes, and does not cover the requests that s3fs and huggingface_hub make.
 """
 
 import errno

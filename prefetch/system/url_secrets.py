@@ -48,10 +48,10 @@ def public_names(paths: Iterable[str]) -> dict[str, str]:
         alike[shown(path)].append(path)
     names: dict[str, str] = {}
     for bare, group in alike.items():
-        own = [bare] if len(group) == 1 else list(map(public_name, group))
-        if len(set(own)) < len(group):
-            own = [_marked(path, path.partition("?")[2]) for path in group]
-        names.update(zip(group, own, strict=True))
+        group_names = [bare] if len(group) == 1 else list(map(public_name, group))
+        if len(set(group_names)) < len(group):
+            group_names = [_marked(path, path.partition("?")[2]) for path in group]
+        names.update(zip(group, group_names, strict=True))
     return names
 
 

@@ -1,6 +1,8 @@
 """Plain HTTP. It reads from web servers, and carries the reads of the other schemes too.
 
 An answer counts only once it is known to be the file, whole, or the very part that was asked for.
+That is why fsspec does not read here. It takes a login page, half a body, or the whole file in place of a part for the
+right bytes, without an error. Importing its HTTP client also costs each worker 0.3 s and 15 MB.
 """
 
 import hashlib

@@ -1,6 +1,9 @@
 """A folder in the user's cache, whose files all processes of a machine make once and share.
 
 A file appears whole or not at all. Past the folder's limit, the files that were used longest ago are deleted.
+
+It calls `flock` itself. The `filelock` package waits for as long as a holder lives, so one job that was suspended with
+Ctrl-Z would hold up every other start, where ours goes on after 10 s. Nor can it lock a file that we are writing.
 """
 
 import errno
@@ -154,7 +157,7 @@ class BoundedFolder:
         self._reserve(0, name)  # files that had writers can go now
         return size
 
-    def _reserve(self, size: int, own: str) -> None:
+    def _reserve(self, size: int, being_written: str) -> None:
         """A file beside the folder holds an upper bound of its size."""
         descriptor = open_private(str(self.path.with_suffix(".size")), os.O_RDWR | os.O_CREAT)
         with open(descriptor, "r+b", buffering=0) as tally:
@@ -163,15 +166,15 @@ class BoundedFolder:
                 stated = tally.read(20)
                 total = int(stated) + size if stated.isdigit() else None
                 if total is None or total > self.limit:
-                    total = self._trim(self.limit * (1 - _SLACK), own)
+                    total = self._trim(self.limit * (1 - _SLACK), being_written)
                 tally.seek(0)
                 tally.write(b"%020d" % total)
             finally:
                 _unlock(tally)
 
-    def _trim(self, limit: float, own: str) -> int:
+    def _trim(self, limit: float, being_written: str) -> int:
         """Gives the size of what is left."""
-        total, whole, in_use = 0, [], [own]
+        total, whole, in_use = 0, [], [being_written]
         for entry in os.scandir(self.path):
             with suppress(FileNotFoundError):
                 status = entry.stat()

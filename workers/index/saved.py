@@ -50,6 +50,8 @@ _NOT_SAVED = "indexes that could not be saved"
 
 @dataclass(frozen=True)
 class _Scan:
+    """Saved indexes hold the names of this class and of its fields."""
+
     table: Table
     hash: str
     stamps: dict[str, Stamp]
@@ -175,7 +177,7 @@ class SavedIndex:
 
     def table(self, scan: Callable[[Census], Table]) -> Table:
         """The saved one if nothing has changed, and else what `scan` gives."""
-        census, own = self._census, self._folder.path / self._name
+        census, local_file = self._census, self._folder.path / self._name
         if census.stores_beside and not is_url(self._beside):
             self._beside.parent.mkdir(exist_ok=True)  # now, since it changes the stamp of the folder
         with ExitStack() as stack:
@@ -183,7 +185,7 @@ class SavedIndex:
                 stack.enter_context(
                     self._folder.turn(self._name, census.recorder.progress, lambda: census.recorder.progress.entries)
                 )
-            result = self._own_if_current(own)
+            result = self._local_if_current(local_file)
             if result is None:
                 self._put_away_format_1()
                 result = self._beside_if_current() or self._scanned(scan)
@@ -195,14 +197,15 @@ class SavedIndex:
         census.inputs |= Inputs(result.stamps)
         census.notes += result.notes
         census.take_over(result.tallies)
-        census.stored += [own] * os.path.exists(own)
+        if os.path.exists(local_file):
+            census.stored.append(local_file)
         return replace(result.table, saved_hash=(result.hash, result.table.hashed_parts()))
 
     def _scanned(self, scan: Callable[[Census], Table]) -> _Scan:
-        began, own = time.time_ns(), self._census.fresh()
-        table = scan(own)
-        stamps = own.inputs.stamps
-        return _Scan(table, table.hash(), stamps, own.tallies, own.notes, began, self._inodes(stamps))
+        began, census = time.time_ns(), self._census.fresh()
+        table = scan(census)
+        stamps = census.inputs.stamps
+        return _Scan(table, table.hash(), stamps, census.tallies, census.notes, began, self._inodes(stamps))
 
     def _for_each(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterator[T]:
         for result in overlapped(function, paths):
@@ -226,7 +229,7 @@ class SavedIndex:
                 self._census.recorder.progress()
         return hashed.hexdigest()[:16]
 
-    def _own_if_current(self, file: Path) -> _Scan | None:
+    def _local_if_current(self, file: Path) -> _Scan | None:
         if (scan := self._opened(file)) is None:
             return None
         if not all(self._for_each(partial(_is_untouched, scan), scan.stamps)):

@@ -196,12 +196,12 @@ class Table:
 
     def names_of(self, indices: Array) -> list[str]:
         if self.parts:
-            return [self.parts[n].names_of(np.array([own]))[0] for n, own in map(self.locate, indices.tolist())]
+            return [self.parts[n].names_of(np.array([row]))[0] for n, row in map(self.locate, indices.tolist())]
         return list(map(str, indices.tolist())) if self.names is None else texts(self.names[indices])
 
     def ids_of(self, indices: Array) -> list[Any]:
         if self.parts:
-            return [self.parts[n].ids_of(np.array([own]))[0] for n, own in map(self.locate, indices.tolist())]
+            return [self.parts[n].ids_of(np.array([row]))[0] for n, row in map(self.locate, indices.tolist())]
         ids = indices if self.ids is None else self.ids[indices]
         if ids.dtype.kind != "S":
             return list(ids.tolist())

@@ -1,4 +1,8 @@
-"""A text file that names the images. It is read in blocks, whose plain lines NumPy splits all at once."""
+"""A text file that names the images. It is read in blocks, whose plain lines NumPy splits all at once.
+
+That is what lets a long list start soon. Ten million lines take about 6 s of CPU this way, and 65 s line by line.
+One regular expression for a whole block needs 16 s for the splitting alone.
+"""
 
 import re
 from pathlib import Path
@@ -98,11 +102,12 @@ def _repeats(names: Array) -> tuple[int, int]:
     ordered = np.sort(hashes)
     repeated, seen = ordered[1:][ordered[1:] == ordered[:-1]], set()
     for first in range(0, len(names), 1 << 16) if len(repeated) else ():
-        own = hashes[first : first + (1 << 16)]
-        for row in np.flatnonzero(repeated[np.searchsorted(repeated, own).clip(max=len(repeated) - 1)] == own).tolist():
-            if own[row] in seen:
+        block_hashes = hashes[first : first + (1 << 16)]
+        nearest = repeated[np.searchsorted(repeated, block_hashes).clip(max=len(repeated) - 1)]
+        for row in np.flatnonzero(nearest == block_hashes).tolist():
+            if block_hashes[row] in seen:
                 return len(repeated), first + row
-            seen.add(own[row])
+            seen.add(block_hashes[row])
     return 0, 0
 
 
@@ -161,18 +166,18 @@ class List(Labelled, frozen=True, tag="list"):
         places: dict[str, int] = {}
         count = before = 0
         for block in line_blocks(file.open("rb"), self.path):
-            numbers, own_names, labels = self._entries(block, before, census)
+            numbers, block_names, labels = self._entries(block, before, census)
             census.recorder.progress(len(numbers))
             rows = slice(count, count := count + len(numbers))
             if count > most:
                 raise ConfigError(f"{self.path} has changed while it was read.")
-            if len(numbers) and own_names.itemsize > names.itemsize:
-                names, narrower = np.zeros(most, own_names.dtype), names
+            if len(numbers) and block_names.itemsize > names.itemsize:
+                names, narrower = np.zeros(most, block_names.dtype), names
                 names[: rows.start] = narrower[: rows.start]
                 del narrower
-            distinct, own_codes = _distinct(labels)
-            codes[rows] = np.array([places.setdefault(label, len(places)) for label in distinct], int)[own_codes]
-            names[rows], lines[rows], before = own_names, numbers, before + block.count(b"\n")
+            distinct, block_codes = _distinct(labels)
+            codes[rows] = np.array([places.setdefault(label, len(places)) for label in distinct], int)[block_codes]
+            names[rows], lines[rows], before = block_names, numbers, before + block.count(b"\n")
 
         def place(row: int) -> str:
             return f"{self.path}, line {lines[row]}"

@@ -125,7 +125,7 @@ def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
     text = read_text(path, stamp).rstrip("\x1a\n") + "\n"
     csv.field_size_limit(2**31 - 1)  # a cell may hold a whole mask
     separator, cells, lines, before = _header(text[: 1 << 20], wanted, path)
-    own = {name: str(cells.index(_route(name, cells, path)[0])) for name in wanted}
+    positions = {name: str(cells.index(_route(name, cells, path)[0])) for name in wanted}
     skipped: list[int] = []
 
     def odd_row(row: Any) -> str:
@@ -148,7 +148,8 @@ def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
                 delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=odd_row
             ),
             arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(own.values(), arrow.string()), include_columns=list({*own.values()})
+                column_types=dict.fromkeys(positions.values(), arrow.string()),
+                include_columns=list({*positions.values()}),
             ),
         )
     except arrow.ArrowInvalid:
@@ -157,9 +158,11 @@ def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
         raise
     if len(table) + len(skipped) < text.count("\n") - lines:
         _require_closed_quotes(text.split("\n", lines)[-1], separator, path, before)
-    columns = {name: _trimmed(table[key]) for name, key in own.items()}
+    columns = {name: _trimmed(table[key]) for name, key in positions.items()}
     is_empty, is_header = (
-        np.all([compute.equal(columns[name], cells[int(key)].strip() * factor) for name, key in own.items()], axis=0)
+        np.all(
+            [compute.equal(columns[name], cells[int(key)].strip() * factor) for name, key in positions.items()], axis=0
+        )
         for factor in (0, 1)
     )
     kept = ~is_empty & ~is_header  # files that were joined repeat their header

@@ -1,17 +1,17 @@
-"""Turns what the daemon measures into readings for the tuner."""
+"""Sums up each second or few of the daemon's work for the tuner."""
 
 from collections import Counter
 
 from prefetch.daemon.collector import Collector
 from prefetch.daemon.local_workers import LocalWorkers
 from prefetch.daemon.monitor import Monitor
-from prefetch.daemon.tuner import Reading
+from prefetch.daemon.tuner import Measurement
 
-_SECONDS, _STEPS = 1.0, 3  # the least that a reading spans
+_SECONDS, _STEPS = 1.0, 3  # the least that a measurement spans
 _PAUSE = 5.0  # seconds without a step or a task, such as for a checkpoint, which tell nothing
 
 
-class Readings:
+class Measurements:
     def __init__(self, collector: Collector, monitor: Monitor, workers: LocalWorkers) -> None:
         self._collector, self._monitor, self._workers = collector, monitor, workers
         self._begin(0.0)
@@ -21,8 +21,8 @@ class Readings:
         for session, meter in self._monitor.sessions.items():
             totals.update({"steps": meter.totals["steps"], session: meter.totals["waited"]})
         for worker in self._workers.children.keys() & self._monitor.workers.keys():
-            own = self._monitor.workers[worker].totals
-            totals.update({key: own[key] for key in ("busy", "cpu", "running", "shards")})
+            worker_totals = self._monitor.workers[worker].totals
+            totals.update({key: worker_totals[key] for key in ("busy", "cpu", "running", "shards")})
         return totals
 
     def _begin(self, now: float) -> None:
@@ -32,8 +32,8 @@ class Readings:
         self._was_jammed = self._was_stuck = False
         self._least_lead = 1 << 30
 
-    def at(self, now: float) -> Reading | None:
-        """Call it at each tick. It gives a reading once enough has happened with the same workers and trainers."""
+    def at(self, now: float) -> Measurement | None:
+        """Call it at each tick. It gives a measurement once enough has happened with the same workers and trainers."""
         collector, children = self._collector, self._workers.children
         totals = self._totals()
         totals.subtract(self._before)
@@ -57,7 +57,7 @@ class Readings:
         if seconds < _SECONDS or totals["steps"] < _STEPS or totals["shards"] < len(children):
             return None
         shard_bytes = collector.reserved / max(collector.slots_in_use, 1)
-        reading = Reading(
+        measurement = Measurement(
             now,
             totals["steps"] / seconds,
             min(max(totals[session] for session in self._monitor.sessions) / seconds, 1),
@@ -71,4 +71,4 @@ class Readings:
             self._was_stuck,
         )
         self._begin(now)
-        return reading
+        return measurement
