@@ -69,6 +69,8 @@ def packed(tmp_path):
         (["0 7", "2 7"], "1: the label '0 7' is not one whole number"),
         (["rust", "scab", "rust scab"], "3: the label 'rust scab' looks like several labels"),
         (["leaf rust", "scab", "scab;leaf rust"], "3: the label 'scab;leaf rust' looks like several labels"),
+        (["rust", "scab", "rust scab", "leaf spot"], "3: the label 'rust scab' looks like several labels"),
+        (["rust", "scab", "rust/scab"], "3: the label 'rust/scab' looks like several labels"),
         (["healthy", "rust|scab"], r"2: the label 'rust\|scab' looks like several labels"),
         (["['rust']", "['scab']"], "1: the label .* looks like several labels"),
     ],
@@ -90,7 +92,7 @@ def test_a_list_with_a_further_column_is_refused(listed, labels):
 @pytest.mark.parametrize(
     "labels",
     [
-        ["baseball", "baseball bat", "bat", "hot dog", "police car"],
+        ["baseball", "baseball bat", "bat", *(f"car m{number:02}" for number in range(20))],
         ["grade 1", "grade 2"],
         ["Audi 2012", "BMW 2007"],
         ["None", "scratch"],
@@ -99,6 +101,19 @@ def test_a_list_with_a_further_column_is_refused(listed, labels):
 )
 def test_names_that_only_resemble_those_are_classes(listed, labels):
     assert classes_and_labels(listed(labels)) == (labels, list(range(len(labels))))
+
+
+def test_tags_that_never_stand_alone_are_refused(column):
+    with pytest.raises(ConfigError, match="looks like several labels"):
+        whole(column(["rust,blight", "scab,blight"], label="k"))
+
+
+@pytest.mark.parametrize("labels", [["fox", "red", "red fox"], ["1.1", "1.2"], ["0", "NA"]], ids=" ".join)
+def test_class_names_settles_labels_that_only_look_wrong(listed, column, labels):
+    for source in (column(labels, label="k"),):
+        with pytest.raises(ConfigError, match="set class_names: true"):
+            whole(source)
+        assert classes_and_labels(source | {"class_names": True}) == (labels, list(range(len(labels))))
 
 
 def test_digits_and_letters_are_classes(listed):
@@ -162,6 +177,10 @@ def test_rows_that_differ_only_in_their_label_are_refused(table):
         ["seg_train/cat", "seg_test/cat", "papers", "extra"],
         ["data/Training/cat", "data/Validation/cat"],
         ["train2017", "val2017"],
+        ["train/cat", "train/dog", "test1"],
+        ["trainval/cat", "test/cat"],
+        ["training_set/cat", "holdout/cat"],
+        ["TrainImages/cat", "TestImages/cat"],
     ],
     ids=" ".join,
 )

@@ -51,7 +51,7 @@ def test_the_rest_of_a_resumed_epoch_comes_after_a_look(loader, step, looks, set
 def test_a_look_costs_no_epoch_however_the_batches_are_then_taken(loader):
     look(loader)
     assert places(list(loader)) == EPOCH_0
-    loader.set_epoch(0)
+    loader.load_state_dict(loader.state_dict() | {"epoch": 0})
     look(loader)
     batches = iter(loader)
     assert [place(next(batches)) for _ in range(5)] == EPOCH_0
@@ -66,6 +66,11 @@ def test_a_break_at_the_first_batch_ends_the_epoch(loader):
 
 def test_a_program_that_draws_every_batch_by_a_look_gets_new_ones(loader):
     assert [place(look(loader)) for _ in range(3)] == [(0, 0), (1, 0), (2, 0)]
+
+
+def test_two_lines_that_draw_batches_by_looks_get_new_ones(loader):
+    seen = [(place(next(iter(loader))), place(next(iter(loader)))) for _ in range(2)]
+    assert seen == [((0, 0), (1, 0)), ((2, 0), (3, 0))]
 
 
 def test_a_look_through_a_wrapper_or_before_pickling_costs_nothing(settings):

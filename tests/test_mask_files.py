@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from prefetch import Sample, SampleError
 from tests.kit import RAW, config, epoch, noise, whole
@@ -268,3 +268,11 @@ def test_a_mosaic_of_narrow_and_wide_label_maps_keeps_every_label(dataset, mixin
     batches = epoch(config(source, 1, transforms=[mixing, {"type": "flip"}], output=RAW))
     labels = [set(np.unique(batch.maps["m"]).tolist()) for batch in batches]
     assert set().union(*labels) - {255} == {7, 300} and any(300 in own for own in labels[::2])
+
+
+@pytest.mark.parametrize("kernel", [Image.BILINEAR, Image.BOX])
+def test_thin_lines_that_were_shrunk_smoothly_are_refused(dataset, kernel):
+    crack = Image.new("L", (512, 512))
+    ImageDraw.Draw(crack).line([(10, 30), (200, 170), (330, 440), (500, 470)], 255, 2)
+    with pytest.raises(SampleError, match=r"thin lines with smooth edges.*remap"):
+        masks_of(dataset([crack.resize((120, 120), kernel)]))

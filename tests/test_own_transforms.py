@@ -9,7 +9,7 @@ from prefetch import ConfigError, Map, Sample, SampleError, sources
 from prefetch import transforms as T
 from tests.kit import RAW, noise, whole
 
-BOX = [10, 32, 30, 48]
+BOX = [10, 32, 30, 44]
 IMAGE = noise(80, 100, 3)
 
 
@@ -86,6 +86,11 @@ def test_boxes_show_that_a_function_left_pixels_in_place(function):
     assert back(function, has_box=True) == pytest.approx(BOX)
 
 
+def test_a_box_that_is_its_own_mirror_image_shows_nothing():
+    sample = Sample(IMAGE, boxes=[[40, 10, 60, 30]], labels=[0])
+    assert np.isnan(whole([sample], transforms=[lambda image, target: blurred(*flipped(image, target))]).scales).all()
+
+
 def test_scales_are_no_numbers_after_a_step_that_moved_pixels():
     assert np.isnan(whole([Sample(IMAGE)], transforms=[cropped, T.Materialize()]).scales).all()
 
@@ -107,6 +112,7 @@ def mask_type():
         (lambda: v2().Pad(4), 200),
         (lambda: v2().Compose([v2().Pad(4, fill={mask_type(): 7, "others": 0})]), 7),
         (lambda: v2().Pad(4, fill={mask_type(): 0, "others": 9}), 0),
+        (lambda: v2().Compose([v2().Pad(0, fill={mask_type(): 7, "others": 0}), v2().Pad(4)]), 200),
         (lambda: albumentations().Pad(4), 200),
         (lambda: albumentations().Compose([albumentations().Pad(4, fill_mask=7)]), 7),
     ],
@@ -138,14 +144,32 @@ def mirrored_keypoints(names, flip=T.Flip(1), **keys):  # noqa: B008
 
 @pytest.mark.parametrize(
     "names",
-    ["nose LEye REye", "nose earL earR", "nose lwrist rwrist", "fin EYE_LEFT EYE_RIGHT", "top FL FR", "spine1 l_1 r_1"],
+    [
+        "nose LEye REye",
+        "nose earL earR",
+        "nose lwrist rwrist",
+        "fin EYE_LEFT EYE_RIGHT",
+        "top FL FR",
+        "nose pawLF pawRF",
+        "spine1 l_1 r_1",
+    ],
 )
 def test_a_flip_swaps_keypoints_by_any_usual_spelling_of_their_sides(names):
     assert mirrored_keypoints(names.split()).tolist() == SWAPPED
 
 
 @pytest.mark.parametrize(
-    "names", ["", "1 2 3", "kp0 kp1 kp2", "nez gauche droite", "face_7 left right", "nose left_a b"]
+    "names",
+    [
+        "",
+        "1 2 3",
+        "kp0 kp1 kp2",
+        "nez gauche droite",
+        "nose tip_1 tip_2",
+        "nose top_izq top_der",
+        "face_7 left right",
+        "nose left_a b",
+    ],
 )
 def test_a_flip_is_refused_until_the_sides_of_keypoints_are_known(names):
     with pytest.raises(ConfigError, match="keypoint_flip"):
@@ -182,12 +206,13 @@ def adds_edges(image, target):
         (Sample(IMAGE), [adds_edges, T.Flip()]),
         (Sample(IMAGE), [adds_edges, T.Materialize(), T.OneOf([[T.Rotate90()]])]),
         (Sample(IMAGE), [adds_edges, lambda image: image[::-1]]),
+        (Sample(IMAGE, extras={"more": {"edges": IMAGE}}), [T.Flip()]),
         (Sample(IMAGE, extras={"edges": Image.fromarray(IMAGE)}), [T.Resize(40)]),
     ],
-    ids=["flip", "after materialize", "function", "of a Sample"],
+    ids=["flip", "after materialize", "function", "in a dict", "of a Sample"],
 )
 def test_an_extra_of_the_images_size_is_never_left_behind(sample, steps):
-    with pytest.raises(ConfigError, match=r"'edges' has the image's size.*among the maps"):
+    with pytest.raises(ConfigError, match=r"edges' has the image's size.*among the maps"):
         whole([sample], transforms=steps)
 
 

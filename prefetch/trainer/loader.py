@@ -39,7 +39,7 @@ _MANY_MASKS = 64
 class _Look(NamedTuple):
     """The latest batch was the only one of its iterator, and no loop took it."""
 
-    site: CallSite
+    sites: frozenset[CallSite]  # of the looks since the last loop
     position: Position  # from before it
     was_resuming: bool
 
@@ -171,12 +171,16 @@ class Loader(Generic[BatchType]):
         self._adapt_to_framework(caller)
         site, earlier = look_from(caller), self._look
         del caller  # it may be the frame that holds this generator
-        if earlier and earlier.site == site:  # a program that draws its batches in this way must not get the same one
+        if earlier and site in earlier.sites:  # a program that draws its batches in this way must get new ones
             self._ranks.require_known()
             look: _Look | None = earlier
+        elif earlier and site:
+            look = earlier._replace(sites=earlier.sites | {site})
+            if earlier.was_resuming:  # this may be the start of a loop that calls `next` itself
+                self._undo_look()
         else:
             self._undo_look()
-            look = _Look(site, self._position, self._resuming) if site else None
+            look = _Look(frozenset([site]), self._position, self._resuming) if site else None
         if self._position.step and not self._resuming:
             self._position = Position(self.epoch + 1, 0)
         epoch, first = self._position

@@ -140,6 +140,7 @@ class Labelled(BuiltInSource, frozen=True, kw_only=True):
     """A source that may have one label an image."""
 
     relabel: Literal["none", "from_zero", "contiguous"] = "none"
+    class_names: bool = False  # whether each distinct label in a text is the name of one class, however it looks
     one_hot: bool = False
     subset: Subset | None = None
     lookup: Given[dict[str, Path], Mapping[str, str | os.PathLike[str]]] = default({})

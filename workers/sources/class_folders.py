@@ -9,7 +9,7 @@ from typing import Any
 from prefetch.errors import ConfigError
 from prefetch.workers.sources.label_texts import coded, named_labels
 
-_SPLIT = re.compile(r"(?<![a-z])(train|val|test|dev|eval)(?:ing|id|idation|uation)?(?:set)?(?![a-z])")
+_SPLIT = re.compile(r"(?<![a-z])(train(val)?|val|test|dev|eval|holdout)(?:ing|id|idation|uation)?(?:set)?(?![a-z])")
 
 
 def labels_by_folder(names: Sequence[str], origin: object, remedy: str) -> dict[str, Any]:
@@ -28,13 +28,21 @@ def _split_folders(folders: set[str]) -> list[str]:
     if len(folders) > 1 and _SPLIT.fullmatch(shared.lower()):  # train/cat and train/dog
         return [shared]
     start = len(shared) + bool(shared)
-    tops = {folder[start:].partition("/")[0] for folder in folders}
-    parents = {folder[start:].partition("/")[0] for folder in folders if folder[start:].count("/") > 1}
+    subfolders: dict[str, set[str]] = defaultdict(set)
+    for folder in folders:
+        top, _, rest = folder[start:].partition("/")
+        subfolders[top] |= {rest.partition("/")[0]} - {""}
+    words = {top: re.sub(r"(?<=[a-z])(?=[A-Z])", " ", top).lower() for top in subfolders}  # of TrainImages too
+    splits = sorted(
+        (top for top in words if _SPLIT.search(words[top])), key=lambda top: ("train" not in words[top], top)
+    )
     families: dict[str, list[str]] = defaultdict(list)  # seg_train and seg_test are one
-    for top in sorted(tops, key=lambda top: ("train" not in top.lower(), top)):
-        if _SPLIT.search(top.lower()):
-            families[_SPLIT.sub("", top.lower())].append(top)
-    for family in families.values():
-        if len(family) > 1 and (2 * len(family) > len(tops) or parents.intersection(family)):
+    for top in splits:
+        families[_SPLIT.sub("", words[top])].append(top)
+    for family in [*families.values(), splits]:
+        have_classes = any(subfolders[top] for top in family)
+        is_most = 2 * len(family) > len(subfolders)
+        is_sure = (is_most or have_classes) if family is not splits else (is_most and have_classes)
+        if len(family) > 1 and is_sure:
             return [os.path.join(shared, top) for top in family]
     return []

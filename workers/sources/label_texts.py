@@ -20,6 +20,7 @@ MISSING = frozenset(
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?")
 _NUMBERS = re.compile(r"(?>[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]\d+)?([\s,;|]+|$))+")
 _LIST = re.compile(r"\[.*\]|.+\|.+")
+_NAMES_FOR_A_CHANCE = 20
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 
 
@@ -50,8 +51,10 @@ def named_labels(distinct: Sequence[str], codes: Array) -> dict[str, Any]:
     return {"labels": labels, "classes": list(numbers), "named_labels": True}
 
 
-def labels_of(distinct: Sequence[str], codes: Array, place: Callable[[int], str], census: Census) -> dict[str, Any]:
-    """The same, where they may be numbers. `place` says where a row stands in its file."""
+def labels_of(
+    distinct: Sequence[str], codes: Array, place: Callable[[int], str], census: Census, are_names: bool = False
+) -> dict[str, Any]:
+    """The same, where they may be numbers unless they `are_names`. `place` says where a row stands in its file."""
 
     def rows_of(labels: Iterable[str]) -> Array:
         wanted = set(labels)
@@ -59,7 +62,9 @@ def labels_of(distinct: Sequence[str], codes: Array, place: Callable[[int], str]
 
     def refusal(labels: Iterable[str], problem: str) -> ConfigError:
         row = rows_of(labels)[0]
-        return ConfigError(f"{place(row)}: the label {distinct[codes[row]]!r:.80} {problem}.")
+        return ConfigError(
+            f"{place(row)}: the label {distinct[codes[row]]!r:.80} {problem}. If every label is the name of one class, set class_names: true."
+        )
 
     if not any(distinct):
         return {}
@@ -68,6 +73,8 @@ def labels_of(distinct: Sequence[str], codes: Array, place: Callable[[int], str]
             f"{place(rows_of([''])[0])} has no label, and other lines have one. Label all or none, and remove any "
             "header line."
         )
+    if are_names:
+        return named_labels(distinct, codes)
     numbers = {label: int(match[1]) for label in distinct if (match := _WHOLE_NUMBER.fullmatch(label))}
     names = [label for label in distinct if label not in numbers]
     if not names:
@@ -75,8 +82,7 @@ def labels_of(distinct: Sequence[str], codes: Array, place: Callable[[int], str]
     if missing := MISSING.intersection(names):
         raise refusal(
             missing,
-            "stands for a missing value. Label that sample or leave it out, in a table with `where`. If it is a "
-            "class, give it another name",
+            "stands for a missing value. Label that sample or leave it out, in a table with `where`",
         )
     if all(map(_NUMBERS.fullmatch, names)):
         raise refusal(
@@ -85,8 +91,7 @@ def labels_of(distinct: Sequence[str], codes: Array, place: Callable[[int], str]
     if compounds := _compounds(names):
         raise refusal(
             compounds,
-            "looks like several labels. Give each class a column of 0 and 1, and list those under a table's `label`. "
-            "If it is one class, join its words with _",
+            "looks like several labels. Give each class a column of 0 and 1, and list those under a table's `label`",
         )
     if numbers:
         # Digits and letters, or playing cards, have many of both kinds. A few names among numbers are slips.
@@ -94,8 +99,7 @@ def labels_of(distinct: Sequence[str], codes: Array, place: Callable[[int], str]
         if len(names) <= min(2, len(numbers)) or 10 * len(named_rows) < len(codes):
             raise refusal(
                 names,
-                "is no whole number, and the others are. Correct it or leave it out, in a table with `where`. If "
-                "all are names of classes, write them so, as class_7",
+                "is no whole number, and the others are. Correct it or leave it out, in a table with `where`",
             )
         census.warn(
             "labels that are numbers among names, taken as class names", place(rows_of(numbers)[0]), len(numbers)
@@ -108,10 +112,16 @@ def _compounds(names: list[str]) -> list[str]:
     if lists := list(filter(_LIST.fullmatch, names)):
         return lists
     known = set(map(plain_spelling, names))
-    for separator in ",; ":
-        pieces = {name: plain_spelling(name).split(separator) for name in names if separator in plain_spelling(name)}
-        compounds = [name for name, own in pieces.items() if all(piece.strip() in known for piece in own)]
-        # Among many names of several words, a `baseball bat` beside `baseball` and `bat` is chance.
-        if compounds and 2 * len(compounds) >= len(pieces):
+    for separator in ",;/+& ":
+        spellings = {name: plain_spelling(name) for name in names if separator in plain_spelling(name)}
+        pieces = {name: [piece.strip() for piece in spelling.split(separator)] for name, spelling in spellings.items()}
+        compounds = [name for name in pieces if known.issuperset(pieces[name])]
+        # Among hundreds of names of several words, a `baseball bat` beside `baseball` and `bat` is chance.
+        if compounds and _NAMES_FOR_A_CHANCE * len(compounds) >= len(pieces):
             return compounds
+        # Tags come again in many combinations. So do the words of `red apple` and `green apple`, but in fewer.
+        uses = Counter(piece for name in pieces for piece in pieces[name])
+        share_a_piece = [name for name in pieces if any(uses[piece] > 1 for piece in pieces[name])]
+        if 2 * len(share_a_piece) > len(names) and (separator in ",;" or 2 * len(uses) < len(names)):
+            return share_a_piece
     return []

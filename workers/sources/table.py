@@ -193,7 +193,7 @@ class TableSource(Labelled, frozen=True, tag="table"):
         return table
 
     def _labels(self, cells: Cells, selection: _Selection, census: Census) -> dict[str, Any]:
-        columns = labels_of(*cells.coded(), cells.place, census)
+        columns = labels_of(*cells.coded(), cells.place, census, self.class_names)
         if not columns and len(cells.values):
             census.warn(f"empty cells in {cells.name}, so no labels", cells.place(0), len(cells.values))
         if not (names := selection.files[0].class_names.get(cells.name)) or not columns:

@@ -136,7 +136,7 @@ class Tar(Labelled, frozen=True, tag="tar"):
                     f"{table.describe(row)} has several values under {self.label}. Put it among the extras."
                 )
         labels = ["" if value is None else str(value) for value in fields[label]]
-        columns = labels_of(*coded(labels), table.describe, census)
+        columns = labels_of(*coded(labels), table.describe, census, self.class_names)
         if not columns and not any(shard.has_companions for shard in shards):
             columns = _by_subfolder(texts(names), table)
         return replace(table, **columns, extras={field: _column(fields[field]) for field in self.extras})

@@ -14,8 +14,9 @@ _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 _MIDDLE = {
     "back", "base", "beak", "belly", "body", "bottom", "center", "centre", "chest", "chin", "crown", "forehead", "head",
     "mid", "middle", "mouth", "neck", "nose", "pelvis", "root", "snout", "spine", "tail", "thorax", "throat", "tip",
-    "top",
+    "top", "upper", "lower", "of", "the",
 }  # fmt: skip
+_CHAINS = {"neck", "spine", "tail"}  # whose numbered points all lie in the middle
 
 
 def keypoints_at(points: Array, visibility: Array, window: Array) -> Array:
@@ -55,7 +56,9 @@ def mirrored(names: Sequence[object], count: int) -> list[int]:
         words = _words(str(names[own])) if own < len(names) else set()
         # Where other names have a side, a plain word without one lies in the middle. A number could be anywhere.
         is_plain = bool(pairs and words) and not any(map(str.isdigit, words))
-        is_middle = not words & _OTHER_SIDE.keys() and (count == 1 or is_plain or bool(words & _MIDDLE))
+        numbers = set(filter(str.isdigit, words)) if words & _CHAINS else set()
+        is_known_middle = bool(words) and words - numbers <= _MIDDLE
+        is_middle = not words & _OTHER_SIDE.keys() and (count == 1 or is_plain or is_known_middle)
         result.append(pairs.get(own, own if is_middle else _UNKNOWN))
     return result
 
@@ -66,10 +69,13 @@ def _words(name: str) -> set[str]:
 
 
 def _partner(name: str, names: list[str]) -> int:
-    """The one that differs only in its side: by whole words, or else by one letter at a word's start or end."""
+    """The one that differs only in its side: by whole words, by a letter at a word's start or end, or by any one."""
     by_words = re.sub(r"left|right|(?<![a-z])[lr](?![a-z])", lambda side: _OTHER_SIDE[side[0]], name)
     if by_words != name and by_words in names:
         return names.index(by_words)
-    letters = re.finditer(r"(?<![a-z])[lr]|[lr](?![a-z])", name)
-    by_letter = {name[: side.start()] + _OTHER_SIDE[side[0]] + name[side.end() :] for side in letters} & set(names)
-    return names.index(by_letter.pop()) if len(by_letter) == 1 else _UNKNOWN
+    for pattern in (r"(?<![a-z])[lr]|[lr](?![a-z])", "[lr]"):
+        sides = re.finditer(pattern, name)
+        found = {name[: side.start()] + _OTHER_SIDE[side[0]] + name[side.end() :] for side in sides} & set(names)
+        if len(found) == 1:
+            return names.index(found.pop())
+    return _UNKNOWN

@@ -87,6 +87,16 @@ def _has_smooth_edges(levels: Array, is_lossy: bool) -> bool:
     return bool((is_grey & ~is_on_a_slope).sum() <= (is_grey & is_on_a_slope).sum() + specks)
 
 
+def _is_blurred_lines(levels: Array) -> bool:
+    """Of a map with many greys. Thin white lines that were resized smoothly never reach white, and fill no area."""
+    plane = levels[..., 0]
+    if cv2.countNonZero(plane) > plane.size // 4 or plane.max() < _NEAR:
+        return False
+    left, right = plane[:, :-1], plane[:, 1:]
+    are_both_marked = (left > 0) & (right > 0)
+    return bool(2 * (are_both_marked & (left != right)).sum() > are_both_marked.sum() > _MANY_GREYS)
+
+
 def style_of(values: Array, is_lossy: bool) -> Style:
     """Of a map with one channel."""
     if (levels := _levels(values)) is None:
@@ -184,6 +194,11 @@ class Survey:
             label = min(greys, default=values.max())
             raise BadSampleError(f"has the label {label}, and other maps have only 0 and 255. {_EITHER_REMAP}")
         is_shaded = len(greys) > _MANY_GREYS and max(greys) >= 256 - _NEAR
+        if levels is not None and len(greys) > _MANY_GREYS // 2 and _is_blurred_lines(levels):
+            raise BadSampleError(
+                f"has thin lines with smooth edges, which make {len(present)} labels. Resize masks by the nearest "
+                "pixel, or give each level's label under remap"
+            )
         if is_shaded and style_of(values, is_lossy) is Style.BLACK_AND_WHITE:
             raise BadSampleError(
                 f"is black and white with smooth edges, which make {len(present)} labels, and other maps are not. "

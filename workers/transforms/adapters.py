@@ -73,7 +73,7 @@ def adapted(function: Any, may_take_the_image_alone: bool) -> Adapter:
         raise TypeError("a function within a v2.Compose would not get the image. Make it a transform of its own")
     if strangers:  # they take (image, target), and so does the Compose
         return Adapter(function)
-    return Adapter(partial(_torchvision_v2, function, any(map(_has_a_fill_for_masks, steps))), moves_pixels)
+    return Adapter(partial(_torchvision_v2, function, any(map(_fills_masks_with_zero, steps))), moves_pixels)
 
 
 def _steps_within(transform: Any) -> Iterator[Any]:
@@ -90,11 +90,11 @@ def _moves_nothing(step: Any) -> bool:
     return is_image_only or type(step).__name__ in _MOVE_NOTHING
 
 
-def _has_a_fill_for_masks(step: Any) -> bool:
-    """Whether the user has chosen one, where that can be told from the library's default of 0."""
+def _fills_masks_with_zero(step: Any) -> bool:
+    """Whether the user has chosen that, where it can be told from the library's default. Any other fill stays anyway."""
     if isinstance(fills := getattr(step, "fill", None), dict):
-        return any(getattr(kind, "__name__", "") == "Mask" for kind in fills)
-    return getattr(step, "fill_mask", None) is not None and not hasattr(step, "border_mode")  # a dropout
+        return any(getattr(kind, "__name__", "") == "Mask" and fill == 0 for kind, fill in fills.items())
+    return getattr(step, "fill_mask", None) == 0 and not hasattr(step, "border_mode")  # a dropout
 
 
 def _needs_only_the_image(function: Callable[..., Any]) -> bool:
@@ -178,13 +178,13 @@ def _moved_keypoints(target: Target, points: Array, image: Array) -> Array:
     return keypoints
 
 
-def _finished(target: Target, moved: _Moved, has_a_fill_for_masks: bool) -> tuple[Array, dict[str, Any]]:
+def _finished(target: Target, moved: _Moved, keeps_zero_fill: bool) -> tuple[Array, dict[str, Any]]:
     """The libraries fill with 0, which is a class. Our fill is no object, and the label `ignore`."""
     result = dict(target)
     if moved.maps:
         result["maps"] = moved.maps
     for name, plane in target.planes.items():
-        if plane.kind == "labels" and not has_a_fill_for_masks:
+        if plane.kind == "labels" and not keeps_zero_fill:
             moved.maps[name] = np.where(moved.coverage == 0, plane.fill, moved.maps[name])
     if moved.rows is not None:
         if moved.points is not None:
@@ -197,7 +197,7 @@ def _finished(target: Target, moved: _Moved, has_a_fill_for_masks: bool) -> tupl
     return moved.image, result
 
 
-def _torchvision_v2(transform: Any, has_a_fill_for_masks: bool, image: Array, target: Target) -> tuple[Array, Any]:
+def _torchvision_v2(transform: Any, keeps_zero_fill: bool, image: Array, target: Target) -> tuple[Array, Any]:
     import torch
     from torchvision import tv_tensors
 
@@ -219,13 +219,13 @@ def _torchvision_v2(transform: Any, has_a_fill_for_masks: bool, image: Array, ta
     arrays = (
         result[key].numpy() if key in result else None for key in ("coverage", "labels", "boxes", "masks", "points")
     )
-    return _finished(target, _Moved(_pixels(result["image"]), maps, *arrays), has_a_fill_for_masks)
+    return _finished(target, _Moved(_pixels(result["image"]), maps, *arrays), keeps_zero_fill)
 
 
 class _Albumentations:
     def __init__(self, transform: Any) -> None:
         self._transform, self._pipelines = transform, dict[tuple[str, ...], Any]()
-        self._has_a_fill_for_masks = any(map(_has_a_fill_for_masks, _steps_within(transform)))
+        self._keeps_zero_fill = any(map(_fills_masks_with_zero, _steps_within(transform)))
 
     def _pipeline(self, kinds: tuple[str, ...]) -> Any:
         """A Compose that takes our form of targets. It keeps the limits of the user's own `bbox_params`."""
@@ -272,4 +272,4 @@ class _Albumentations:
                 masks=np.asarray(result["masks"])[rows] if "masks" in result else None,
                 points=np.asarray(result["keypoints"]) if "keypoints" in result else None,
             )
-        return _finished(target, moved, self._has_a_fill_for_masks)
+        return _finished(target, moved, self._keeps_zero_fill)

@@ -101,6 +101,8 @@ def refuse_extras_left_behind(extras: Mapping[str, Any], size: Sequence[int], mo
     """An extra of the image's (width, height) is taken for a map that was put in the wrong place."""
     width, height = size
     for name, value in extras.items():
+        if isinstance(value, Mapping):
+            refuse_extras_left_behind({f"{name}.{key}": inner for key, inner in value.items()}, size, mover)
         is_pillow = hasattr(value, "getbands")
         shape = (value.height, value.width) if is_pillow else tuple(getattr(value, "shape", ()))
         if (height, width) in (shape[:2], shape[-2:]):

@@ -46,6 +46,7 @@ def left_in_place(before: Array, after: Array, old_boxes: Array, new_boxes: Arra
         distances = abs(expected[None] - new_boxes[:, None]).max(axis=2)  # it may only have dropped some
         if (distances.min(axis=1, initial=np.inf) > _BOX_TOLERANCE).any():
             return False
-    # A side that lies on the image's edge may only have been clipped to it.
-    is_inside = ((new_boxes[:, :2] > 0) & (new_boxes[:, 2:] < size)).all(axis=1)
-    return bool(is_inside.any()) or is_recoloured(before, after)
+    # A side on the image's edge may only have been clipped to it, and a box in the middle is its own mirror image.
+    is_inside = (new_boxes[:, :2] > 0) & (new_boxes[:, 2:] < size)
+    is_off_centre = abs(new_boxes[:, :2] + new_boxes[:, 2:] - size) > 2 * _BOX_TOLERANCE
+    return bool(is_inside.all(axis=1).any() and is_off_centre.any(axis=0).all()) or is_recoloured(before, after)
