@@ -4,7 +4,7 @@ These names are the public interface, with `sources`, `transforms`, `orders` and
 Every other module is internal.
 """
 
-from prefetch import orders, sources, transforms
+from prefetch import _checkout, orders, sources, transforms  # noqa: F401 (the others may need _checkout)
 from prefetch.config.sections import Cache, Normalize, Output, Remote, Runtime
 from prefetch.config.streams import Config, Stream, View
 from prefetch.errors import ConfigError, DaemonError, DataWarning, PrefetchError, SampleError
