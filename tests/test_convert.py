@@ -242,7 +242,7 @@ def test_arrays_within_subsets_and_concatenations_are_the_same(mnist):
     )
 
 
-def test_an_unknown_dataset_goes_through_the_stand_in_and_a_changed_transform_is_noticed(folder, capsys):
+def test_an_unknown_dataset_goes_through_the_dataloader_and_a_changed_transform_is_noticed(folder, capsys):
     class Own(datasets.ImageFolder):
         pass
 
@@ -336,3 +336,34 @@ def test_settings_for_masks_are_honoured(coco):
         dataset = torch_data.Subset(datasets.wrap_dataset_for_transforms_v2(plain, ("boxes", "masks")), [0])
         ((_, ours),), theirs = next(iter(convert(torch_data.DataLoader(dataset, collate_fn=list)))), dataset[0][1]
         assert ours["masks"].dtype == theirs["masks"].dtype and ours["masks"].max() == theirs["masks"].max()
+
+
+@pytest.mark.parametrize("later", [[], [lambda image: image + torch.rand(()) + random.random()]], ids=["ours", "user"])
+def test_the_draws_do_not_depend_on_the_number_of_workers(few, mnist, later):
+    steps = [v1.RandomResizedCrop(8), v1.ToTensor(), *later]
+    for dataset in (few(*steps), torch_data.Subset(mnist(v1.Compose(steps)), range(16))):
+        runs = []
+        for workers in (0, 2):
+            loader = convert(torch_data.DataLoader(dataset, 4, num_workers=workers))
+            torch.manual_seed(0)
+            runs.append([fingerprint(list(loader)) for _ in range(2)] + [torch.rand(()).item()])
+        assert runs[0] == runs[1] and runs[0][0] != runs[0][1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_of_the_collate_function_keeps_its_class(few, workers):
+    loader = torch_data.DataLoader(few(v1.ToTensor()), 2, num_workers=workers, collate_fn=lambda samples: {}["key"])
+    with pytest.raises(KeyError):
+        next(iter(convert(loader)))
+
+
+def test_the_workers_of_a_converted_loader_run_worker_init_fn(few):
+    def init(worker):
+        torch_data.get_worker_info().dataset.mark = worker
+
+    def collate(samples):
+        info = torch_data.get_worker_info()
+        return info.dataset.mark == info.id
+
+    loader = torch_data.DataLoader(few(v1.Resize(8)), 2, num_workers=2, collate_fn=collate, worker_init_fn=init)
+    assert list(convert(loader)) == [True] * 8

@@ -16,7 +16,7 @@ from tests.user_code import Faulty, Numbers, Random
 
 torch = pytest.importorskip("torch")
 DataLoader = pytest.importorskip("prefetch.torch").DataLoader
-pinned_ahead = pytest.importorskip("prefetch.torch.dataloader").pinned_ahead
+pinned_ahead = pytest.importorskip("prefetch.torch.device_stage").pinned_ahead
 data = torch.utils.data
 
 pytestmark = pytest.mark.slow

@@ -341,9 +341,9 @@ def test_the_work_is_off_the_training_thread_and_does_not_grow_with_the_batch(sh
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from prefetch.shard.masks import PackedMasks
-    from prefetch.torch.offload import finisher
+    from prefetch.torch import device_stage
 
-    operations, threads, unpack, paint = [], set(), PackedMasks.unpack, finisher.painted
+    operations, threads, unpack, paint = [], set(), PackedMasks.unpack, device_stage.painted
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
@@ -355,7 +355,7 @@ def test_the_work_is_off_the_training_thread_and_does_not_grow_with_the_batch(sh
         with Counting():
             return paint(*arguments)
 
-    monkeypatch.setattr(finisher, "painted", counted)
+    monkeypatch.setattr(device_stage, "painted", counted)
     monkeypatch.setattr(PackedMasks, "unpack", lambda masks: threads.add(threading.current_thread()) or unpack(masks))
     for size in (2, 24):
         stream = config(shapes | {"targets": ["masks"]}, size, transforms=[{"type": "resize", "size": 400}])

@@ -78,7 +78,7 @@ def test_a_slot_is_not_refilled_while_a_busy_gpu_still_copies_from_it(photos):
     with Loader(settings, device="cuda") as loader:
         kept = []
         for batch in loader.steps(40):
-            with torch.cuda.stream(loader._feed.finisher.stream):
+            with torch.cuda.stream(loader._stage.stream):
                 torch.cuda._sleep(50_000_000)
             kept.append(batch)
     assert list(map(fingerprint, kept)) == undisturbed(settings, 40)

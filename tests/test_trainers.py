@@ -56,15 +56,6 @@ def test_lightning_resumes_a_converted_loader_at_the_end_of_an_epoch(photos, tmp
     assert own["first"]["train"] + own["rest"]["train"] == own["whole"]["train"]
 
 
-def test_a_stream_dataset_with_views_gives_its_first_view(photos):
-    pytest.importorskip("transformers")
-    from prefetch.integrations.transformers import StreamDataset
-    from prefetch.ipc.serialize import Memory
-
-    views = {"small": {"count": 2, "transforms": [{"type": "resize", "size": 8}]}}
-    assert StreamDataset(config(photos, views=views))._batch([0, 1], Memory())["pixel_values"].shape == (2, 3, 8, 8)
-
-
 def test_a_plain_loop_can_take_tuples_or_dicts(photos, shapes):
     from prefetch.torch import Loader
 

@@ -1,20 +1,27 @@
-"""Hugging Face's Trainer with our loaders. It needs `transformers` and `accelerate`."""
+"""Hugging Face's Trainer with our loaders. It needs `accelerate`, and `transformers` 4.52 or later."""
 
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
+import prefetch
 from prefetch.config.loading import ConfigLike, load_config
+from prefetch.errors import ConfigError
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.unfinished import Offload
 from prefetch.torch.batch import Batch
 from prefetch.torch.conversion.converter import convert, rebuilt
-from prefetch.torch.conversion.fast_path import BatchMaker
-from prefetch.torch.dataloader import Collate
-from prefetch.torch.offload.finisher import OnDevice
+from prefetch.torch.dataloader import Collate, DataLoader
+from prefetch.torch.device_stage import Device, Shards, values_on_device
 from prefetch.torch.offload.painting import Finish
+from prefetch.torch.requests import Requests
+from prefetch.trainer.data_warnings import DataWarnings
+from prefetch.workers.sources.inherited import Collation
 
 __all__ = ["StreamDataset", "Trainer"]
 
@@ -24,17 +31,51 @@ class StreamDataset(torch.utils.data.Dataset[Any]):
 
     def __init__(self, config: ConfigLike, stream: str | None = None) -> None:
         loaded = load_config(config)
-        self._make = BatchMaker(loaded, loaded.stream_name(stream))
-        self.classes = list(self._make.info.classes)
+        self._requests = Requests.for_stream(loaded, loaded.stream_name(stream), DataWarnings())
+        self.classes = list(self._requests.index.info.classes)
 
     def __len__(self) -> int:
-        return self._make.info.samples
+        return self._requests.index.info.samples
 
     def __getitem__(self, index: int) -> int:
         return index
 
-    def _batch(self, keys: list[int], memory: Memory) -> dict[str, Any]:
-        return Batch.of(self._make(keys, memory), lambda same: same).as_dict()
+
+class _EpochCounter(transformers.TrainerCallback):  # type: ignore[misc]
+    """The Trainer's epoch. Its `state.epoch` lags behind once an epoch has been stopped early."""
+
+    def __init__(self) -> None:
+        self._current = self._next = 0
+
+    def current(self) -> int:
+        return self._current
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._current = self._next = int(state.epoch or 0)  # above 0 after a resume
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._current, self._next = self._next, self._next + 1
+
+
+def _is_a_default(collator: Any) -> bool:
+    """Whether it is a collator that a Trainer chooses by itself. Our batches are already what it would make."""
+    kinds = transformers.DefaultDataCollator, transformers.DataCollatorWithPadding
+    return collator is transformers.default_data_collator or type(collator) in kinds
+
+
+def _inputs(batch: prefetch.Batch, memory: Memory) -> dict[str, Any]:
+    return Batch.of(batch, lambda tensor: tensor).as_dict()
+
+
+def _through_collator(collator: Callable[..., Any], batch: prefetch.Batch, memory: Memory) -> Any:
+    """A `data_collator` takes a list with a dict for each sample."""
+    inputs = _inputs(batch, memory)
+    return collator([{name: rows[row] for name, rows in inputs.items()} for row in range(len(batch))])
+
+
+def _inputs_on_device(shards: Shards, device: Device, finish: Finish) -> Generator[Any, None, None]:
+    with closing(values_on_device(shards, device, finish)) as batches:
+        yield from map(Batch.as_dict, batches)
 
 
 def _first_rows(value: Any, count: int, batch_size: int) -> Any:
@@ -47,8 +88,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """It takes a `StreamDataset`, or any dataset that the original takes. `offload` is that of a Loader."""
 
     def __init__(self, *arguments: Any, offload: Offload | None = None, **options: Any) -> None:
+        if not hasattr(transformers.Trainer, "_get_dataloader"):
+            raise ConfigError(
+                f"transformers is {transformers.__version__}, whose Trainer cannot be given our loaders. "
+                "Install transformers 4.52 or later."
+            )
         self._finish = Finish.checked(offload, None, False)
+        self._epoch_counter = _EpochCounter()
         super().__init__(*arguments, **options)
+        self.add_callback(self._epoch_counter)
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *more: Any, **options: Any) -> Any:
         """On several ranks the last batches are filled up with samples from the start. The loss leaves those out."""
@@ -66,15 +114,33 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         prepare = self.accelerator.prepare
 
         def ours(loader: Any) -> Any:
-            offload, device = self._finish.offload, self.args.device
-            if not isinstance(dataset, StreamDataset):
-                return prepare(convert(loader, offload=offload, device=device if offload else None))
-            make = partial(dataset._make, offload=offload) if offload else dataset._batch
-            on_device = OnDevice(self._finish, device, Batch.as_dict) if offload else None
-            return prepare(rebuilt(loader, Collate(partial(dataset._batch, memory=Memory()), lambda: make, on_device)))
+            if isinstance(dataset, StreamDataset):
+                return prepare(self._stream_loader(loader, dataset))
+            offload = self._finish.offload
+            return prepare(convert(loader, offload=offload, device=self.args.device if offload else None))
 
         self.accelerator.prepare = ours
         try:
             return super()._get_dataloader(dataset, *arguments, **options)
         finally:
             del self.accelerator.prepare
+
+    def _stream_loader(self, loader: Any, dataset: StreamDataset) -> DataLoader[Any]:
+        """With a `data_collator` nothing is offloaded, since it gets the finished samples."""
+        info, has_collator = dataset._requests.index.info, not _is_a_default(self.data_collator)
+        if not info.gives_batches and (has_collator or self._finish.offload):
+            raise ConfigError(
+                f"The stream {info.name} gives no prefetch.Samples, so it takes no data_collator or offload. "
+                "Give its dataset to the Trainer directly."
+            )
+        offload, on_device = None, None
+        if has_collator:
+            collation = Collation(partial(_through_collator, loader.collate_fn), keeps_images=False)
+        elif offload := self._finish.offload:
+            collation = Collation(lambda batch, memory: batch, keeps_images=True)
+            on_device = partial(_inputs_on_device, device=self.args.device, finish=self._finish)
+        else:
+            collation = Collation(_inputs, keeps_images=True)
+        epoch = self._epoch_counter.current
+        requests = replace(dataset._requests, collation=collation, offload=offload, training_epoch=epoch)
+        return rebuilt(loader, Collate(loader.collate_fn, lambda: requests, on_device))

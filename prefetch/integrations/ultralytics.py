@@ -21,7 +21,7 @@ from prefetch.shard.unfinished import Offload
 from prefetch.system.arrays import Array
 from prefetch.torch import DataLoader
 from prefetch.torch.batch import with_tensors
-from prefetch.torch.offload.finisher import OnDevice
+from prefetch.torch.device_stage import values_on_device
 from prefetch.torch.offload.painting import Finish
 from prefetch.workers.targets.box_outlines import BoxOutlines
 
@@ -135,7 +135,7 @@ class _TrainingLoader:
         self._loader.set_epoch(getattr(self._trainer, "epoch", 0))
         if self._finish.offload:
             shards = (Shard(self._formatted(batch), len(batch)) for batch in self._loader)
-            yield from OnDevice(self._finish, self._trainer.device)(shards)
+            yield from values_on_device(shards, self._trainer.device, self._finish)
         else:
             yield from map(self._formatted, self._loader)
 

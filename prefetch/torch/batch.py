@@ -51,7 +51,7 @@ class Batch(prefetch.Batch):
     def of(cls, batch: prefetch.Batch, send: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         """`send` takes a tensor to the device."""
         if batch.views:
-            views = {name: [cls.of(view, send) for view in own] for name, own in batch.views.items()}
+            views = {name: [cls.of(view, send) for view in copies] for name, copies in batch.views.items()}
             return replace(next(iter(views.values()))[0], views=views)
         return cls(
             **{k: with_tensors(v, send if k in ON_DEVICE else lambda same: same) for k, v in vars(batch).items()}
@@ -71,9 +71,10 @@ class Batch(prefetch.Batch):
             return []
         crowds: list[Any] = [target["iscrowd"] for target in self.targets]
         # Indexing by a mask would wait for the device each time. This waits once.
-        kept = [(own == 0).nonzero()[:, 0] for own in torch.split(torch.cat(crowds).cpu(), list(map(len, crowds)))]
+        kept = [(flags == 0).nonzero()[:, 0] for flags in torch.split(torch.cat(crowds).cpu(), list(map(len, crowds)))]
         places = torch.split(torch.cat(kept).to(crowds[0].device), list(map(len, kept)))
-        return [{name: rows[own] for name, rows in one.items()} for one, own in zip(self.targets, places, strict=True)]
+        pairs = zip(self.targets, places, strict=True)
+        return [{name: column[rows] for name, column in target.items()} for target, rows in pairs]
 
     def as_tuple(self) -> tuple[torch.Tensor, Any]:
         """The images, and the first that it has of `soft_labels`, `labels`, a single map and `targets`."""
@@ -111,9 +112,9 @@ class Batch(prefetch.Batch):
         real = torch.zeros((len(images), *images.shape[2:]), dtype=torch.int64, device=images.device)
         sizes, labels = self.sizes.tolist(), []
         sides = real.new_tensor([[width, height] * 2 for height, width in sizes])
-        for mask, target, (height, width), own in zip(real, self._objects(), sizes, sides, strict=True):
+        for mask, target, (height, width), side in zip(real, self._objects(), sizes, sides, strict=True):
             mask[:height, :width] = 1
-            corners = target.pop("boxes") / own
+            corners = target.pop("boxes") / side
             boxes = torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], dim=1)
             labels.append({"class_labels": target.pop("labels"), "boxes": boxes} | target)
         return {"pixel_values": images, "pixel_mask": real, "labels": labels}

@@ -1,4 +1,4 @@
-"""A stand-in for PyTorch's DataLoader. It inherits the arguments and the samplers, and replaces only the workers."""
+"""The drop-in DataLoader. It inherits PyTorch's arguments and samplers, and replaces only the workers."""
 
 import sys
 import warnings
@@ -12,23 +12,20 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.data
 from torch.utils.data._utils import collate, worker
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from prefetch.config.sections import MAX_DEPTH, Runtime
-from prefetch.config.streams import Config, Stream
+from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DataWarning, SampleError
-from prefetch.ipc import serialize
-from prefetch.ipc.protocol import Want
 from prefetch.shard.contents import Shard
-from prefetch.system.threads import one_ahead
 from prefetch.system.user_code import globals_kept, seed_globals
 from prefetch.torch import accelerate_hook, epoch_state
+from prefetch.torch.device_stage import Shards, values_on_host
 from prefetch.torch.epoch import Epoch, Task, checksum
-from prefetch.torch.offload.finisher import OnDevice
-from prefetch.trainer.feed import Feed
+from prefetch.torch.requests import Requests
+from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.ranks import Ranks
-from prefetch.workers.sources.inherited import Inherited, InheritedSource
-from prefetch.workers.sources.python import Dataset
+from prefetch.workers.sources.inherited import InheritedStream, WorkerSetup
+from prefetch.workers.sources.python import UserDataset
 
 T = TypeVar("T")
 
@@ -43,11 +40,11 @@ class Collate:
     def __init__(
         self,
         function: Callable[..., Any],
-        fast_path: Callable[[], Any] | None = None,
-        on_device: OnDevice | None = None,
+        requests: Callable[[], Requests | None] | None = None,
+        on_device: Callable[[Shards], Generator[Any, None, None]] | None = None,
     ) -> None:
-        """`fast_path` gives the `Dataset.make` of a converted loader, or None."""
-        self.function, self.fast_path, self.on_device = function, fast_path, on_device
+        """`requests` is asked before each epoch for the stream that takes the dataset's place, if one does."""
+        self.function, self.requests, self.on_device = function, requests, on_device
 
     def __call__(self, samples: Any) -> Any:
         return self.function(samples)
@@ -63,12 +60,13 @@ class Collate:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Scripts switch such things as `loader.collate_fn.mixup_enabled`."""
-        object.__setattr__(self, name, value) if name in ("function", "fast_path", "on_device") else setattr(
-            self.function, name, value
-        )
+        if name in ("function", "requests", "on_device"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.function, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Collate, (self.function, self.fast_path, self.on_device)
+        return Collate, (self.function, self.requests, self.on_device)
 
 
 class DataLoader(torch.utils.data.DataLoader[T]):
@@ -86,18 +84,18 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             )
         elif not isinstance(self.collate_fn, Collate):
             self.collate_fn = Collate(self.collate_fn)
-        self._feed: Feed | None = None  # of persistent workers
+        self._workers: _Workers | None = None  # if they are persistent
         self._latest: weakref.ref[Epoch] | None = None
         self._record: dict[str, Any] = {}  # of the latest epoch
         self._resuming = False
         self._look: dict[str, Any] = {}  # the checkpoint and the call site, while a resumed epoch was only looked at
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_feed": None, "_latest": None, "_look": {}}
+        return vars(self) | {"_workers": None, "_latest": None, "_look": {}}
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if vars(self).get("_feed") and self._feed and not is_finalizing():
-            self._feed.close()
+        if vars(self).get("_workers") and self._workers and not is_finalizing():
+            self._workers.close()
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -127,9 +125,9 @@ class DataLoader(torch.utils.data.DataLoader[T]):
                 "and __len__, or use torch.utils.data.DataLoader if it may begin again."
             )
         self._record, self._resuming, self._look = dict(state), "start" in state, {}
-        if self._feed:  # persistent workers have the seed of their first epoch
-            self._feed.close()
-            self._feed = None
+        if self._workers:  # persistent workers have the seed of their first epoch
+            self._workers.close()
+            self._workers = None
 
     def __iter__(self) -> Any:
         if self._is_iterable:
@@ -197,52 +195,67 @@ class DataLoader(torch.utils.data.DataLoader[T]):
 
     def _epoch(self, tasks: Iterator[Task], record: dict[str, Any]) -> Epoch:
         self._record = record
-        if not self.num_workers:
-            make = partial(_in_this_process, self._as_dataset(), record)
+        holder = self.collate_fn if isinstance(self.collate_fn, Collate) else Collate(self.collate_fn)
+        workers = self._workers or self._start_workers(holder, record["seed"])
+        self._workers = workers if self.persistent_workers else None
+        if workers:
+            make = partial(workers.shards, record["epoch"])
         else:
-            feed = self._feed or self._forked(self._as_dataset(), record["seed"])
-            self._feed = feed if self.persistent_workers else None
-            make = partial(_in_workers, _Workers(feed, self), record)
-        on_device = self.collate_fn.on_device if isinstance(self.collate_fn, Collate) else None
-        pins = self.pin_memory and torch.cuda.is_available()
-        deliver = on_device or (lambda shards: pinned_ahead(_values(shards)) if pins else _values(shards))
-        epoch = Epoch(tasks, lambda own: deliver(make(own)), self.__len__, record)
-        if on_device and self._feed:  # two iterators cannot both pin the slots of the same workers
+            make = partial(_in_this_process, self._user_dataset(holder.function))
+        deliver = holder.on_device or partial(values_on_host, pins=self.pin_memory)
+        epoch = Epoch(tasks, lambda remaining: deliver(make(remaining)), self.__len__, record)
+        if holder.on_device and self._workers:  # two iterators cannot both pin the slots of the same workers
             if self._latest and (earlier := self._latest()) is not None:
                 earlier.pause()
             self._latest = weakref.ref(epoch)
         return epoch
 
-    def _as_dataset(self) -> Dataset:
-        function, fast_path = self.collate_fn, None
-        if isinstance(function, Collate):
-            fast_path, function = function.fast_path, function.function
+    def _user_dataset(self, function: Callable[..., Any]) -> UserDataset:
         if not self._auto_collation:
-            return Dataset(0, self.dataset.__getitem__, lambda samples: function(samples[0]))
-        get_many = getattr(self.dataset, "__getitems__", None)
-        return Dataset(0, self.dataset.__getitem__, function, get_many, fast_path and fast_path())
+            return UserDataset(0, self.dataset.__getitem__, lambda samples: function(samples[0]))
+        return UserDataset(0, self.dataset.__getitem__, function, getattr(self.dataset, "__getitems__", None))
 
-    def _forked(self, dataset: Dataset, seed: int) -> Feed:
-        from prefetch.torch.forked_daemon import forked_feed
-
-        set_up = partial(_set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn)
-        source = InheritedSource(type(self.dataset).__name__, inherited=Inherited(dataset, set_up))
+    def _start_workers(self, holder: Collate, seed: int) -> "_Workers | None":
+        """None if the dataset runs as it is and there are no workers, so that the loop itself calls it."""
+        name = type(self.dataset).__name__
+        requests = holder.requests() if holder.requests and self._auto_collation else None
+        if not requests and not self.num_workers:
+            return None
+        requests = requests or Requests.for_dataset(self._user_dataset(holder.function), name)
+        setup = WorkerSetup(name, partial(_set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn))
+        stream = InheritedStream.of(requests.stream, requests.index, setup, requests.collation)
         depth = min(max(((self.prefetch_factor or 2) - 1) * self.num_workers, 1), MAX_DEPTH)
         runtime = Runtime(self.num_workers, depth, timeout=self.timeout or _NO_LIMIT)
-        return forked_feed(Config({"data": Stream(source, batch_size=1)}, runtime, "DataLoader", None))
+        config = Config({requests.index.info.name: stream}, runtime, "DataLoader", None)
+        return _Workers(_open_feed(config), requests, self.persistent_workers)
 
 
 class _Workers:
-    """Those that are not persistent end with the epoch's iterator."""
+    """A feed, and the requests that it serves. Unless the workers are persistent, they end with their epoch."""
 
-    def __init__(self, feed: Feed, loader: DataLoader[Any]) -> None:
-        self.feed, self._is_persistent = feed, loader.persistent_workers
+    def __init__(self, feed: Feed, requests: Requests, is_persistent: bool) -> None:
+        self._feed, self._requests, self._is_persistent = feed, requests, is_persistent
 
-    def close(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    def shards(self, epoch: int, tasks: Iterable[Task]) -> Shards:
+        with closing(self._feed.shards(self._requests.wants(tasks, epoch))) as shards:
+            yield from map(self._requests.reported, shards)
+        if not self._is_persistent:
+            self.close()
+
+    def close(self) -> None:
+        self._feed.close()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not self._is_persistent and not is_finalizing():
-            self.feed.close()
+            self.close()
 
-    __del__ = close
+
+def _open_feed(config: Config) -> Feed:
+    if not config.runtime.workers:
+        return open_feed(config, None)
+    from prefetch.torch.forked_daemon import forked_feed  # late, since it needs Linux
+
+    return forked_feed(config)
 
 
 def _counted(batches: Iterator[Any], record: dict[str, Any]) -> Iterator[Any]:
@@ -254,6 +267,9 @@ def _counted(batches: Iterator[Any], record: dict[str, Any]) -> Iterator[Any]:
 
 
 def _set_up_worker(dataset: Any, workers: int, seed: int, init: Callable[[int], None] | None, number: int) -> None:
+    if not workers:  # the trainer makes the batches, and PyTorch would not call `init`
+        seed_globals(seed)
+        return
     number %= workers
     # What get_worker_info() gives. With it, default_collate would stack into /dev/shm.
     worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed + number, dataset=dataset)
@@ -263,40 +279,13 @@ def _set_up_worker(dataset: Any, workers: int, seed: int, init: Callable[[int], 
         init(number)
 
 
-def _in_workers(workers: _Workers, record: dict[str, Any], tasks: Iterable[Task]) -> Generator[Any, None, None]:
-    wants = (Want(record["epoch"], step, [serialize.dump(keys).tobytes()]) for step, keys in tasks)
-    with closing(workers.feed.shards(wants)) as shards:
-        yield from shards
-    workers.close()
-
-
-def _values(shards: Generator[Shard, None, None]) -> Generator[Any, None, None]:
-    with closing(shards):
-        yield from map(lambda shard: shard.value, shards)  # noqa: C417 (a loop's variable would hold the lease)
-
-
-def _in_this_process(dataset: Dataset, record: dict[str, Any], tasks: Iterable[Task]) -> Generator[Any, None, None]:
-    """As in PyTorch, the dataset draws from the program's own generators. A converted one is seeded for each batch."""
+def _in_this_process(dataset: UserDataset, tasks: Iterable[Task]) -> Shards:
+    """As in PyTorch, the dataset draws from the program's own generators."""
     assert dataset.collate
-    for step, keys in tasks:
+    for _, keys in tasks:
         try:
-            if dataset.make:
-                with globals_kept():
-                    seed_globals(hash((record["seed"], record["epoch"], step, checksum(keys, 0))) % (1 << 62))
-                    batch = dataset.make(keys, serialize.Memory())
-            else:
-                samples = dataset.get_many(keys) if dataset.get_many else [dataset.get(key) for key in keys]
-                batch = dataset.collate(samples)
+            samples = dataset.get_many(keys) if dataset.get_many else [dataset.get(key) for key in keys]
+            batch = dataset.collate(samples)
         except StopIteration as error:  # as it is, it would pass for the end of the epoch
             raise SampleError(f"The batch of the samples {keys!s:.200}: StopIteration: {error}") from error
         yield Shard(batch, len(keys))
-
-
-def pinned_ahead(batches: Iterator[Any], pin: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
-    """Copies each batch into pinned memory in a thread, while the trainer works on the one before it."""
-    return one_ahead(pin or partial(_pinned, torch.cuda.current_device()), batches)
-
-
-def _pinned(device: int, batch: Any) -> Any:
-    with torch.cuda.device(device):
-        return pin_memory(batch)  # type: ignore[no-untyped-call]

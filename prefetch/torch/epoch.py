@@ -80,11 +80,13 @@ def _noted(tasks: Iterator[Task], asked: deque[Task]) -> Iterator[Task]:
 
 def _also_of_its_own_class(error: Exception) -> Exception:
     """A SampleError that `except` also takes for the exception that the dataset raised, as it would with PyTorch."""
-    if isinstance(error, SampleError) and error._cause.partition(":")[0] in sys.modules:
+    if not isinstance(error, SampleError):
+        return error
+    if error.__cause__ or error._cause.partition(":")[0] in sys.modules:
         with suppress(Exception):  # the class is a local one, or cannot be subclassed
-            own = pkgutil.resolve_name(error._cause)
-            if issubclass(own, Exception) and not issubclass(own, StopIteration | PrefetchError):
-                both: Any = type("SampleError", (SampleError, own), {"__reduce__": lambda self: error.__reduce__()})
+            cause = type(error.__cause__) if error.__cause__ else pkgutil.resolve_name(error._cause)
+            if issubclass(cause, Exception) and not issubclass(cause, StopIteration | PrefetchError):
+                both: Any = type("SampleError", (SampleError, cause), {"__reduce__": lambda self: error.__reduce__()})
                 mixed: SampleError = both.__new__(both)
                 mixed.args, mixed.message, mixed.trace = error.args, error.message, error.trace
                 return mixed

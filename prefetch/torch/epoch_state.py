@@ -20,7 +20,7 @@ def samplers_of(loader: Any) -> Iterator[Any]:
             yield sampler
 
 
-def _own(holder: Any, is_sampler: bool) -> dict[str, Any]:
+def _state_of(holder: Any, is_sampler: bool) -> dict[str, Any]:
     state: dict[str, Any] = {}
     if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
         state["generator"] = generator.get_state()
@@ -38,7 +38,7 @@ def capture(loader: Any) -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "python": random.getstate(),
         "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
-        "holders": [_own(holder, holder is not loader) for holder in (loader, *samplers_of(loader))],
+        "holders": [_state_of(holder, holder is not loader) for holder in (loader, *samplers_of(loader))],
     }
 
 
@@ -47,10 +47,10 @@ def restore(loader: Any, state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(tuple(state["numpy"]))
-    for holder, own in zip((loader, *samplers_of(loader)), state["holders"], strict=False):
-        if "generator" in own and holder.generator is not None:
-            holder.generator.set_state(own["generator"].cpu())
-        if "epoch" in own:
-            holder.epoch = own["epoch"]
-        if "own" in own:
-            holder.load_state_dict(copy.deepcopy(own["own"]))
+    for holder, saved in zip((loader, *samplers_of(loader)), state["holders"], strict=False):
+        if "generator" in saved and holder.generator is not None:
+            holder.generator.set_state(saved["generator"].cpu())
+        if "epoch" in saved:
+            holder.epoch = saved["epoch"]
+        if "own" in saved:
+            holder.load_state_dict(copy.deepcopy(saved["own"]))

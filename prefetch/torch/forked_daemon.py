@@ -27,11 +27,13 @@ from prefetch.system.forking import Fork, open_descriptors
 from prefetch.system.inputs import Surroundings
 from prefetch.trainer.daemon_feed import DaemonFeed, launch_of
 from prefetch.version import VERSION
+from prefetch.workers.storage.checked_jpegs import memory_for_forks
 
 _MALLOC_TUNING = {-1: 1 << 30, -4: 0}  # glibc's M_TRIM_THRESHOLD and M_MMAP_MAX, as other workers get them
 
 
 def forked_feed(config: Config) -> DaemonFeed:
+    memory_for_forks()  # now, so that what the workers note in it outlasts them
     return DaemonFeed(partial(_start, config), Hello(VERSION))
 
 

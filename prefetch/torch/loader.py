@@ -1,24 +1,48 @@
 """The Loaders, with tensors for arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import torch
 import torch.distributed
 
 import prefetch
 from prefetch.config.loading import ConfigLike
-from prefetch.config.validation import suggestion
+from prefetch.config.normalization import normalization
+from prefetch.config.sections import Output
+from prefetch.config.validation import convert, suggestion
 from prefetch.errors import ConfigError
+from prefetch.ipc.protocol import Want
 from prefetch.sampling.plan import Position
+from prefetch.shard.stream_info import StreamInfo
 from prefetch.shard.unfinished import Offload
 from prefetch.torch.batch import Batch
-from prefetch.torch.device_feed import DeviceFeed
-from prefetch.torch.offload.finisher import Device, checked_device
+from prefetch.torch.device_stage import Device, DeviceStage, Shards, checked_device
 from prefetch.torch.offload.painting import Finish
 from prefetch.trainer.feed import Feed
 
 _FORMS = ("batch", "tuple", "dict")
+
+
+def _normalized(info: StreamInfo, normalize: object) -> StreamInfo:
+    def no_moments() -> Any:
+        raise ConfigError("The device cannot measure the dataset. Pass its mean and std as normalize.")
+
+    if info.output.dtype != "uint8":
+        raise ConfigError(f"normalize needs output.dtype: uint8, and the stream {info.name} has {info.output.dtype}.")
+    settings = msgspec.structs.asdict(info.output) | {"dtype": "float32", "normalize": normalize}
+    output = convert(settings, Output, "", Path())
+    return replace(info, output=output, normalization=normalization(output, no_moments))
+
+
+def _moved(shards: Shards, stage: DeviceStage, feed: Feed) -> Shards:
+    """It does not refer to the Loader, which so closes as soon as the program lets go of it."""
+    with closing(shards):
+        yield from stage.move(shards, feed.note_finishing)
 
 
 class Loader(prefetch.Loader[Batch]):
@@ -28,6 +52,8 @@ class Loader(prefetch.Loader[Batch]):
     each batch is its `as_tuple()` or its `as_dict()`. `offload` says from which stage on the device does the workers'
     job. It can then give another `dtype`, and `channels_last`.
     """
+
+    _stage: DeviceStage | None = None  # of the open feed
 
     def __init__(
         self,
@@ -46,8 +72,8 @@ class Loader(prefetch.Loader[Batch]):
     ) -> None:
         if form not in _FORMS:
             raise ConfigError(f"form is {form!r}. {suggestion(form, _FORMS)}")
-        self._form = form
-        self._delivery = checked_device(device), Finish.checked(offload, dtype, channels_last), normalize, pin_memory
+        self._form, self._normalize, self._pin_memory = form, normalize, pin_memory
+        self._device, self._finish = checked_device(device), Finish.checked(offload, dtype, channels_last)
         self._offload = offload or (None if normalize is None else "normalize")
         super().__init__(config, stream, rank=rank, world_size=world_size)
 
@@ -55,8 +81,30 @@ class Loader(prefetch.Loader[Batch]):
         batch = super()._take(position)
         return getattr(batch, f"as_{self._form}")() if self._form != "batch" and isinstance(batch, Batch) else batch
 
-    def _adapted(self, feed: Feed) -> Feed:
-        return DeviceFeed(feed, *self._delivery)
+    def _as_delivered(self, info: StreamInfo) -> StreamInfo:
+        return info if self._normalize is None else _normalized(info, self._normalize)
+
+    def _use(self, feed: Feed) -> None:
+        super()._use(feed)
+        finish = self._finish
+        if self._normalize is not None:
+            dtype = finish.dtype or torch.float32
+            finish = replace(finish, offload=self._offload, dtype=dtype, normalization=self._info.normalization)
+        self._stage = DeviceStage(self._device, finish, self._pin_memory)
+
+    def _shards(self, feed: Feed, wants: Iterator[Want]) -> Shards:
+        assert self._stage
+        return _moved(feed.shards(wants), self._stage, feed)
+
+    def _drop_feed(self) -> None:
+        self._ahead = None  # this ends the stage's thread
+        stage, self._stage = self._stage, None
+        if stage:
+            stage.close()
+        super()._drop_feed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_stage": None}
 
     def check_ranks(self) -> None:
         """Raises ConfigError unless all ranks have the same data, settings and position. Every rank must call it."""

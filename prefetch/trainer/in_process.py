@@ -22,6 +22,7 @@ from prefetch.workers.assembly.pipeline import MeasuredShard, Pipeline
 from prefetch.workers.indexing.prepare import prepare
 from prefetch.workers.process.helper import Helper
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.sources.inherited import InheritedStream
 from prefetch.workers.storage.recent import WorkerMemory
 
 _DEPTH = 2
@@ -35,7 +36,8 @@ class InProcessFeed:
         self._threads = usable_cores() if runtime.workers == "auto" else runtime.workers
         self._depth = self._threads and (_DEPTH if runtime.depth == "auto" else runtime.depth)
         self._has_helpers = runs_helpers = bool(self._threads and settings.user_code())
-        self._guard = globals_kept if settings.user_code() else nullcontext
+        seeds_globals = settings.user_code() or isinstance(settings, InheritedStream)
+        self._guard = globals_kept if seeds_globals else nullcontext
         self._process, self._idle = os.getpid(), list[Callable[[Want], MeasuredShard]]()
         with globals_kept(), ListingBar() as bar:
             index = prepare(config, here, Recorder(bar.show), [stream])[stream]

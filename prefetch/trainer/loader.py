@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -10,16 +9,18 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from prefetch.config.loading import ConfigLike, load_config
-from prefetch.errors import ConfigError, DaemonError, DataWarning, SampleError
+from prefetch.errors import ConfigError, DaemonError
 from prefetch.ipc.protocol import Want
 from prefetch.ipc.status import Status
 from prefetch.sampling.plan import Position, Schedule
 from prefetch.shard.batch import Batch
 from prefetch.shard.contents import Shard
+from prefetch.shard.stream_info import StreamInfo
 from prefetch.shard.unfinished import Offload
 from prefetch.system.terminal import printable
 from prefetch.system.threads import one_ahead
 from prefetch.trainer import checkpoint
+from prefetch.trainer.data_warnings import DataWarnings
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.frameworks import preparation_for
 from prefetch.trainer.looks import CallSite, look_from
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 else:
     BatchType = TypeVar("BatchType")
 
-_MOST_NOTES = 100
 _MANY_MASKS = 64
 
 
@@ -71,23 +71,25 @@ class Loader(Generic[BatchType]):
         self._prepare_framework: Callable[[], None] | None = None  # if one runs the loop, and shards are unequal
         self._ahead: tuple[Position, Generator[Shard, None, None]] | None = None
         self._process = os.getpid()
-        self._notes: set[str] = set()
-        self._bad_samples: set[str] = set()
+        self._warnings = DataWarnings()
         self._open()
 
     def _open(self) -> None:
         place = self._ranks.place
         feed = self._opener(*place)
         try:
-            feed = self._adapted(feed)
-            self._info, self._schedule = feed.info, feed.info.schedule(place.world_size)
+            self._info, self._schedule = self._as_delivered(feed.info), feed.info.schedule(place.world_size)
         except ConfigError:
             feed.close()
             raise
-        self._drop_feed()
-        self._feed, self._place = feed, place
+        self._use(feed)
+        self._place = place
         for note in feed.info.notes:
-            self._warn(note)
+            self._warnings.warn(note)
+
+    def _use(self, feed: Feed) -> None:
+        self._drop_feed()
+        self._feed = feed
 
     def _drop_feed(self) -> None:
         feed, self._feed, self._ahead = self._feed, None, None
@@ -117,9 +119,13 @@ class Loader(Generic[BatchType]):
     def world_size(self) -> int:
         return self._settled().world_size
 
-    def _adapted(self, feed: Feed) -> Feed:
-        """Where a framework's Loader puts its conversion."""
-        return feed
+    def _as_delivered(self, info: StreamInfo) -> StreamInfo:
+        """The stream as `_shards` gives it. A framework's Loader overrides both."""
+        return info
+
+    def _shards(self, feed: Feed, wants: Iterator[Want]) -> Generator[Shard, None, None]:
+        """The feed's shards, unpacked. Many masks are drawn in a thread, a step ahead."""
+        return _unpacked(feed.shards(wants))
 
     @property
     def epoch(self) -> int:
@@ -275,18 +281,15 @@ class Loader(Generic[BatchType]):
         if self._ahead is None or not position.step:
             self._settled()
             if self._is_one_rank and (doubt := self._ranks.doubt):
-                self._warn(doubt)
+                self._warnings.warn(doubt)
         ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
         if ahead is None or ahead[0] != position or self._process != os.getpid():  # a fork has lost its threads
             self._process = os.getpid()
             wants = wants_from(self._schedule, position, self._offload, spread=bool(self._prepare_framework))
-            ahead = position, _unpacked(self._open_feed().shards(wants))
+            ahead = position, self._shards(self._open_feed(), wants)
         shard = next(ahead[1])
         try:
-            for note in shard.notes:
-                self._warn(note)
-            for name, reason in shard.bad_samples.items():
-                self._count_bad(name, reason)
+            self._warnings.report(shard, self._info.error_budget)
         except BaseException:
             ahead[1].close()  # a thread may be at work on the next shard
             raise
@@ -297,23 +300,8 @@ class Loader(Generic[BatchType]):
             value._set_legend(self._info.legend())
         return value
 
-    def _warn(self, note: str) -> None:
-        if note not in self._notes and len(self._notes) < _MOST_NOTES:
-            self._notes.add(note)
-            warnings.warn(printable(note), DataWarning, stacklevel=4)
-
-    def _count_bad(self, name: str, reason: str) -> None:
-        if name not in self._bad_samples:
-            budget = self._info.error_budget
-            if len(self._bad_samples) >= budget:
-                raise SampleError(f"{name}: {reason}. That is more bad samples than the error_budget of {budget}.")
-            self._bad_samples.add(name)
-            warnings.warn(printable(f"{name}: {reason}. Another sample stands in for it."), DataWarning, stacklevel=4)
-
 
 def _unpacked(shards: Generator[Shard, None, None]) -> Generator[Shard, None, None]:
-    """Many masks are drawn in a thread, a step ahead."""
-
     def has_many_masks(shard: Shard) -> bool:
         return bool(shard.masks) and sum(len(masks.places) for masks in shard.masks.values()) >= _MANY_MASKS
 

@@ -1,4 +1,4 @@
-"""Makes the shards of a dataset that gives no `Sample`s. By default its items are stacked in the shard's memory."""
+"""Runs collate functions: on the items of a dataset that gives no `Sample`s, or on a Batch for a DataLoader."""
 
 import math
 import sys
@@ -10,19 +10,18 @@ import numpy as np
 
 from prefetch.ipc.serialize import LARGE, Memory
 from prefetch.shard.contents import Shard
+from prefetch.shard.legend import Legend
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import SampleFailure, UserCodeError
 from prefetch.workers.reading.dataset_reader import DatasetReader
+from prefetch.workers.sources.inherited import Collation
 
 
 def collate_items(reader: DatasetReader, indices: Array, seeds: Array, memory: Memory) -> Shard:
     dataset, keys, item_seeds = reader.dataset, indices.tolist(), seeds.tolist()
     if not keys:
         return Shard(None, 0)
-    if dataset.make:
-        dataset.seed(item_seeds[0])
-        return Shard(dataset.make(keys, memory), len(keys))
     if dataset.get_many:
         dataset.seed(item_seeds[0])
         items = dataset.get_many(keys)
@@ -35,6 +34,14 @@ def collate_items(reader: DatasetReader, indices: Array, seeds: Array, memory: M
     with reader.recorder.working_on("write"):
         dataset.seed(item_seeds[0] ^ 1)
         return Shard(collated(items, dataset.collate, memory), len(keys))
+
+
+def collate_batch(shard: Shard, collation: Collation, legend: Legend, memory: Memory) -> Shard:
+    if not shard.samples:
+        return Shard(None, 0)
+    batch = shard.unpack()
+    batch._set_legend(legend)
+    return Shard(collation.collate(batch, memory), shard.samples)
 
 
 def collated(samples: list[Any], collate: Callable[[list[Any]], Any] | None, memory: Memory) -> Any:

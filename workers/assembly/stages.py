@@ -5,7 +5,7 @@ from functools import cached_property
 from prefetch.config.streams import Stream
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.contents import Shard
-from prefetch.workers.assembly.collating import collate_items
+from prefetch.workers.assembly.collating import collate_batch, collate_items
 from prefetch.workers.assembly.offloading import Offloader
 from prefetch.workers.assembly.packing import pack
 from prefetch.workers.assembly.partners import RecentPartners, TaskPartners
@@ -19,6 +19,7 @@ from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.reading.base import Storage
 from prefetch.workers.reading.dataset_reader import DatasetReader
 from prefetch.workers.reading.opening import open_stream
+from prefetch.workers.sources.inherited import InheritedStream
 from prefetch.workers.storage.checked_jpegs import CheckedJpegs
 from prefetch.workers.storage.recent import WorkerMemory
 from prefetch.workers.transforms.base import Context
@@ -28,6 +29,10 @@ class Stages:
     def __init__(self, stream: Stream, index: StreamIndex, storage: Storage, shared: WorkerMemory) -> None:
         self.stream, self.index, self.recorder, self._shared = stream, index, storage.recorder, shared
         self._writer = PixelWriter(stream.output, *index.info.normalization)
+        self._collation, self._arena = None, shared.arena
+        if isinstance(stream, InheritedStream):
+            stream.setup.run()
+            self._collation, self._arena = stream.collation, None  # its arena ends with each epoch
         self.reader = open_stream(stream, index.table, self._writer, storage)
 
     def make(self, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:
@@ -36,15 +41,18 @@ class Stages:
         if isinstance(self.reader, DatasetReader) and not self.index.table.gives_samples:
             return collate_items(self.reader, indices, seeds, memory)  # such a dataset does all the work itself
         context, renderer = self._tools_for(task, substitutes)
+        pixel_memory = Memory() if self._collation and not self._collation.keeps_images else memory
 
         # Images are opened, but not yet decoded.
         draft = self.reader.read(indices, seeds)
         # Transforms draw their parameters, move the targets, and add steps to each sample's program.
         views = transform(draft, task, self.stream, context)
-        # The programs run: they decode what shows, and write it into `memory`.
-        pixels = render(views, self.stream, self.index.info, renderer, self._offloader_for(task), memory)
+        # The programs run: they decode what shows, and write it into memory.
+        pixels = render(views, self.stream, self.index.info, renderer, self._offloader_for(task), pixel_memory)
         # The pixels, labels, targets and names become a Batch.
-        return pack(views, pixels, task, self.stream, self.index.table, self.recorder)
+        shard = pack(views, pixels, task, self.stream, self.index.table, self.recorder)
+        # For a DataLoader, the Batch takes the structure that the user's loop expects.
+        return collate_batch(shard, self._collation, self.index.info.legend(), memory) if self._collation else shard
 
     def _tools_for(self, task: Task, substitutes: Substitutes) -> tuple[Context, Renderer]:
         recent = RecentPartners(self._shared, task, self.stream.batch_size) if task.is_planned else None
@@ -57,4 +65,4 @@ class Stages:
 
     @cached_property
     def _checked_jpegs(self) -> CheckedJpegs:
-        return CheckedJpegs(self._shared.arena, f"{self.index.info.name} {self.index.info.data_hash}")
+        return CheckedJpegs(self._arena, f"{self.index.info.name} {self.index.info.data_hash}")

@@ -14,6 +14,7 @@ from prefetch.shard.unfinished import Offload
 from prefetch.system.arrays import Array
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.sources.base import source_of
+from prefetch.workers.sources.inherited import InheritedStream
 from prefetch.workers.transforms.chain import all_within
 
 
@@ -51,7 +52,10 @@ class Planner:
 
     def task(self, want: Want, rank: int, world_size: int) -> Task:
         stream, shard_size = self._stream, self._stream.batch_size // world_size
-        epoch, step = (want.epoch, want.step) if want.seed is None else (want.seed, 0)  # for the random numbers
+        seed = want.seed
+        if seed is not None and isinstance(stream, InheritedStream):
+            seed = stream.setup.begin_batch(seed)
+        epoch, step = (want.epoch, want.step) if seed is None else (seed, 0)  # for the random numbers
         if want.indices is None:
             rows = self._plan(world_size).shard(epoch, step, rank, self._mixes_samples, want.spread)
             begins_with_a_partner = self._mixes_samples and rank * shard_size % 2 == 1

@@ -7,6 +7,7 @@ from prefetch.system.inputs import Surroundings
 from prefetch.workers.indexing.build import StreamIndex, build_index, cached_code
 from prefetch.workers.indexing.cache_choice import open_files, with_chosen_cache
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.sources.inherited import InheritedStream
 from prefetch.workers.transforms.chain import split_chain
 
 
@@ -14,6 +15,10 @@ def prepare(
     config: Config, here: Surroundings, recorder: Recorder, names: Iterable[str] = ()
 ) -> dict[str, StreamIndex]:
     """For the named streams, or for all."""
+    for name, stream in config.streams.items():
+        if isinstance(stream, InheritedStream):  # a DataLoader's only stream, which its trainer has indexed
+            stream.setup.draw_salts()
+            return {name: stream.index}
     were_open = open_files() if any(map(cached_code, config.streams.values())) else set()
     indexes = build_index(config, here, recorder, names)
     for name, index in indexes.items():

@@ -21,7 +21,7 @@ from prefetch.workers.reading.base import MAIN_CACHE, Reader, Storage
 from prefetch.workers.reading.images import ImageFiles
 from prefetch.workers.reading.maps import GivenMaps, MapFiles, spread
 from prefetch.workers.reading.samples import SampleChecker, given_pixels
-from prefetch.workers.sources.python import Dataset, PythonSource
+from prefetch.workers.sources.python import PythonSource, UserDataset
 from prefetch.workers.storage.files import GivenBytes, LooseFile
 from prefetch.workers.storage.read_ahead import NeededFile
 from prefetch.workers.storage.results import cached_result
@@ -41,12 +41,12 @@ class DatasetReader(Reader):
         self._checker = SampleChecker(source, table)
 
     @cached_property
-    def dataset(self) -> Dataset:
+    def dataset(self) -> UserDataset:
         if (records := self.table.records) is not None:
-            return Dataset(self.table.count, lambda index: pickle.loads(records[index].data), None)
+            return UserDataset(self.table.count, lambda index: pickle.loads(records[index].data), None)
         # It is traced so that a long listing does not pass for a hang.
         with self.recorder.working_on("read", SampleRef(None, self._origin)), traced(self.recorder.progress):
-            return self._source.dataset(self.table)
+            return self._source.dataset()
 
     def sample(self, index: Any) -> SampleRef:
         return SampleRef(index, f"{self._origin}[{index}]")

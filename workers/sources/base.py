@@ -127,9 +127,6 @@ class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=Tru
             raise ConfigError(f"maps.{name} needs the key path.")
         return folder
 
-    def preload(self, worker: int) -> None:
-        """Runs in each of the daemon's workers before it takes a task. They are numbered from 0."""
-
 
 def source_of(stream: Stream) -> BuiltInSource:
     """A loaded config holds only built-in types, since the user's own have become `python` ones."""

@@ -1,55 +1,104 @@
-"""The source behind `prefetch.torch.DataLoader`, whose workers are forks of the trainer. No config can name it."""
+"""The stream behind `prefetch.torch.DataLoader`, whose workers are forks of the trainer. No config can name it."""
 
+import mmap
 import random
 import weakref
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
+from prefetch.config.streams import Stream
 from prefetch.errors import ConfigError
 from prefetch.ipc import serialize
 from prefetch.sampling.draws import Draws
+from prefetch.shard.batch import Batch
 from prefetch.system.arrays import Array, as_list
 from prefetch.system.user_code import UserCode, seed_globals
 from prefetch.workers.index.census import Census
 from prefetch.workers.index.table import Table
-from prefetch.workers.sources.python import Dataset, PythonSource
+from prefetch.workers.sources.python import PythonSource, UserDataset
 
-_ALIVE: "weakref.WeakValueDictionary[int, Inherited]" = weakref.WeakValueDictionary()
+_BY_ADDRESS: "weakref.WeakValueDictionary[int, InheritedStream]" = weakref.WeakValueDictionary()
 
 
-@dataclass(eq=False)
-class Inherited:
-    """It is pickled as its address, at which a fork finds it."""
+class Collation(NamedTuple):
+    """The last part of packing: it gives a finished Batch the structure that the user's loop expects."""
 
-    dataset: Dataset
-    set_up: Callable[[int], None]  # for the worker of this number: seeds it, and calls `worker_init_fn`
-    worker: int = 0
+    collate: Callable[[Batch, serialize.Memory], Any]
+    keeps_images: bool  # whether it passes on the stack of images, which is then rendered in the shard's memory
+
+
+class WorkerSetup:
+    """What a DataLoader's worker does before its first batch, and the seeds that follow from that."""
+
+    def __init__(self, name: str, initialize: Callable[[int], None]) -> None:
+        """`initialize` seeds the worker of that number, and calls `worker_init_fn`."""
+        self._name, self._initialize = name, initialize
+        self.worker = 0  # this process's number
+        self._salts = np.frombuffer(mmap.mmap(-1, 24), np.int64)  # shared with forks, of which the indexer writes it
+
+    def run(self) -> None:
+        try:
+            self._initialize(self.worker)
+        except Exception as error:
+            raise ConfigError(f"A worker cannot set up {self._name}: {type(error).__name__}: {error}") from error
+
+    def draw_salts(self) -> None:
+        """Takes a number from each global generator of the first worker, so that seeds follow whatever seeded them."""
+        import torch
+
+        self.run()
+        self._salts[:] = random.getrandbits(62), np.random.randint(1 << 62), int(torch.randint(1 << 62, ()))
+
+    def seed_globals(self, seed: int) -> None:
+        seed_globals(seed, tuple(self._salts.tolist()))
+
+    def begin_batch(self, seed: int) -> int:
+        """Seeds the generators from which a collation draws, and gives the seed of the stream's own transforms."""
+        self.seed_globals(seed)
+        return random.getrandbits(62)
+
+
+class InheritedStream(Stream, frozen=True, kw_only=True, weakref=True, eq=False):
+    """An ordinary stream with what a DataLoader adds to it. It is pickled as its address, at which a fork finds it."""
+
+    index: Any  # its StreamIndex, which the trainer has built
+    setup: WorkerSetup
+    collation: Collation | None
+
+    @classmethod
+    def of(cls, stream: Stream, index: Any, setup: WorkerSetup, collation: Collation | None) -> "InheritedStream":
+        settings = msgspec.structs.asdict(stream)
+        if isinstance(source := stream.source, InheritedSource):
+            dataset = replace(source.given, seed=setup.seed_globals)
+            settings["source"] = msgspec.structs.replace(source, given=dataset)
+        return cls(**settings, index=index, setup=setup, collation=collation)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _ALIVE[id(self)] = self
+        _BY_ADDRESS[id(self)] = self
         return _found, (id(self),)
 
 
-def _found(address: int) -> Inherited:
-    return _ALIVE[address]
+def _found(address: int) -> InheritedStream:
+    return _BY_ADDRESS[address]
 
 
-def drawn_seeds() -> Array:
-    """One from each global generator. Samples are seeded from these, so they follow whatever seeded the generators."""
-    import torch
-
-    return np.array([random.getrandbits(62), np.random.randint(1 << 62), int(torch.randint(1 << 62, ()))])
+def key_number(key: Any) -> int:
+    """A number for any key that a sampler may give, so that ranks with one seed draw differently."""
+    return key if type(key) is int and 0 <= key < 1 << 62 else zlib.crc32(repr(as_list(key)).encode())
 
 
 class InheritedSource(PythonSource, frozen=True, kw_only=True):
-    inherited: Inherited
+    """A DataLoader's dataset, which runs as it is. `factory` is just its name for messages."""
+
+    given: UserDataset
 
     def __post_init__(self) -> None:
-        """`factory` is just a name for messages."""
+        """There is no name of code to check."""
 
     def stated(self) -> dict[str, str]:
         """The user's dataset is not described, since its `repr` may fail or be huge."""
@@ -58,31 +107,15 @@ class InheritedSource(PythonSource, frozen=True, kw_only=True):
     def user_code(self) -> list[UserCode]:
         return []
 
-    def _set_up(self, worker: int) -> None:
-        try:
-            self.inherited.set_up(worker)
-        except Exception as error:
-            raise ConfigError(f"A worker cannot set up {self.factory}: {type(error).__name__}: {error}") from error
-
     def scan(self, census: Census) -> Table:
-        """The sampler runs in the trainer, so the table holds just the seeds, as the first worker has them."""
-        self._set_up(0)
-        return Table(1, extras={"seeds": drawn_seeds()[None]})
+        """Nothing is listed, since the sampler runs in the trainer."""
+        return Table(1)
 
     def keys(self, indices: list[Any]) -> Array:
         return np.fromiter(serialize.load(np.frombuffer(bytearray(indices[0]), np.uint8)), object)
 
     def draws(self, keys: Array, draws: Draws) -> Draws:
-        numbers = [
-            key if type(key) is int and 0 <= key < 1 << 62 else zlib.crc32(repr(as_list(key)).encode()) for key in keys
-        ]
-        return draws.child(np.array(numbers, np.uint64))  # so that ranks with one seed draw differently
+        return draws.child(np.array([key_number(key) for key in keys], np.uint64))
 
-    def preload(self, worker: int) -> None:
-        self.inherited.worker = worker
-
-    def dataset(self, table: Table | None = None) -> Dataset:
-        assert table
-        self._set_up(self.inherited.worker)
-        salts = tuple(table.extras["seeds"][0].tolist())
-        return replace(self.inherited.dataset, seed=lambda key: seed_globals(key, salts))
+    def dataset(self) -> UserDataset:
+        return self.given

@@ -14,7 +14,6 @@ import numpy as np
 
 from prefetch.config.validation import construct
 from prefetch.errors import ConfigError
-from prefetch.ipc.serialize import Memory
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array, as_list
 from prefetch.system.pickling import Pickled, unpickled
@@ -27,14 +26,13 @@ from prefetch.workers.targets.keypoints import mirrored
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """A user's object, whichever form it has."""
+class UserDataset:
+    """The user's dataset behind one interface, whichever form it has."""
 
     count: int
     get: Callable[[Any], Any]
     collate: Callable[[list[Any]], Any] | None
     get_many: Callable[[list[Any]], Any] | None = None
-    make: Callable[[list[Any], Memory], Any] | None = None  # a whole batch, in place of all the above
     seed: Callable[[int], None] = seed_globals
 
 
@@ -99,7 +97,7 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
         cause = error.message if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
         return ConfigError(f"{self.factory} failed: {cause}")
 
-    def dataset(self, table: Table | None = None) -> Dataset:
+    def dataset(self) -> UserDataset:
         dataset = self._made
         if hasattr(dataset, "get_sample") and hasattr(dataset, "num_samples"):
             count, get = dataset.num_samples, dataset.get_sample
@@ -112,7 +110,7 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
                 "num_samples and get_sample."
             )
         collate = self.user_code()[1].load() if self.collate else getattr(dataset, "collect_batch", None)
-        return Dataset(int(count), get, collate)
+        return UserDataset(int(count), get, collate)
 
     def scan(self, census: Census) -> Table:
         dataset = self._made

@@ -74,14 +74,14 @@ def _in_its_place(step: Any, example: Any, image: Array, target: dict[str, Any])
 
 
 def _within(step: Any, image: Any) -> Any:
-    """The Albumentations pipeline that a function merely calls, as `lambda x: own(image=np.array(x))["image"]` does."""
+    """The Albumentations pipeline that a function merely calls, as `lambda x: aug(image=np.array(x))["image"]` does."""
     cells = [cell.cell_contents for cell in getattr(step, "__closure__", None) or ()]
     names = getattr(getattr(step, "__code__", None), "co_names", ())
     held = [*cells, *(step.__globals__.get(name) for name in names), *getattr(step, "__dict__", {}).values()]
     found = [one for one in held if library_of(one) == "albumentations" and type(one).__name__ == "Compose"]
     if len(found) != 1 or form_of(image) != "pillow":
         return None
-    pipeline, own_seed = found[0], found[0].seed
+    pipeline, earlier_seed = found[0], found[0].seed
 
     def agrees(seed: int) -> bool:
         pipeline.set_random_seed(seed)
@@ -91,7 +91,7 @@ def _within(step: Any, image: Any) -> Any:
         return type(theirs) is type(direct) and np.array_equal(theirs, direct)
 
     is_equal = all(map(agrees, range(16)))
-    pipeline.set_random_seed(own_seed)
+    pipeline.set_random_seed(earlier_seed)
     return pipeline if is_equal else None
 
 
@@ -114,30 +114,32 @@ def _flattened(step: Any) -> Iterator[Any]:
 
 
 @dataclass
-class Reading:
+class Translation:
+    """What a chain of a library's transforms becomes: our transforms, our output, and the steps that remain."""
+
     transforms: list[Any] = field(default_factory=list)  # config entries
     output: dict[str, Any] = field(default_factory=lambda: {"dtype": "uint8"})
     rest: list[Any] = field(default_factory=list)  # run on each finished sample
     example: Any = None  # the sample's image as `rest` gets it
     target: Any = None  # and its target, if the chain takes one
     report: list[tuple[str, str]] = field(default_factory=list)
-    own_steps: list[str] = field(default_factory=list)
+    user_steps: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, transform: Any, image: Any, target: Any = None) -> "Reading":
-        reading, steps = cls(example=image, target=target), list(_flattened(transform))
+    def of(cls, transform: Any, image: Any, target: Any = None) -> "Translation":
+        translation, steps = cls(example=image, target=target), list(_flattened(transform))
         while steps:
             step = steps.pop(0)
             name = getattr(step, "__name__", type(step).__name__)
-            if not library_of(step) and target is None and (inner := _within(step, reading.example)):
-                reading.report.append((name, "seen to do nothing but call this Albumentations pipeline:"))
+            if not library_of(step) and target is None and (inner := _within(step, translation.example)):
+                translation.report.append((name, "seen to do nothing but call this Albumentations pipeline:"))
                 steps[:0] = _flattened(inner)
-            elif reading.rest or not reading._takes(step, name):
-                reading.rest.append(step)
-                reading.own_steps.append(name)
-                reading.report.append((name, "your own code, on each finished sample"))
-        reading._finish()
-        return reading
+            elif translation.rest or not translation._takes(step, name):
+                translation.rest.append(step)
+                translation.user_steps.append(name)
+                translation.report.append((name, "your own code, on each finished sample"))
+        translation._finish()
+        return translation
 
     def _takes(self, step: Any, name: str) -> bool:
         before = self.example
@@ -159,7 +161,7 @@ class Reading:
             if not (form and form_of(after)) or self.target is not None:
                 return False
             self.transforms.append(partial(_in_its_place, step, before))
-            self.own_steps.append(name)
+            self.user_steps.append(name)
             outcome = "your own code, in its place"
         self.example, self.target = after, target
         self.report.append((name, outcome))

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,12 +15,14 @@ from prefetch.errors import ConfigError
 from prefetch.shard.unfinished import Offload
 from prefetch.system.terminal import printable
 from prefetch.system.user_code import globals_kept
-from prefetch.torch.conversion.chain import Reading
-from prefetch.torch.conversion.datasets import Known, UnknownDatasetError
+from prefetch.torch.conversion.chain import Translation
+from prefetch.torch.conversion.datasets import KnownDataset, UnknownDatasetError
 from prefetch.torch.conversion.fast_path import FastPath, first_sample
 from prefetch.torch.dataloader import Collate, DataLoader
-from prefetch.torch.offload.finisher import Device, OnDevice
+from prefetch.torch.device_stage import Device, values_on_device
 from prefetch.torch.offload.painting import Finish
+from prefetch.torch.requests import Requests
+from prefetch.trainer.data_warnings import DataWarnings
 from prefetch.trainer.ranks import Ranks
 
 T = TypeVar("T")
@@ -33,20 +36,25 @@ _OF_OBJECTS = [
 
 
 class _Conversion:
-    """It is looked at again before each epoch, since scripts change their transforms as they go."""
+    """The decision of what becomes of a dataset. It is made again for each epoch, as scripts change transforms."""
 
     def __init__(self, dataset: Any, collate: Callable[..., Any], is_batched: bool, offload: Offload | None) -> None:
         self._offload = offload
         self._dataset, self._collate, self._is_batched = dataset, collate, is_batched
         self._said: list[str] = []
+        self.warnings = DataWarnings()
 
-    def __call__(self) -> FastPath | None:
+    def requests(self) -> Requests | None:
+        path = self.fast_path()
+        return path.requests(self.warnings) if path else None
+
+    def fast_path(self) -> FastPath | None:
         try:
             if not self._is_batched:
                 raise UnknownDatasetError("the loader makes no batches")
-            known = Known(self._dataset)
+            known = KnownDataset(self._dataset)
             with globals_kept():
-                path = FastPath(known, Reading.of(known.transform, *first_sample(known)), self._collate, self._offload)
+                translation = Translation.of(known.transform, *first_sample(known))
         except UnknownDatasetError as error:
             self._say(
                 [
@@ -55,8 +63,9 @@ class _Conversion:
                 ]
             )
             return None
+        path = FastPath(known, translation, self._collate, self._offload)
         lines = [f"prefetchd reads {type(self._dataset).__name__} itself. The steps become:"]
-        lines += [f"  {name:<34} {outcome}" for name, outcome in path.reading.report]
+        lines += [f"  {name:<34} {outcome}" for name, outcome in translation.report]
         self._say(
             lines + _OF_OBJECTS * (known.kind == "coco") + _NOT_OFFLOADED * bool(self._offload and not path.is_plain)
         )
@@ -83,7 +92,7 @@ def convert(
     or `device`, batches arrive on that device, which by default is the current GPU.
     """
     finish = Finish.checked(offload, dtype, channels_last)
-    on_device = OnDevice(finish, device) if offload or device is not None else None
+    on_device = partial(values_on_device, device=device, finish=finish) if offload or device is not None else None
     if not isinstance(loader, torch.utils.data.DataLoader):
         raise ConfigError(f"convert takes a torch DataLoader, and this is a {type(loader).__name__}.")
     if type(loader).__iter__ not in (torch.utils.data.DataLoader.__iter__, DataLoader.__iter__):
@@ -97,10 +106,12 @@ def convert(
         return rebuilt(loader, loader.collate_fn)
     collate = loader.collate_fn.function if isinstance(loader.collate_fn, Collate) else loader.collate_fn
     conversion = _Conversion(loader.dataset, collate, loader.batch_sampler is not None, offload)
-    path = conversion()
+    path = conversion.fast_path()
+    if path:
+        path.requests(conversion.warnings)  # to refuse now what cannot be served
     if write_config:
         _write(Path(write_config).absolute(), loader, path)
-    return rebuilt(loader, Collate(collate, conversion, on_device))
+    return rebuilt(loader, Collate(collate, conversion.requests, on_device))
 
 
 def rebuilt(loader: torch.utils.data.DataLoader[T], collate: Callable[..., Any]) -> DataLoader[T]:
@@ -109,8 +120,8 @@ def rebuilt(loader: torch.utils.data.DataLoader[T], collate: Callable[..., Any])
     options = {name: getattr(loader, name) for name in names if name != "dataset"} | {"collate_fn": collate}
     if isinstance(loader.dataset, torch.utils.data.IterableDataset):
         return DataLoader(loader.dataset, **options | {"sampler": None, "batch_sampler": None})
-    has_own_batches = loader.batch_size is None and loader.batch_sampler is not None
-    for name in _DECIDED_BY_A_BATCH_SAMPLER if has_own_batches else ("batch_sampler",):
+    has_a_batch_sampler = loader.batch_size is None and loader.batch_sampler is not None
+    for name in _DECIDED_BY_A_BATCH_SAMPLER if has_a_batch_sampler else ("batch_sampler",):
         options.pop(name, None)
     return DataLoader(loader.dataset, **options)
 
@@ -119,23 +130,23 @@ def _write(file: Path, loader: Any, path: FastPath | None) -> None:
     sampler = loader.sampler
     shuffles = type(sampler) is torch.utils.data.RandomSampler or getattr(sampler, "shuffle", False)
     kinds = torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler, torch.utils.data.DistributedSampler
-    own = (
+    unnamed = (
         ["the dataset"]
         if path is None
-        else path.reading.own_steps + ["target_transform"] * bool(path.known.target_transform)
+        else path.translation.user_steps + ["target_transform"] * bool(path.known.target_transform)
     )
-    own += ["the sampler"] * (
+    unnamed += ["the sampler"] * (
         type(sampler) not in kinds or not loader.batch_size or getattr(sampler, "replacement", False)
     )
-    if own or path is None:
-        raise ConfigError(f"There is no equal config, since a config cannot name {own[0]}. Leave out write_config.")
+    if unnamed or path is None:
+        raise ConfigError(f"There is no equal config, since a config cannot name {unnamed[0]}. Leave out write_config.")
     stream = {
         "source": path.known.source(file.with_suffix("")),
         "batch_size": loader.batch_size * getattr(sampler, "num_replicas", 1),
         "order": {"type": "shuffle" if shuffles else "sequential"},
         "tail": "drop" if loader.drop_last else "short",
-        "transforms": path.reading.transforms,
-        "output": path.reading.output,
+        "transforms": path.translation.transforms,
+        "output": path.translation.output,
     }
     config = {"runtime": {"workers": loader.num_workers}, "streams": {"train": stream}}
     file.write_text(yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120))

@@ -58,8 +58,8 @@ def _leaves(dataset: Any) -> list[Any]:
     )
 
 
-class Known:
-    """Such a dataset, perhaps within Subsets and ConcatDatasets. It gives untransformed Samples itself."""
+class KnownDataset:
+    """A dataset that convert knows, perhaps within Subsets and ConcatDatasets. It gives untransformed Samples."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.leaves = dataset, _leaves(dataset)
@@ -71,8 +71,8 @@ class Known:
         if self.kind == "coco" and (first.transform or first.target_transform):
             raise UnknownDatasetError("CocoDetection has a transform for the image or the target alone")
         for leaf in self.leaves[1:]:
-            own = (leaf.transforms, None) if self.kind == "coco" else (leaf.transform, leaf.target_transform)
-            if _kind(leaf) != self.kind or own != (self.transform, self.target_transform):
+            transforms = (leaf.transforms, None) if self.kind == "coco" else (leaf.transform, leaf.target_transform)
+            if _kind(leaf) != self.kind or transforms != (self.transform, self.target_transform):
                 raise UnknownDatasetError(
                     "the parts of the ConcatDataset differ in their kind or their transform objects"
                 )

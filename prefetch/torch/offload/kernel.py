@@ -137,9 +137,9 @@ def _paint(
     red, green = _level(red + share * (other_red - red)), _level(green + share * (other_green - green))
     blue = _level(blue + share * (other_blue - blue))
     for channel in tl.static_range(channels):
-        own = finish + 5 * channel
-        level = _level(tl.load(own) * red + tl.load(own + 1) * green + tl.load(own + 2) * blue)
-        value = tl.where(is_zero, 0.0, level * tl.load(own + 3) + tl.load(own + 4))
+        factors = finish + 5 * channel
+        level = _level(tl.load(factors) * red + tl.load(factors + 1) * green + tl.load(factors + 2) * blue)
+        value = tl.where(is_zero, 0.0, level * tl.load(factors + 3) + tl.load(factors + 4))
         if is_planar:
             place = ((image * channels + channel) * height + row) * width + column
         else:

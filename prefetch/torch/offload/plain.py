@@ -73,16 +73,16 @@ def paint(pixels: Tensor, layers: Tensor, shares: Tensor, finish: Tensor, out: T
         for rows in (table[:, 0] == COLOUR, (table[:, 0] != COLOUR) & (table[:, 0] != NOTHING)):
             if not rows.any():
                 continue
-            layer, own = _fields(table[rows], device), rows.nonzero()[:, 0].to(device, non_blocking=True)
+            layer, samples = _fields(table[rows], device), rows.nonzero()[:, 0].to(device, non_blocking=True)
             is_colour = table[rows][0, 0] == COLOUR
             levels = torch.cat(layer[6:9], dim=1) if is_colour else _sampled(pixels, table[rows], x, y)
             inside = ((layer.x1 < x) & (x < layer.x2)) & ((layer.y1 < y) & (y < layer.y2))
             for number, track in enumerate(tracks):
-                track[own] = torch.where(inside & (layer.tracks != 2 - number), levels, track[own])
+                track[samples] = torch.where(inside & (layer.tracks != 2 - number), levels, track[samples])
     levels, is_zero = tracks[0], tracks[0, :, :1] < 0
     if len(tracks) > 1:
         levels = _level(torch.lerp(levels, tracks[1], shares.to(device, non_blocking=True)[:, None, None, None]))
     for channel, (*mixture, gain, bias) in enumerate(finish.tolist()):
-        parts = [share * levels[:, own] for own, share in enumerate(mixture) if share]
+        parts = [share * levels[:, band] for band, share in enumerate(mixture) if share]
         level = parts[0] if len(parts) == 1 else _level(parts[0] + parts[1] + parts[2])
         out[:, channel] = level.mul_(gain).add_(bias).masked_fill_(is_zero[:, 0], 0)

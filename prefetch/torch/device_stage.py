@@ -1,4 +1,4 @@
-"""Takes shards to a device, and finishes them there: a step ahead, on a thread and a stream of its own.
+"""The stage that moves batches to a device and finishes them there, a step ahead, on its own thread and stream.
 
 The training thread only makes its own stream wait for an event. It never waits for the device itself.
 """
@@ -6,10 +6,13 @@ The training thread only makes its own stream wait for an event. It never waits 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data._utils.pin_memory import pin_memory as torch_pin_memory
 
 import prefetch
 from prefetch.errors import ConfigError
@@ -21,6 +24,7 @@ from prefetch.torch.offload.painting import Finish, painted, pixels_of
 from prefetch.torch.pins import Pins
 
 Device = str | int | torch.device
+Shards = Generator[Shard, None, None]
 
 _ALIGNMENT = 16
 
@@ -41,7 +45,9 @@ def _changed(value: Any, change: Callable[[Any], Any]) -> Any:
     return Batch.of(value, change) if isinstance(value, prefetch.Batch) else with_tensors(value, change)
 
 
-class Finisher:
+class DeviceStage:
+    """Moves the shards of one feed to a device. It pins that feed's slots, so it is closed before the feed is."""
+
     def __init__(self, device: torch.device, finish: Finish, pin_memory: bool = True) -> None:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -51,9 +57,9 @@ class Finisher:
         self._pins = Pins(torch.cuda.cudart()) if self._is_cuda and pin_memory else None  # type: ignore[no-untyped-call]
         self._sources: deque[tuple[Any, Shard]] = deque()  # each keeps a lease until its event
 
-    def finished(
-        self, shards: Iterator[Shard], waited: Callable[[float], None] | None = None
-    ) -> Generator[Shard, None, None]:
+    def move(self, shards: Shards, waited: Callable[[float], None] | None = None) -> Shards:
+        """The same shards, with tensors on the device. `waited` is told how long training has waited for each."""
+
         def has_work(shard: Shard) -> bool:
             return bool(self._is_cuda or self._finish.offload or shard.masks)
 
@@ -121,17 +127,27 @@ class Finisher:
                 self._pins.close()
 
 
-@dataclass(frozen=True)
-class OnDevice:
-    """The last stage of a loader that is not a `Loader`. It gives the shards' values, each passed through `then`."""
+def values_on_device(shards: Shards, device: Device | None, finish: Finish) -> Generator[Any, None, None]:
+    """The shards' values, through a stage that ends with them. The default device is the current GPU, if any."""
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    stage = DeviceStage(checked_device(usual if device is None else device), finish)
+    with closing(shards), closing(stage), closing(stage.move(shards)) as moved:
+        for shard in moved:
+            yield shard.value
 
-    finish: Finish
-    device: Device | None = None  # by default the current GPU, if there is one
-    then: Callable[[Any], Any] | None = None
 
-    def __call__(self, shards: Generator[Shard, None, None]) -> Generator[Any, None, None]:
-        usual = "cuda" if torch.cuda.is_available() else "cpu"
-        finisher = Finisher(checked_device(usual if self.device is None else self.device), self.finish)
-        with closing(shards), closing(finisher), closing(finisher.finished(shards)) as finished:
-            for shard in finished:
-                yield self.then(shard.value) if self.then else shard.value
+def values_on_host(shards: Shards, pins: bool) -> Generator[Any, None, None]:
+    """The shards' values, for a program that moves them itself. With `pins`, they are in pinned memory."""
+    values = map(attrgetter("value"), shards)  # a loop's variable would hold the lease
+    with closing(shards):
+        yield from pinned_ahead(values) if pins and torch.cuda.is_available() else values
+
+
+def pinned_ahead(batches: Iterator[Any], pin: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
+    """Copies each batch into pinned memory in a thread, while the trainer works on the one before it."""
+    return one_ahead(pin or partial(_pinned, torch.cuda.current_device()), batches)
+
+
+def _pinned(device: int, batch: Any) -> Any:
+    with torch.cuda.device(device):
+        return torch_pin_memory(batch)  # type: ignore[no-untyped-call]
