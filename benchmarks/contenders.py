@@ -15,11 +15,11 @@ import numpy as np
 import prefetch
 from benchmarks.race import WORKERS, ahead
 from prefetch.config.loading import load_config
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.ipc.serialize import Writer
 from prefetch.sampling.plan import Position
 from prefetch.system.inputs import Surroundings
-from prefetch.trainer.loader import wants_from
+from prefetch.trainer.loader import requests_from
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.indexing.build import build_index
 from prefetch.workers.recorder import Recorder
@@ -46,13 +46,13 @@ def kernels_in_threads(stream: dict[str, Any]) -> Batches:
     index = build_index(config, Surroundings.here(), Recorder())["train"]
     slots = itertools.cycle([Writer(partial(_start_of, np.empty(1 << 28, np.uint8))) for _ in range(2 * WORKERS + 2)])
 
-    def make(task: tuple[Want, Writer]) -> Any:
+    def make(task: tuple[ShardRequest, Writer]) -> Any:
         if not hasattr(own, "pipeline"):
             own.pipeline = Pipeline(config.streams["train"], index, Recorder())
         return own.pipeline.make_shard(task[0], 0, 1, task[1]).value
 
-    wants = wants_from(index.info.schedule(1), Position(0, 0))
-    yield from ahead(ThreadPoolExecutor(WORKERS), make, zip(wants, slots, strict=False))
+    requests = requests_from(index.info.schedule(1), Position(0, 0))
+    yield from ahead(ThreadPoolExecutor(WORKERS), make, zip(requests, slots, strict=False))
 
 
 def _start_of(memory: np.ndarray, size: int) -> memoryview:

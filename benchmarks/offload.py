@@ -19,12 +19,12 @@ from prefetch.commands.harness import Harness
 from prefetch.config.loading import load_config
 from prefetch.sampling.plan import Position
 from prefetch.trainer.feed import open_feed
-from prefetch.trainer.loader import wants_from
+from prefetch.trainer.loader import requests_from
 
 
 def _delivered(stream: dict[str, Any], level: Any) -> Batches:
     with closing(open_feed(load_config(config_of(stream)), None)) as feed:
-        for shard in feed.shards(wants_from(feed.info.schedule(1), Position(0, 0), level)):
+        for shard in feed.shards(requests_from(feed.info.schedule(1), Position(0, 0), level)):
             yield shard.value
 
 

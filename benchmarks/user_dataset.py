@@ -52,7 +52,7 @@ def _as_source(kind: type, arguments: dict[str, int], batch_size: int) -> Batche
 
 
 def user_dataset(referee: Referee, folder: Path) -> None:
-    """The same Dataset under PyTorch's DataLoader, under its stand-in, and as a `python` source."""
+    """The same Dataset under PyTorch's DataLoader, under ours, and as a `python` source."""
     for title, work, target in [
         ("Photos to 800x1088 float32, batches of 4", (Photos, {"height": 800, "width": 1088}, 4), 1.3),
         ("Photos to 224x224 float32, batches of 32", (Photos, {"height": 224, "width": 224}, 32), 1),

@@ -6,8 +6,8 @@ import numpy as np
 
 from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, Homography
 from prefetch.system.arrays import Array
-from prefetch.workers.pixels.program import PICK, Blank, Blend, Paste, Place, Program, Tone, Warp, within
-from tests import reference_tones
+from prefetch.workers.pixels.program import PICK, Blank, Blend, Paste, Placement, Program, ColourOp, Warp, within
+from tests import reference_colour_ops
 
 
 def render(program: Program, name: str | None, blank: Array) -> Array:
@@ -17,10 +17,10 @@ def render(program: Program, name: str | None, blank: Array) -> Array:
     pixels = plane.picture.pixels() * np.ones(3 if is_image else 1)
     for step in program.steps:
         match step:
-            case Place():
+            case Placement():
                 pixels = _placed(pixels, step.for_plane(plane))
-            case Tone(function, values) if is_image:
-                pixels = getattr(reference_tones, function)(pixels, *values)
+            case ColourOp(function, values) if is_image:
+                pixels = getattr(reference_colour_ops, function)(pixels, *values)
             case Blank(rectangle) if is_image:
                 within(pixels, rectangle)[...] = blank
             case Warp():
@@ -35,7 +35,7 @@ def render(program: Program, name: str | None, blank: Array) -> Array:
     return pixels
 
 
-def _placed(pixels: Array, place: Place) -> Array:
+def _placed(pixels: Array, place: Placement) -> Array:
     picture = within(pixels, place.crop)
     for axis in (0, 1):
         weights = _weights(picture.shape[axis], place.extent[1 - axis], place.interpolation)

@@ -9,7 +9,7 @@ import pytest
 
 from prefetch.config.sections import Runtime
 from prefetch.daemon import collector, events
-from prefetch.ipc.protocol import Failure, Ready, Want
+from prefetch.ipc.protocol import Failure, Ready, ShardRequest
 
 
 class World:
@@ -62,11 +62,11 @@ class World:
     def ask(self):
         if (session := self.pick(self.trainers)) is not None:
             trainer = self.trainers[session]
-            want = Want(0, trainer["step"])
-            trainer["awaited"][trainer["tickets"]] = *trainer["lane"], want
+            request = ShardRequest(0, trainer["step"])
+            trainer["awaited"][trainer["tickets"]] = *trainer["lane"], request
             trainer["step"] += 1
             trainer["tickets"] += 1
-            self.feed(events.Asked(session, trainer["tickets"] - 1, want, self.now))
+            self.feed(events.Asked(session, trainer["tickets"] - 1, request, self.now))
 
     def let_go(self, session, kind, tickets):
         for ticket in tickets:
@@ -108,7 +108,7 @@ class World:
     def finish(self):
         worker, task = self.answer()
         if worker:
-            content = "other data" if worker in self.liars else (task.stream, task.rank, task.world_size, task.want)
+            content = "other data" if worker in self.liars else (task.stream, task.rank, task.world_size, task.request)
             self.memory[task.slot], digest = content, str(content) * task.is_audited
             self.feed(events.Finished(worker, self.random.randrange(1, 100), self.random.choice([2, 4]), digest))
         return worker
@@ -205,9 +205,9 @@ def test_the_earliest_needed_step_goes_first_and_no_trainer_starves_another():
     for session in (0, 1):
         machine.handle(events.Attached(session, "train", session, 2))
         for step in range(3):
-            machine.handle(events.Asked(session, step, Want(0, step), 0))
+            machine.handle(events.Asked(session, step, ShardRequest(0, step), 0))
     commands = [command for worker in (b"a", b"b", b"c") for command in machine.handle(events.Joined(worker))]
-    assert [(c.task.want.step, c.task.rank) for c in commands] == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1)]
+    assert [(c.task.request.step, c.task.rank) for c in commands] == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1)]
 
 
 def steps_in(seconds, *paces, depth=2):
@@ -232,7 +232,7 @@ def steps_in(seconds, *paces, depth=2):
             steps += 1
         while len(awaited) < machine.window(machine.sessions[0]):
             awaited.append(next(tickets))
-            feed(events.Asked(0, awaited[-1], Want(0, awaited[-1]), now))
+            feed(events.Asked(0, awaited[-1], ShardRequest(0, awaited[-1]), now))
         tick = (now // 0.25 + 1) * 0.25
         now, worker = min([(tick, b""), *((own[0], worker) for worker, own in ends.items() if own)])
         if worker:

@@ -1,4 +1,4 @@
-"""The stand-in for PyTorch's DataLoader, against the real one."""
+"""The drop-in replacement for PyTorch's DataLoader, against the real one."""
 
 import os
 import sys

@@ -114,7 +114,7 @@ def test_a_long_listing_shows_a_bar_and_is_not_taken_for_a_hang(tmp_path, spawn)
 
 
 def test_a_run_goes_on_when_the_runtime_folder_is_deleted_and_a_worker_dies(photos, runtime_folder):
-    settings = config(photos, workers=1, runtime={"timeout": 1e9})  # as the DataLoader stand-in sets it
+    settings = config(photos, workers=1, runtime={"timeout": 1e9})  # as the drop-in DataLoader sets it
     with Loader(settings) as loader:
         seen = take(loader, 1)
         shutil.rmtree(runtime_folder)

@@ -110,7 +110,7 @@ def test_tags_that_never_stand_alone_are_refused(column):
 
 @pytest.mark.parametrize("labels", [["fox", "red", "red fox"], ["1.1", "1.2"], ["0", "NA"]], ids=" ".join)
 def test_class_names_settles_labels_that_only_look_wrong(listed, column, labels):
-    for source in (column(labels, label="k"),):
+    for source in (column(labels, label="k"), listed(labels)):
         with pytest.raises(ConfigError, match="set class_names: true"):
             whole(source)
         assert classes_and_labels(source | {"class_names": True}) == (labels, list(range(len(labels))))

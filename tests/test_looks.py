@@ -107,6 +107,9 @@ def test_the_dataloader_resumes_after_a_look_and_not_after_a_break(options):
     for _ in resumed:
         break
     assert len(list(resumed)) == 5
+    resumed.load_state_dict(states[1])
+    drawn = [(next(iter(resumed)).tolist(), next(iter(resumed)).tolist()) for _ in range(2)]
+    assert batches[2] not in drawn[1]
 
 
 @pytest.mark.slow

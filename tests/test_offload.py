@@ -38,7 +38,7 @@ torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
 from prefetch.torch import Loader, SplitLoader, convert  # noqa: E402
-from prefetch.workers.pixels.program import Place, Tone  # noqa: E402
+from prefetch.workers.pixels.program import Placement, ColourOp  # noqa: E402
 from tests import reference  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -111,15 +111,15 @@ def test_every_level_gives_what_the_reference_does(sources, kind, chain, output,
                 for one in (ours[i].cpu().numpy(), theirs[i])
             ]
             errors, workers = (abs((one[:height, :width] * deviation + mean) * 255 - expected) for one in values)
-            steps = [s for s in all_steps(program) if not isinstance(s, Place) or s.extent != s.crop_size]
-            tones = {step.name for step in steps if isinstance(step, Tone)}
+            steps = [s for s in all_steps(program) if not isinstance(s, Placement) or s.extent != s.crop_size]
+            colour_ops = {step.name for step in steps if isinstance(step, ColourOp)}
             # Fixed limits, since a fault that the workers share must not widen them.
-            if tones & {"solarize", "posterize", "equalize", "autocontrast", "lift"}:
+            if colour_ops & {"solarize", "posterize", "equalize", "autocontrast", "lift"}:
                 assert np.median(errors) < 8 and errors.mean() < 16  # these magnify the roundings before them
             else:
                 assert errors.mean() < (1 if len(steps) <= 2 else 3) and np.mean(errors > 16) < 0.08
             assert errors.mean() < 1.25 * workers.mean() + 0.6 and np.mean(errors > 16) <= np.mean(workers > 16) + 0.02
-            if len(steps) <= 1 and not tones:
+            if len(steps) <= 1 and not colour_ops:
                 assert np.mean(errors > 1.6) < (0.002 if workers.max() < 1.6 else 0.05)  # ties of `nearest`
             assert not values[0][height:].any() and not values[0][:, width:].any()
 

@@ -8,14 +8,14 @@ from unittest.mock import patch
 import pytest
 
 from prefetch import ConfigError
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources import patterns
 from tests.kit import write
 
 
 def found(path):
-    return [os.path.basename(file) for file in patterns.files_of(path, lambda name: True, "tar", Census(Recorder()))]
+    return [os.path.basename(file) for file in patterns.files_of(path, lambda name: True, "tar", ScanLog(Recorder()))]
 
 
 @pytest.mark.parametrize(

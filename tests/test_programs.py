@@ -14,10 +14,10 @@ from prefetch import Loader
 from prefetch.config.sections import Output
 from prefetch.shard.geometry import LINEAR
 from prefetch.workers.assembly import stages
-from prefetch.workers.pixels import tones
-from prefetch.workers.pixels.program import Place
+from prefetch.workers.pixels import colour_ops
+from prefetch.workers.pixels.program import Placement
 from prefetch.workers.pixels.writer import PixelWriter
-from tests import reference, reference_tones
+from tests import reference, reference_colour_ops
 from tests.chains import affine, geometric, mixing, mosaic, photometric, policies, with_choices
 from tests.kit import RAW, config, each_sample, epoch, noise, npz, shift_between, whole
 
@@ -85,7 +85,7 @@ def tones_of(program):
 
 def is_plain(program):
     """Whether it resamples linearly, at most once. Otherwise roundings add up."""
-    steps = [step for step in program.steps if not isinstance(step, Place) or step.extent != step.crop_size]
+    steps = [step for step in program.steps if not isinstance(step, Placement) or step.extent != step.crop_size]
     return len(steps) <= 1 and all(getattr(step, "interpolation", None) == LINEAR for step in steps)
 
 
@@ -168,8 +168,8 @@ def test_every_width_is_normalised_to_the_same_last_bit():
 )
 def test_each_tone_is_its_reference(name, values, tolerance):
     for pixels in (noise(40, 50, 3) // 2 + 30, noise(40, 50, 1), np.full((9, 9, 3), 77, np.uint8), noise(1, 2, 3)):
-        expected = np.rint(getattr(reference_tones, name)(pixels * np.ones(3), *values)).clip(0, 255)
-        assert abs(getattr(tones, name)(pixels, *values) - expected).max() <= tolerance
+        expected = np.rint(getattr(reference_colour_ops, name)(pixels * np.ones(3), *values)).clip(0, 255)
+        assert abs(getattr(colour_ops, name)(pixels, *values) - expected).max() <= tolerance
 
 
 def test_contrast_is_about_the_mean_of_what_shows_at_its_place_in_the_chain(tmp_path):

@@ -175,7 +175,7 @@ def test_a_worker_that_misbehaves_only_costs_speed(photos, remote, tmp_path, fau
     with Loader(settings) as loader, (impostor := Impostor(settings, tmp_path)).socket, ThreadPoolExecutor() as thread:
         assert impostor.apply() == protocol.Accepted()
         seen = thread.submit(take, loader, 12)
-        assert isinstance(protocol.instruction_decoder.decode(impostor.socket.recv()), protocol.Task)
+        assert isinstance(protocol.instruction_decoder.decode(impostor.socket.recv()), protocol.Assignment)
         if frames:
             impostor.socket.send_multipart(frames)
         assert seen.result() == undisturbed(settings, 12)
@@ -191,7 +191,7 @@ class Trap:
 
 def honest_answer(settings, task):
     with closing(open_feed(load_config(with_runtime(settings, workers=0)), None)) as feed:
-        shard = next(feed.shards([task.want]))
+        shard = next(feed.shards([task.request]))
     data = serialize.dump(shard, remote=True)
     return [protocol.encode(protocol.Done(len(data), digest=digest_of(shard))), data]
 

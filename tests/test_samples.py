@@ -160,3 +160,11 @@ def test_a_checkpoint_notices_another_listing(own_photos, tmp_path):
     (tmp_path / "photos/a/00.jpg").rename(tmp_path / "photos/a/99.jpg")
     with pytest.raises(ConfigError, match=r"data\.hash"):
         Loader(settings).load_state_dict(state)
+
+
+def test_an_empty_shard_has_the_labels_and_maps_that_the_others_have():
+    maps = {"mask": np.zeros((8, 8), np.uint8), "depth": np.ones((8, 8), np.float32)}
+    settings = config(own([Sample(noise(8, 8, 3), 1, maps=maps)]), 2, tail="short", output=RAW)
+    (full,), (empty,) = (epoch(settings, rank=rank, world_size=2) for rank in range(2))
+    assert (len(full), len(empty), empty.labels.dtype) == (1, 0, full.labels.dtype)
+    assert {name: one.dtype for name, one in empty.maps.items()} == {name: one.dtype for name, one in full.maps.items()}

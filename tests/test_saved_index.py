@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefetch import ConfigError, Loader, sources
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import texts
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources import list_file, text_files
@@ -137,7 +137,7 @@ def test_an_index_beside_the_data_serves_a_copy_on_another_machine(yolo, tmp_pat
 
 def test_a_loader_that_joins_lists_no_folder_and_opens_no_label(yolo):
     first, met = Loader(config(yolo, workers=1)), []
-    with patch("os.scandir", met.append), patch.object(Census, "read_all", met.append):
+    with patch("os.scandir", met.append), patch.object(ScanLog, "read_all", met.append):
         assert Loader(config(yolo, workers=1)).stats()["pid"] == first.stats()["pid"] and not met
 
 
@@ -169,10 +169,10 @@ def test_plain_lines_are_split_as_any_line_is(tmp_path_factory, lines):
 
     def scan():
         try:
-            table = sources.List(file).scan(census := Census(Recorder()))
+            table = sources.List(file).scan(scan_log := ScanLog(Recorder()))
         except ConfigError as error:
             return error.message
-        return texts(table.names), table.hash(), census.tallies
+        return texts(table.names), table.hash(), scan_log.tallies
 
     for own in (lines, *([line] for line in lines)):
         file.write_bytes("\n".join(own).encode())

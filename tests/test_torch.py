@@ -8,7 +8,7 @@ import pytest
 import prefetch
 from prefetch import ConfigError, SampleError
 from prefetch.config.loading import load_config
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.trainer.feed import open_feed
 from tests.kit import AUGMENTED, config, epoch, fingerprint, python_source, take, undisturbed
 
@@ -104,7 +104,7 @@ def test_each_slot_is_pinned_once_and_again_when_it_grows(photos):
     runtime = Runtime()
     pins = Pins(runtime)
     with closing(open_feed(load_config(config(photos, workers=1, **AUGMENTED)), None)) as feed:
-        for shard in feed.shards(Want(lap, step) for lap in range(40) for step in range(5)):
+        for shard in feed.shards(ShardRequest(lap, step) for lap in range(40) for step in range(5)):
             pins.cover(shard.lease)
             images = shard.value.images
             spans = runtime.pinned.items()

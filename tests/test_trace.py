@@ -6,7 +6,7 @@ from itertools import pairwise
 from prefetch.config.sections import Runtime
 from prefetch.daemon import events
 from prefetch.daemon.collector import Collector
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.system.meter import STAGES
 from prefetch.workers.recorder import Recorder
 from tests.kit import AUGMENTED, cli, config
@@ -38,6 +38,6 @@ def test_nothing_is_recorded_unless_it_is_asked_for():
     collector, recorder = Collector(Runtime()), Recorder()
     collector.handle(events.Attached(0, "train", 0, 1))
     collector.handle(events.Joined(b"a"))
-    (assign,) = collector.handle(events.Asked(0, 0, Want(0, 0), 0))
+    (assign,) = collector.handle(events.Asked(0, 0, ShardRequest(0, 0), 0))
     with recorder.working_on("read"):
         assert not assign.task.is_traced and recorder.stopwatch.spans is None

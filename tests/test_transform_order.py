@@ -12,7 +12,7 @@ from PIL import Image
 from prefetch import ConfigError, Sample, SampleError, Transform
 from prefetch import transforms as T
 from prefetch.config.loading import load_config
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.ipc.serialize import Memory
 from prefetch.system.inputs import Surroundings
 from prefetch.workers.assembly.pipeline import Pipeline
@@ -152,6 +152,6 @@ def test_a_worker_shows_progress_between_samples_with_many_polygons(tmp_path):
     settings = load_config(config(source, 8, transforms=[T.Affine(degrees=30), Counted()]))
     index = build_index(settings, Surroundings.here(), Recorder())["train"]
     pipeline = Pipeline(settings.streams["train"], index, Recorder(events.append))
-    pipeline.make_shard(Want(0, 0), 0, 1, Memory())
+    pipeline.make_shard(ShardRequest(0, 0), 0, 1, Memory())
     places = [place for place, event in enumerate(events) if isinstance(event, int)]
     assert [events[place] for place in places] == [2] * 4 and (np.diff(places) > 1).all()

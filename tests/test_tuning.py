@@ -5,7 +5,7 @@ import pytest
 
 from prefetch import ConfigError
 from prefetch.commands import tune
-from prefetch.commands.harness import Measurement
+from prefetch.commands.harness import Throughput
 from prefetch.commands.yamledit import set_runtime
 from prefetch.config.loading import load_config
 from tests.kit import AUGMENTED, cli, cli_json, config, python_source, saved
@@ -27,7 +27,7 @@ def test_the_search_finds_the_cheapest_settings_of_a_known_machine(cores, demand
     search = tune.Search(cores)
     for setting in search.trials():
         rate = min(100 * min(setting.workers, cores), demand) * (1 if setting.depth >= depth_needed else 0.8)
-        search.results[setting].append(Measurement(rate, 0, 0))
+        search.results[setting].append(Throughput(rate, 0, 0))
     assert search.choice() == expected and sum(map(len, search.results.values())) <= search.most_trials
 
 

@@ -1,4 +1,4 @@
-"""Small servers on loopback: a web server that can misbehave, and stand-ins for the Hub, GCS and S3."""
+"""Small servers on loopback: a web server that can misbehave, and mocks of the Hub, GCS and S3."""
 
 import gzip
 import hashlib

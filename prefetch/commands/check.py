@@ -43,10 +43,10 @@ def _doubts(classes: Counter[str], has_objects: bool, maps: dict[str, dict[str, 
 
 
 def _overlaps(stream: str, contents: dict[str, dict[bytes, str]]) -> Iterator[str]:
-    own = contents[stream]
+    stream_contents = contents[stream]
     for other, theirs in contents.items():
-        if other != stream and (both := [content for content in own if content in theirs]):
-            first = f"{theirs[both[0]]} and {own[both[0]]}"
+        if other != stream and (both := [content for content in stream_contents if content in theirs]):
+            first = f"{theirs[both[0]]} and {stream_contents[both[0]]}"
             yield f"Images that are in both {other} and {stream}: {len(both):,} (first: {first})."
 
 

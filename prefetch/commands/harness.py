@@ -14,16 +14,16 @@ import psutil
 from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DaemonError
 from prefetch.ipc.connection import Connection, find_daemon
-from prefetch.ipc.protocol import Pong, Scale, Want
+from prefetch.ipc.protocol import Pong, Scale, ShardRequest
 from prefetch.ipc.status import Status
 from prefetch.sampling.plan import Position
 from prefetch.shard.unfinished import Offload
 from prefetch.trainer.daemon_feed import DaemonFeed
-from prefetch.trainer.loader import wants_from
+from prefetch.trainer.loader import requests_from
 
 
 @dataclass(frozen=True)
-class Measurement:
+class Throughput:
     images_per_s: float
     waiting: float  # the share of the trainer's time
     cpu_ms: float  # for an image, in the workers and the collector
@@ -55,11 +55,11 @@ class Harness:
             schedule = self._feeds[0].info.schedule(ranks)
             self._cycle = repeat_samples and -(-repeat_samples // schedule.batch_size)
 
-            def wants() -> Iterable[Want]:
-                endless = wants_from(schedule, Position(0, 0), offload)
+            def requests() -> Iterable[ShardRequest]:
+                endless = requests_from(schedule, Position(0, 0), offload)
                 return itertools.cycle(itertools.islice(endless, self._cycle)) if self._cycle else endless
 
-            self._shards = [feed.shards(wants()) for feed in self._feeds]
+            self._shards = [feed.shards(requests()) for feed in self._feeds]
             for _ in range(self._cycle or 1):
                 self._step()
             self._resources = stack.pop_all()
@@ -90,7 +90,7 @@ class Harness:
                 total += sum(psutil.Process(pid).cpu_times()[:2])
         return total
 
-    def measure(self, seconds: float, step_ms: float = 0) -> Measurement:
+    def measure(self, seconds: float, step_ms: float = 0) -> Throughput:
         # New workers and slots are slow, and shards that were made beforehand are free.
         while not all(worker["shards"] for worker in self.status()["workers"]):
             self._step()
@@ -105,4 +105,4 @@ class Harness:
             if step_ms:
                 time.sleep(step_ms / 1000)
             elapsed = time.perf_counter() - start
-        return Measurement(images / elapsed, waited / elapsed, 1000 * (self._cpu_seconds(report) - cpu) / images)
+        return Throughput(images / elapsed, waited / elapsed, 1000 * (self._cpu_seconds(report) - cpu) / images)

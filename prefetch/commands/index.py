@@ -25,6 +25,6 @@ def index(
     for name in chosen_streams(config, stream):
         with ListingBar() as bar:
             scan = scan_stream(name, config.streams[name], Surroundings.here(), Recorder(bar.show), beside_data)
-        places = " and ".join(map(str, scan.census.stored))
+        places = " and ".join(map(str, scan.scan_log.stored))
         outcome = f"The index is in {places}" if places else "No index is saved for it."
         say(f"{name}: {scan.table.used_count:,} samples. {outcome}")

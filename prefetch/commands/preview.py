@@ -9,7 +9,7 @@ import typer
 from prefetch.commands.options import ConfigFile, OneStream, Overrides, Ranks, load_alone
 from prefetch.commands.screen import say
 from prefetch.errors import ConfigError
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.shard.batch import Batch
 from prefetch.shard.drawing import sheet
 from prefetch.trainer import ranks
@@ -34,7 +34,7 @@ def preview(
         steps = feed.info.schedule(world_size).steps(epoch)
         if step >= steps:
             raise ConfigError(f"--step is {step}, and epoch {epoch} has {steps} steps, counted from 0.")
-        batch = next(feed.shards([Want(epoch, step)])).unpack()
+        batch = next(feed.shards([ShardRequest(epoch, step)])).unpack()
     if not isinstance(batch, Batch) or not len(batch):
         raise ConfigError("There is nothing to draw: this shard is empty, or its dataset gives no prefetch.Samples.")
     sheet(batch, feed.info.legend()).save(out)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prefetch.errors import ConfigError
-from prefetch.workers.sources.base import is_image
+from prefetch.workers.sources.file_names import is_image
 
 Sources = dict[str, dict[str, Any]]  # by the name of the stream
 

@@ -23,11 +23,11 @@ def _custom(kind: type) -> dict[str, Any]:
 def schema() -> None:
     """Print the config's JSON Schema, for completion in editors."""
     parts = {kind.__name__: list(built_in(kind).values()) for kind in (SourcePart, TransformPart)}
-    classes = [Config, *(cls for own in parts.values() for cls in own)]
+    classes = [Config, *(cls for types in parts.values() for cls in types)]
     _, definitions = msgspec.json.schema_components(classes, schema_hook=_custom)
     users_class = {"type": "object", "properties": {"type": {"type": "string", "pattern": ":"}}, "required": ["type"]}
-    for name, own in parts.items():
-        definitions[name] = {"anyOf": [*(_reference(cls.__name__) for cls in own), users_class]}
+    for name, types in parts.items():
+        definitions[name] = {"anyOf": [*(_reference(cls.__name__) for cls in types), users_class]}
     definitions["Pickled"] = {"not": {}}  # only Python can give an object
     say_json(
         {"$schema": "https://json-schema.org/draft/2020-12/schema", **definitions.pop("Config"), "$defs": definitions}

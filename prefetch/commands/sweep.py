@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prefetch.commands.screen import progress
 from prefetch.config.streams import Config
-from prefetch.ipc.protocol import Job, Want
+from prefetch.ipc.protocol import Job, ShardRequest
 from prefetch.shard.contents import Shard
 from prefetch.system.terminal import printable
 from prefetch.trainer.feed import Feed
@@ -17,7 +17,7 @@ def sweep(feed: Feed, job: Job) -> Iterator[Shard]:
     tasks = (range(first, min(first + _TASK_SIZE, count)) for first in range(0, count, _TASK_SIZE))
     with progress() as bar:
         task = bar.add_task(printable(feed.info.name), total=count)
-        for shard in feed.shards(Want(0, 0, list(places), job) for places in tasks):
+        for shard in feed.shards(ShardRequest(0, 0, list(places), job) for places in tasks):
             bar.advance(task, shard.samples)
             yield shard
 

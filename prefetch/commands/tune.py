@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 import typer
 from msgspec.structs import replace
 
-from prefetch.commands.harness import Harness, Measurement
+from prefetch.commands.harness import Harness, Throughput
 from prefetch.commands.options import AsJson, ConfigFile, OneStream, Overrides, Ranks, StepMs, load_alone
 from prefetch.commands.screen import console, progress, say, say_json, table
 from prefetch.commands.yamledit import set_runtime
@@ -43,7 +43,7 @@ class Search:
     """Workers first, with a queue too deep to matter, and then the queue."""
 
     def __init__(self, cores: int) -> None:
-        self.results: defaultdict[Setting, list[Measurement]] = defaultdict(list)
+        self.results: defaultdict[Setting, list[Throughput]] = defaultdict(list)
         # More workers than cores help where they wait for storage.
         self._ladder = sorted({*(1 << power for power in range(cores.bit_length())), cores, 2 * cores})
         self.most_trials = _ROUNDS * (len(self._ladder) + 2 * (cores > 2) + len(_DEPTHS))

@@ -41,12 +41,12 @@ class TransformPart(Part):
         """Raises ValueError if it cannot follow the `earlier` transforms."""
 
 
-class Dataset(Protocol):
+class DatasetLike(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
 TransformLike = TransformPart | Callable[..., Any] | Mapping[str, Any]
-AnySource = Given[SourcePart, SourcePart | Dataset]
+AnySource = Given[SourcePart, SourcePart | DatasetLike]
 Transforms = Given[tuple[TransformPart, ...], Sequence[TransformLike]]
 
 

@@ -41,7 +41,7 @@ class Stream(Settings, frozen=True):
     order: Sequential | Shuffle | RepeatFactor | Weighted | Identity | Pairs | Triplets = Sequential()
     tail: Tail | None = None
     on_error: Literal["fail", "substitute"] = "fail"
-    error_budget: Natural = 100  # distinct bad samples that a Loader accepts stand-ins for
+    error_budget: Natural = 100  # distinct bad samples that a Loader accepts substitutes for
     transforms: Transforms = default(())
     output: Output = Output()
     cache: Cache | None = None
@@ -51,7 +51,7 @@ class Stream(Settings, frozen=True):
         """Raises ValueError for settings that do not go together."""
         if self.on_error == "substitute" and self.resolved_tail in ("short", "pad"):
             raise ValueError(
-                f"on_error: substitute would score a stand-in under tail: {self.resolved_tail}, which is for "
+                f"on_error: substitute would score a substitute under tail: {self.resolved_tail}, which is for "
                 "evaluation. Use on_error: fail, or tail: drop or wrap"
             )
         is_fixed = any(stated(transform)["type"] == "materialize" for transform in self.transforms)
@@ -79,7 +79,7 @@ class Stream(Settings, frozen=True):
         views = [{"type": "views", **self.views}] if self.views else []
         return " -> ".join(_call(stated(part)) for part in (self.source, self.order, *self.transforms, *views))
 
-    def whereabouts(self) -> list[object]:
+    def data_identity(self) -> list[object]:
         """What tells two streams with equal settings apart, as far as that is known without an index."""
         try:
             paths = [*self.source.files(), *(file for code in self.user_code() for file in code.files())]
@@ -120,7 +120,7 @@ class Config(Settings, frozen=True):
     def key(self) -> str:
         """Differs for configs that may not share a daemon. For the rest, the inputs of its index decide."""
         streams = {name: msgspec.structs.replace(s, tail=s.resolved_tail) for name, s in self.streams.items()}
-        places = [stream.whereabouts() for _, stream in sorted(self.streams.items())]
+        places = [stream.data_identity() for _, stream in sorted(self.streams.items())]
         return digest(VERSION, _libraries(), self.reference, stated(streams), places)
 
 

@@ -22,7 +22,7 @@ class Audits:
         self._crew.take(worker.id).audit = work.audit = Audit(worker)
         self._crew.add(worker)
         self._open.add(work.audit)
-        return Work(work.lane, work.want, work.turn, audit=work.audit)
+        return Work(work.lane, work.request, work.turn, audit=work.audit)
 
     def note(self, work: Work, digest: str | None, now: float) -> list[Distrust]:
         """`digest` is None if the shard was not made, which calls off its audit."""
@@ -43,5 +43,5 @@ class Audits:
             worker.is_trusted, worker.unaudited = True, 0
         self._crew.add(worker)
         return [
-            Distrust(worker.id, f"step {work.want.step} of epoch {work.want.epoch} of {work.lane.stream}")
+            Distrust(worker.id, f"step {work.request.step} of epoch {work.request.epoch} of {work.lane.stream}")
         ] * differs

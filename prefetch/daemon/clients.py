@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from prefetch.ipc.protocol import MAX_MESSAGE, Hello, Reply, Request, encode, request_decoder
+from prefetch.ipc.protocol import MAX_MESSAGE, Hello, Reply, ClientMessage, encode, client_message_decoder
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
@@ -34,7 +34,7 @@ class Client:
         connection.setblocking(False)
         poller.register(connection, select.EPOLLIN)
 
-    def receive(self) -> Request | None:
+    def receive(self) -> ClientMessage | None:
         """The next request, if one is there. Raises ConnectionError once the other side is gone."""
         try:
             size = self._connection.recv_into(self._buffer)
@@ -45,7 +45,7 @@ class Client:
         if size > MAX_MESSAGE:
             raise BadMessageError(f"The message is larger than the limit of {MAX_MESSAGE:,} bytes.")
         try:
-            return request_decoder.decode(self._buffer[:size])
+            return client_message_decoder.decode(self._buffer[:size])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise BadMessageError(f"The message is not one of this release's: {error}.") from None
 

@@ -19,7 +19,7 @@ from prefetch.daemon.lateness import LONGEST_REST, is_late, is_overdue, rest_aft
 from prefetch.daemon.state import Crew, Lane, Phase, SessionState, Slot, Work, WorkerState
 from prefetch.daemon.tuner import FIRST_DEPTH
 from prefetch.ipc.arena import FIRST_SHARD_SLOT
-from prefetch.ipc.protocol import Failure, Ready, Refused, Task
+from prefetch.ipc.protocol import Failure, Ready, Refused, Assignment
 
 _STRIKES_A_SAMPLE = 3
 _STRIKES_A_SHARD = 10
@@ -84,7 +84,7 @@ class Collector:
     def knows(self, worker: WorkerId) -> bool:
         return worker in self._crew.workers
 
-    def current_task(self, worker: WorkerId) -> Task | None:
+    def current_task(self, worker: WorkerId) -> Assignment | None:
         tasks = self._crew.workers[worker].tasks if self.knows(worker) else None
         return self._task(tasks[0]) if tasks else None
 
@@ -97,18 +97,18 @@ class Collector:
         lane.sessions.add(session)
 
     def _asked(self, event: events.Asked) -> None:
-        session, ticket, want = self.sessions[event.session], event.ticket, event.want
+        session, ticket, request = self.sessions[event.session], event.ticket, event.request
         if ticket in session.tickets:
             return
         # Sessions take turns, so one that asks far ahead does not starve another.
         session.turn = max(session.turn + 1, self._turn)
-        shareable = self._runtime.share > 1 and want.indices is None and not event.local_only
-        work = session.lane.shareable.get(want) if shareable else None
+        shareable = self._runtime.share > 1 and request.indices is None and not event.local_only
+        work = session.lane.shareable.get(request) if shareable else None
         if work is None:
-            work = Work(session.lane, want, 0 if event.local_only else session.turn, local_only=event.local_only)
+            work = Work(session.lane, request, 0 if event.local_only else session.turn, local_only=event.local_only)
             self._gathering[work] = event.now
             if shareable:
-                session.lane.shareable[want] = work
+                session.lane.shareable[request] = work
         session.tickets[ticket] = work
         work.holders[session, ticket] = None
         for holder in (jobs := _jobs(work)):
@@ -254,7 +254,7 @@ class Collector:
             work.strikes.append(event.sample)
             on_sample = work.strikes.count(event.sample) if event.sample else 0
             if on_sample >= _STRIKES_A_SAMPLE or len(work.strikes) >= _STRIKES_A_SHARD:
-                what = event.sample or f"Step {work.want.step} of epoch {work.want.epoch}"
+                what = event.sample or f"Step {work.request.step} of epoch {work.request.epoch}"
                 message = f"{what} has cost {len(work.strikes)} workers in a row. The last one {event.cause}."
                 self._refuse(worker.tasks.popleft(), Failure("sample", message))
         for work in worker.tasks:
@@ -314,17 +314,17 @@ class Collector:
                 if not (local := self._crew.least_loaded(local_only=True)):
                     return
                 # A dataset that is asked by index may count its calls, as it can with PyTorch.
-                if not (work.has_copy or work.audit or work.want.indices) and is_due(work, local, self._now):
+                if not (work.has_copy or work.audit or work.request.indices) and is_due(work, local, self._now):
                     work.has_copy = True
-                    self._assign(Work(work.lane, work.want, work.turn, original=work), local)
+                    self._assign(Work(work.lane, work.request, work.turn, original=work), local)
 
-    def _task(self, work: Work) -> Task:
+    def _task(self, work: Work) -> Assignment:
         assert work.slot
         # Prefetching leaves room for each trainer to hold one batch while the next is made.
         spare = 0 if work.last_resort else 2 * len(self.sessions)
         lane, slot = work.lane, work.slot
-        place = lane.stream, work.want, lane.rank, lane.world_size
-        return Task(*place, slot.number, slot.reserved, spare, work.audit is not None, self.is_traced)
+        place = lane.stream, work.request, lane.rank, lane.world_size
+        return Assignment(*place, slot.number, slot.reserved, spare, work.audit is not None, self.is_traced)
 
     def _announce(self, work: Work, session: SessionState, ticket: int) -> None:
         assert work.slot
@@ -346,8 +346,8 @@ class Collector:
         self._gathering.pop(work, None)
         lane.parked.pop(work, None)
         self._commands += self._audits.note(work, None, self._now)
-        if work.want.indices is None and lane.shareable.get(work.want) is work:
-            del lane.shareable[work.want]
+        if work.request.indices is None and lane.shareable.get(work.request) is work:
+            del lane.shareable[work.request]
         if slot and not lane.sessions:
             self._free(slot)
         elif slot:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from prefetch.ipc.protocol import Failure, Ready, Refused, Task, Want
+from prefetch.ipc.protocol import Failure, Ready, Refused, Assignment, ShardRequest
 
 SessionId = int
 WorkerId = bytes
@@ -18,7 +18,7 @@ class Attached(Struct, frozen=True):
 class Asked(Struct, frozen=True):
     session: SessionId
     ticket: int
-    want: Want
+    request: ShardRequest
     now: float
     local_only: bool = False
 
@@ -88,7 +88,7 @@ class Tick(Struct, frozen=True):
 
 class Assign(Struct, frozen=True):
     worker: WorkerId
-    task: Task
+    task: Assignment
 
 
 class Tell(Struct, frozen=True):

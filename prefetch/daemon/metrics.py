@@ -28,7 +28,7 @@ _STREAM: Metrics = {
     "padding_waste": ("padding_ratio", 1, "Share of pixels that are padding"),
     "cache_hits": ("cache_hits_total", 1, "Records found in the cache"),
     "cache_misses": ("cache_misses_total", 1, "Records missing from the cache"),
-    "bad_samples": ("bad_samples_total", 1, "Stand-ins used"),
+    "bad_samples": ("bad_samples_total", 1, "Substitutes used"),
 }
 _STAGE: Metrics = {"ms": ("stage_seconds", 1e-3, "Time an image")}
 _RANK: Metrics = {

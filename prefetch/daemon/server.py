@@ -303,7 +303,7 @@ class Daemon:
             self._part_with(remote_workers.expel(worker, "sent a malformed message"))
 
     def _take_result(
-        self, worker: WorkerId, task: protocol.Task, report: protocol.Report | None, shard: memoryview | None
+        self, worker: WorkerId, task: protocol.Assignment, report: protocol.Report | None, shard: memoryview | None
     ) -> None:
         match report:
             case protocol.Done() if shard is None:
@@ -354,39 +354,39 @@ class Daemon:
 
     def _hear_client(self, client: Client) -> None:
         try:
-            request = client.receive()
+            message = client.receive()
         except BadMessageError as error:
             self._drop(client, DaemonError(str(error)))
         except OSError:
             self._drop(client)
         else:
-            if request is not None:
-                self._guarded(client, request)
+            if message is not None:
+                self._guarded(client, message)
 
-    def _guarded(self, client: Client, request: protocol.Request) -> None:
+    def _guarded(self, client: Client, message: protocol.ClientMessage) -> None:
         try:
-            self._answer(client, request)
+            self._answer(client, message)
         except PrefetchError as error:
             self._drop(client, error)
 
-    def _answer(self, client: Client, request: protocol.Request) -> None:
+    def _answer(self, client: Client, message: protocol.ClientMessage) -> None:
         attached = client.id in self._collector.sessions
-        match request:
+        match message:
             case protocol.Ask() if attached:
-                if request.released or request.taken is not None:
-                    self._feed(events.Released(client.id, request.released, request.taken))
-                if request.want:
-                    self._feed(events.Asked(client.id, request.ticket, request.want, self._now, request.local_only))
-                if request.local_only and self._remote_workers:
+                if message.released or message.taken is not None:
+                    self._feed(events.Released(client.id, message.released, message.taken))
+                if message.request:
+                    self._feed(events.Asked(client.id, message.ticket, message.request, self._now, message.local_only))
+                if message.local_only and self._remote_workers:
                     self._remote_workers.refusal = self._remote_workers.refusal or _NONSENSE
-                if request.taken is not None:
-                    self._monitor.shard_taken(client.id, request, self._now)
+                if message.taken is not None:
+                    self._monitor.shard_taken(client.id, message, self._now)
             case protocol.Ping():
-                if attached and request.needed is not None:
-                    self._feed(events.Needed(client.id, request.needed))
+                if attached and message.needed is not None:
+                    self._feed(events.Needed(client.id, message.needed))
                 client.send(protocol.Pong(self._indexer.progress_slot.read()[1] if self._indexer else ""))
             case protocol.Hello() if not attached:
-                self._greet(client, request)
+                self._greet(client, message)
             case protocol.Leave():
                 client.holds_daemon = False
                 self._stopping |= self._is_a_fork  # it has only this trainer
@@ -395,7 +395,7 @@ class Daemon:
             case protocol.GetStatus():
                 client.send(protocol.StatusReply(self._monitor.report(self._now, self._remote_workers)))
             case protocol.Scale():
-                self._scale(request)
+                self._scale(message)
                 client.send(protocol.Pong())
             case protocol.GetTimelines():
                 client.send(protocol.Pong())
@@ -404,7 +404,7 @@ class Daemon:
             case protocol.Stop():
                 self._stopping = True
             case _:
-                raise DaemonError(f"The message {type(request).__name__} is out of turn.")
+                raise DaemonError(f"The message {type(message).__name__} is out of turn.")
 
     def _greet(self, client: Client, hello: protocol.Hello) -> None:
         if hello.version != VERSION:
@@ -419,17 +419,17 @@ class Daemon:
             welcome = protocol.Welcome(stream, window, self._runtime.timeout, self._runtime.share > 1, warning)
             client.send(welcome, [self._arena.fileno()])
 
-    def _scale(self, request: protocol.Scale) -> None:
-        if request.depth:
-            self._tuner.fix("depth", request.depth)
-        if request.workers is None:
+    def _scale(self, message: protocol.Scale) -> None:
+        if message.depth:
+            self._tuner.fix("depth", message.depth)
+        if message.workers is None:
             pass
-        elif request.ray and self._remote_workers:
-            self._remote_workers.scale_ray(request.workers)
-        elif request.ray:
+        elif message.ray and self._remote_workers:
+            self._remote_workers.scale_ray(message.workers)
+        elif message.ray:
             raise ConfigError("Workers on Ray need runtime.remote, and this daemon's config has none.")
-        elif request.workers:
-            self._tuner.fix("workers", request.workers)
+        elif message.workers:
+            self._tuner.fix("workers", message.workers)
         else:
             raise ConfigError("A daemon needs at least 1 worker of its own.")
         self._tend()

@@ -14,7 +14,7 @@ from enum import Enum, auto
 from itertools import takewhile
 
 from prefetch.daemon.events import SessionId, WorkerId
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 
 
 class Phase(Enum):
@@ -43,7 +43,7 @@ class Lane:
     sessions: set["SessionState"] = field(default_factory=set)
     idle: list[Slot] = field(default_factory=list)  # the last one is the warmest
     parked: dict["Work", None] = field(default_factory=dict)
-    shareable: dict[Want, "Work"] = field(default_factory=dict)
+    shareable: dict[ShardRequest, "Work"] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +78,7 @@ class Audit:
 @dataclass(eq=False, slots=True)
 class Work:
     lane: Lane
-    want: Want
+    request: ShardRequest
     turn: int  # the lowest goes first
     phase: Phase = Phase.GATHERING
     holders: dict[tuple[SessionState, int], None] = field(default_factory=dict)

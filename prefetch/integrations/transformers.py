@@ -19,7 +19,7 @@ from prefetch.torch.conversion.converter import convert, rebuilt
 from prefetch.torch.dataloader import Collate, DataLoader
 from prefetch.torch.device_stage import Device, Shards, values_on_device
 from prefetch.torch.offload.painting import Finish
-from prefetch.torch.requests import Requests
+from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.data_warnings import DataWarnings
 from prefetch.workers.sources.inherited import Collation
 
@@ -31,11 +31,11 @@ class StreamDataset(torch.utils.data.Dataset[Any]):
 
     def __init__(self, config: ConfigLike, stream: str | None = None) -> None:
         loaded = load_config(config)
-        self._requests = Requests.for_stream(loaded, loaded.stream_name(stream), DataWarnings())
-        self.classes = list(self._requests.index.info.classes)
+        self._sampled_stream = SampledStream.for_stream(loaded, loaded.stream_name(stream), DataWarnings())
+        self.classes = list(self._sampled_stream.index.info.classes)
 
     def __len__(self) -> int:
-        return self._requests.index.info.samples
+        return self._sampled_stream.index.info.samples
 
     def __getitem__(self, index: int) -> int:
         return index
@@ -127,7 +127,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _stream_loader(self, loader: Any, dataset: StreamDataset) -> DataLoader[Any]:
         """With a `data_collator` nothing is offloaded, since it gets the finished samples."""
-        info, has_collator = dataset._requests.index.info, not _is_a_default(self.data_collator)
+        info, has_collator = dataset._sampled_stream.index.info, not _is_a_default(self.data_collator)
         if not info.gives_batches and (has_collator or self._finish.offload):
             raise ConfigError(
                 f"The stream {info.name} gives no prefetch.Samples, so it takes no data_collator or offload. "
@@ -142,5 +142,5 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         else:
             collation = Collation(_inputs, keeps_images=True)
         epoch = self._epoch_counter.current
-        requests = replace(dataset._requests, collation=collation, offload=offload, training_epoch=epoch)
-        return rebuilt(loader, Collate(loader.collate_fn, lambda: requests, on_device))
+        sampled_stream = replace(dataset._sampled_stream, collation=collation, offload=offload, training_epoch=epoch)
+        return rebuilt(loader, Collate(loader.collate_fn, lambda: sampled_stream, on_device))

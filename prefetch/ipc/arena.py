@@ -1,7 +1,7 @@
 """A daemon's shared memory: one sparse memfd, with slots so far apart that each can grow in place.
 
     0          1 TiB      2 TiB      3 TiB      4 TiB      5 TiB        6 TiB      7 TiB
-    | config   | index    | streams  | progress | pictures | sound files | a shard  | a shard  ...
+    | config   | index    | streams  | progress | pictures | valid JPEGs | a shard  | a shard  ...
     |##        |######    |#         |#         |# # # #   | #           |####      |#####
 
 Only the marked parts take memory. A memfd has no name, so it goes with its last holder even after `kill -9`, and

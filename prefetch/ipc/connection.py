@@ -16,7 +16,7 @@ from prefetch.ipc.protocol import (
     GetStatus,
     Refused,
     Reply,
-    Request,
+    ClientMessage,
     StatusReply,
     Stop,
     encode,
@@ -53,7 +53,7 @@ class Connection:
     def silent(self) -> DaemonError:
         return DaemonError(f"The daemon has not answered for {self.timeout:g} s. Is its process stopped?")
 
-    def send(self, request: Request) -> None:
+    def send(self, request: ClientMessage) -> None:
         data = encode(request)
         if len(data) > MAX_MESSAGE:
             raise ConfigError(f"A batch's indices take {len(data):,} bytes, more than the limit of {MAX_MESSAGE:,}.")
@@ -94,7 +94,7 @@ class Connection:
             raise reply.failure.error()
         return reply
 
-    def ask(self, request: Request, expected: type[R]) -> R:
+    def ask(self, request: ClientMessage, expected: type[R]) -> R:
         self.send(request)
         clock = WakingClock()
         while clock() < self.timeout:

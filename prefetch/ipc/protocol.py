@@ -82,7 +82,7 @@ class Hello(Message, frozen=True):
     world_size: Count = 1
 
 
-class Want(Message, frozen=True):
+class ShardRequest(Message, frozen=True):
     """A shard, by its place in the plan or by its `indices`."""
 
     epoch: Natural
@@ -97,13 +97,13 @@ class Want(Message, frozen=True):
 class Ask(Message, frozen=True):
     """All that a trainer has to say at a step."""
 
-    want: Want | None = None
-    ticket: int = 0  # the number by which both sides know the want from now on
+    request: ShardRequest | None = None
+    ticket: int = 0  # the number by which both sides know the request from now on
     released: list[int] = []  # leases that have ended, and tickets that are no longer awaited
     taken: int | None = None  # the ticket that it has just handed to training
     waited: float = 0.0  # seconds that it waited for that one
     finishing: float = 0.0  # seconds that it has waited for its device since the last message
-    local_only: bool = False  # whether a remote worker has sent nonsense for this want
+    local_only: bool = False  # whether a remote worker has sent nonsense for this request
 
 
 class Ping(Message, frozen=True):
@@ -192,9 +192,9 @@ class StatusReply(Message, frozen=True):
 # Between the collector and a worker
 
 
-class Task(Message, frozen=True):
+class Assignment(Message, frozen=True):
     stream: str
-    want: Want
+    request: ShardRequest
     rank: int
     world_size: int
     slot: int
@@ -249,7 +249,7 @@ class Stranger(Message, frozen=True):
 Request = Hello | Ask | Leave | Hold | Ping | GetStatus | Scale | GetTimelines | Stop
 Reply = Welcome | Ready | Refused | Pong | Notice | Timeline | StatusReply
 Report = Idle | Done | NoRoom | Failure | Apply
-Instruction = Task | Brief | Accepted | Stranger | Failure
+Instruction = Assignment | Brief | Accepted | Stranger | Failure
 
 request_decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 reply_decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)

@@ -24,7 +24,7 @@ class Topic(IntEnum):
 
     ORDER = 0
     TRANSFORMS = 1
-    STAND_IN = 2
+    SUBSTITUTE = 2
     TABLES = 3
     SUBSET = 4
     STEP = 5
@@ -108,8 +108,8 @@ class Draws:
             found = np.empty(sizes[number], np.uint64)
             end = 0
             for places, numbers in chunks():
-                own = np.flatnonzero(numbers >> shift == number)
-                found[end : (end := end + len(own))] = places[own] | numbers[own] & ~low
+                rows = np.flatnonzero(numbers >> shift == number)
+                found[end : (end := end + len(rows))] = places[rows] | numbers[rows] & ~low
             found.sort()
             found &= low
             return found

@@ -82,7 +82,7 @@ class Order(Settings, frozen=True, tag_field="type"):
         raise NotImplementedError
 
     def kind(self, population: Population) -> Array | None:
-        """(count,) values that a stand-in must share with the sample it replaces."""
+        """(count,) values that a substitute must share with the sample it replaces."""
         return None
 
     def tables(self, labels: Array, draws: Draws) -> dict[str, Array]:

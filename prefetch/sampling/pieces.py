@@ -27,8 +27,8 @@ class Pieces:
         numbers = np.searchsorted(self._bounds, positions, side="right") - 1
         samples = np.empty(len(positions), np.int64)
         for number in sorted(set(numbers.tolist())):
-            own = numbers == number
-            samples[own] = self._piece(number)[positions[own] - self._bounds[number]]
+            is_in_piece = numbers == number
+            samples[is_in_piece] = self._piece(number)[positions[is_in_piece] - self._bounds[number]]
         return samples
 
     def whole(self) -> Array:

@@ -29,7 +29,7 @@ class Batch:
     names: list[str]  # paths relative to the source
     ids: list[Any]  # the source's own ids, with their type
     valid: Array  # (N,) False for the filler of `tail: pad`
-    substituted: Array  # (N,) True for the stand-ins of `on_error: substitute`
+    substituted: Array  # (N,) True for the substitutes of `on_error: substitute`
     labels: Array | None  # (N,) int64 or, from several columns, (N, K) float32
     targets: list[dict[str, Array]]  # N dicts; empty ones where the source has no objects
     extras: dict[str, Any]

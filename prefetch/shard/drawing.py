@@ -18,7 +18,7 @@ _MOST_LABELS = 255  # higher and negative labels of a map are left clear, as the
 def sheet(batch: Any, legend: Legend) -> Image.Image:
     """`batch` has arrays or tensors. Labels are laid over their picture, and other maps and views lie beside it."""
     beside = [name for name, values in batch.maps.items() if not _has_labels(_array(values[:1]))]
-    views = [view for own in batch.views.values() for view in own] or [batch]
+    views = [view for copies in batch.views.values() for view in copies] or [batch]
     panels = [(view, i, name) for i in range(len(batch)) for view in views for name in (None, *beside)]
     each = len(panels) // len(batch)
     columns = min(len(batch), math.ceil(math.sqrt(2 * len(batch) / each))) * each
@@ -85,13 +85,13 @@ def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, scale: float
     for x, y, seen in np.reshape(target.get("keypoints", ()), (-1, 3)):
         if seen:
             pen.circle((x * scale, y * scale), 2.5, "white", "black")
-    own = np.empty(0) if batch.labels is None else _array(batch.labels[i : i + 1])[0]
-    caption = [f"{names.get(label, label)}:" for label in (np.flatnonzero(own) if own.ndim else own[None]).tolist()]
+    row_labels = np.empty(0) if batch.labels is None else _array(batch.labels[i : i + 1])[0]
+    caption = [f"{names.get(label, label)}:" for label in (np.flatnonzero(row_labels) if row_labels.ndim else row_labels[None]).tolist()]
     if batch.soft_labels is not None:
         shares = _array(batch.soft_labels[i])
         caption = [
             f"{shares[k]:.0%} {names.get(k, k)}," for k in np.argsort(-shares)[:2].tolist() if shares[k] > shares.min()
         ] or caption
-    caption += ["(filler)"] * (not batch.valid[i]) + ["(stand-in)"] * bool(batch.substituted[i]) + [batch.names[i]]
+    caption += ["(filler)"] * (not batch.valid[i]) + ["(substitute)"] * bool(batch.substituted[i]) + [batch.names[i]]
     pen.text((0, height + 2), printable(map_name or " ".join(caption)), "black", font)
     return tile

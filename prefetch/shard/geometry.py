@@ -60,25 +60,25 @@ def ordered(rectangles: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Affine:
+class ScaleShift:
     """point * scale + shift, with a negative scale for a flip. Either one pair each, or one pair a sample."""
 
     scale: Array
     shift: Array
 
-    def __getitem__(self, row: int | Array) -> "Affine":
-        return Affine(self.scale[row], self.shift[row])
+    def __getitem__(self, row: int | Array) -> "ScaleShift":
+        return ScaleShift(self.scale[row], self.shift[row])
 
-    def then(self, other: "Affine") -> "Affine":
-        return Affine(self.scale * other.scale, other.points(self.shift))
+    def then(self, other: "ScaleShift") -> "ScaleShift":
+        return ScaleShift(self.scale * other.scale, other.points(self.shift))
 
     @property
     def growth(self) -> float:
         """The factor of areas. It is negative for a mirror."""
         return float(self.scale[0] * self.scale[1])
 
-    def inverse(self) -> "Affine":
-        return Affine(1 / self.scale, -self.shift / self.scale)
+    def inverse(self) -> "ScaleShift":
+        return ScaleShift(1 / self.scale, -self.shift / self.scale)
 
     def points(self, points: Array) -> Array:
         return np.asarray(points * self.scale + self.shift)
@@ -170,10 +170,10 @@ class Geometry:
     def crop_size(self) -> Array:
         return self.crop[:, 2:] - self.crop[:, :2]
 
-    def affine(self) -> Affine:
+    def affine(self) -> ScaleShift:
         """From the picture's coordinates to the canvas's."""
         scale = self.extent / self.crop_size * np.where(self.flip, -1, 1)
-        return Affine(scale, self.offset + self.extent * self.flip - self.crop[:, :2] * scale)
+        return ScaleShift(scale, self.offset + self.extent * self.flip - self.crop[:, :2] * scale)
 
     def _pairs(self, values: ArrayLike) -> Array:
         values = np.asarray(values)

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 from prefetch.system.retries import PassingError
 from prefetch.system.storage_client import (
-    Client,
+    StorageClient,
     Content,
     Entries,
     Headers,
@@ -46,7 +46,7 @@ def _entries(prefix: str, objects: Entries, folders: list[str]) -> Entries:
     return files | {folder[len(prefix) : -1]: None for folder in folders}
 
 
-class S3(Client):
+class S3(StorageClient):
     """It reads by signed URLs and plain HTTP, which takes a third of the CPU time that s3fs needs.
 
     What fails that way is left to s3fs, which follows a bucket to its region and knows the errors.
@@ -115,7 +115,7 @@ class S3(Client):
         return data, answer["ResponseMetadata"]["HTTPHeaders"]
 
 
-class GoogleStorage(Client):
+class GoogleStorage(StorageClient):
     """gcsfs gives the endpoint and the credentials. Its own requests would repeat each failure for half a minute."""
 
     def __init__(self, scheme: str) -> None:

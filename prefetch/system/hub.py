@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from prefetch.errors import ConfigError
 from prefetch.system.retries import PassingError
-from prefetch.system.storage_client import Client, Content, Entries, Span, Stamp, missing, version_of
+from prefetch.system.storage_client import StorageClient, Content, Entries, Span, Stamp, missing, version_of
 
 _heads: dict[str, str] = {}  # the commit that each branch was at when it was last looked up
 _commits: dict[str, list[str]] = {}  # all that this process's indexes have of each branch
@@ -40,7 +40,7 @@ def _branch(place: Any) -> str:
     return f"{_repository(place)}@{place.revision}"
 
 
-class Hub(Client):
+class Hub(StorageClient):
     """huggingface_hub lists. Its own reads would fetch 5 MiB ahead, and each would count towards the Hub's limit."""
 
     def __init__(self, scheme: str) -> None:

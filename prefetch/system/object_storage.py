@@ -13,7 +13,7 @@ from typing import TypeVar
 from prefetch.errors import ConfigError, SampleError
 from prefetch.system.hub import Hub
 from prefetch.system.retries import PassingError
-from prefetch.system.storage_client import Client, Entries, refused, status_error, unlikely_to_pass
+from prefetch.system.storage_client import StorageClient, Entries, refused, status_error, unlikely_to_pass
 from prefetch.system.storage_client import Stamp as Stamp
 from prefetch.system.storage_client import missing as missing
 from prefetch.system.storage_client import number_of as number_of
@@ -41,20 +41,20 @@ def changed(path: str) -> SampleError:
 
 
 @cache
-def _client(scheme: str, process: int) -> Client:
+def _client(scheme: str, process: int) -> StorageClient:
     """A fork needs one of its own."""
     from prefetch.system.buckets import S3, GoogleStorage  # local data is spared the import of urllib3
     from prefetch.system.web import Web
 
-    classes: dict[str, type[Client]] = {"s3": S3, "gs": GoogleStorage, "hf": Hub}
+    classes: dict[str, type[StorageClient]] = {"s3": S3, "gs": GoogleStorage, "hf": Hub}
     return classes.get(scheme, Web)(scheme)
 
 
-def _client_for(url: str) -> Client:
+def _client_for(url: str) -> StorageClient:
     return _client(url.partition(":")[0], os.getpid())
 
 
-def _in_our_words(error: Exception, url: str, client: Client) -> Exception:
+def _in_our_words(error: Exception, url: str, client: StorageClient) -> Exception:
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     if isinstance(response, dict):  # botocore's
         facts = response.get("ResponseMetadata", {})
@@ -74,7 +74,7 @@ def _in_our_words(error: Exception, url: str, client: Client) -> Exception:
     return unlikely_to_pass(url, name) if name in _LIKELY_TO_LAST else PassingError(name)
 
 
-def _requested(url: str, request: Callable[[Client], T], is_optional: bool = False) -> T:
+def _requested(url: str, request: Callable[[StorageClient], T], is_optional: bool = False) -> T:
     client = _client_for(url)
 
     def attempt() -> T:
@@ -108,7 +108,7 @@ def read_optional(url: str) -> bytes:
 def listing(url: str) -> Entries:
     """What lies right under `url` and one more slash, from all pages."""
 
-    def page(token: str, client: Client) -> tuple[Entries, str]:
+    def page(token: str, client: StorageClient) -> tuple[Entries, str]:
         return client.list_page(url, token)
 
     entries: Entries = {}
@@ -138,7 +138,7 @@ def read(url: str, expected: Stamp = None, start: int | None = None, stop: int |
     if not expected:
         return _requested(url, lambda client: client.get(url, None, span).data)
 
-    def attempt(client: Client) -> bytes:
+    def attempt(client: StorageClient) -> bytes:
         try:
             data, size, version = client.get(url, expected, span)
             if size in (None, expected[0]) and version in (None, expected[1]):

@@ -30,7 +30,7 @@ class Content(NamedTuple):
     version: int | None
 
 
-class Client:
+class StorageClient:
     """Each method makes one try, and raises PassingError if another is worth it."""
 
     def __init__(self, scheme: str) -> None:

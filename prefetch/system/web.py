@@ -23,7 +23,7 @@ from urllib3 import BaseHTTPResponse as Response
 from prefetch.errors import ConfigError
 from prefetch.system.retries import PassingError
 from prefetch.system.storage_client import (
-    Client,
+    StorageClient,
     Content,
     Headers,
     Span,
@@ -105,7 +105,7 @@ def _remember(recent: dict[str, str], key: str, value: str) -> None:
     recent[key] = value
 
 
-class Web(Client):
+class Web(StorageClient):
     def __init__(self, scheme: str) -> None:
         super().__init__(scheme)
         self._pool_via = cache(self._new_pool)

@@ -20,8 +20,8 @@ from prefetch.shard.contents import Shard
 from prefetch.system.user_code import globals_kept, seed_globals
 from prefetch.torch import accelerate_hook, epoch_state
 from prefetch.torch.device_stage import Shards, values_on_host
-from prefetch.torch.epoch import Epoch, Task, checksum
-from prefetch.torch.requests import Requests
+from prefetch.torch.epoch import Epoch, SampledKeys, checksum
+from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.ranks import Ranks
 from prefetch.workers.sources.inherited import InheritedStream, WorkerSetup
@@ -40,11 +40,11 @@ class Collate:
     def __init__(
         self,
         function: Callable[..., Any],
-        requests: Callable[[], Requests | None] | None = None,
+        sampled_stream: Callable[[], SampledStream | None] | None = None,
         on_device: Callable[[Shards], Generator[Any, None, None]] | None = None,
     ) -> None:
-        """`requests` is asked before each epoch for the stream that takes the dataset's place, if one does."""
-        self.function, self.requests, self.on_device = function, requests, on_device
+        """`sampled_stream` is asked before each epoch for the stream that takes the dataset's place, if one does."""
+        self.function, self.sampled_stream, self.on_device = function, sampled_stream, on_device
 
     def __call__(self, samples: Any) -> Any:
         return self.function(samples)
@@ -60,13 +60,13 @@ class Collate:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Scripts switch such things as `loader.collate_fn.mixup_enabled`."""
-        if name in ("function", "requests", "on_device"):
+        if name in ("function", "sampled_stream", "on_device"):
             object.__setattr__(self, name, value)
         else:
             setattr(self.function, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Collate, (self.function, self.requests, self.on_device)
+        return Collate, (self.function, self.sampled_stream, self.on_device)
 
 
 class DataLoader(torch.utils.data.DataLoader[T]):
@@ -88,7 +88,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         self._latest: weakref.ref[Epoch] | None = None
         self._record: dict[str, Any] = {}  # of the latest epoch
         self._resuming = False
-        self._look: dict[str, Any] = {}  # the checkpoint and the call site, while a resumed epoch was only looked at
+        self._look: dict[str, Any] = {}  # the checkpoint and the call sites, while a resumed epoch was only looked at
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_workers": None, "_latest": None, "_look": {}}
@@ -135,10 +135,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             return _counted(super().__iter__(), self._record)
         caller = sys._getframe(1)
         site, look, self._look = (caller.f_code, caller.f_lasti), self._look, {}
-        if look and look["site"] != site:  # a program that draws its batches by looks must not get the same one
+        if look and site not in look["sites"]:  # a program that draws its batches by looks must not get the same one
             self._record, self._resuming = dict(look["checkpoint"]), True
         if self._resuming:
-            self._look = {"checkpoint": dict(self._record), "site": site}
+            self._look = {"checkpoint": dict(self._record), "sites": {site, *look.get("sites", ())}}
         elif look:
             self._look = look
         epoch = self._next_epoch()
@@ -160,7 +160,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         )
         return self._epoch(tasks, record | {"_iterator_finished": False})
 
-    def _begin(self, draws_a_seed: bool) -> tuple[int, Iterator[Task]]:
+    def _begin(self, draws_a_seed: bool) -> tuple[int, Iterator[SampledKeys]]:
         """Makes the same draws as PyTorch does, so that a seeded program shuffles as it did before."""
         keys = iter(self._index_sampler)
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator)) if draws_a_seed else 0
@@ -172,7 +172,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         tasks = enumerate(map(list, keys) if self._auto_collation else ([key] for key in keys), skipped)
         return seed, chain(list(islice(tasks, 1)), tasks)  # most samplers shuffle when they are first asked
 
-    def _replayed(self, record: dict[str, Any]) -> Iterator[Task]:
+    def _replayed(self, record: dict[str, Any]) -> Iterator[SampledKeys]:
         """The rest of a checkpoint's epoch. The program's own generators stay as they are."""
         epochs = [
             (one, one.epoch) for one in epoch_state.samplers_of(self) if isinstance(getattr(one, "epoch", ""), int)
@@ -193,7 +193,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             )
         return tasks
 
-    def _epoch(self, tasks: Iterator[Task], record: dict[str, Any]) -> Epoch:
+    def _epoch(self, tasks: Iterator[SampledKeys], record: dict[str, Any]) -> Epoch:
         self._record = record
         holder = self.collate_fn if isinstance(self.collate_fn, Collate) else Collate(self.collate_fn)
         workers = self._workers or self._start_workers(holder, record["seed"])
@@ -218,27 +218,27 @@ class DataLoader(torch.utils.data.DataLoader[T]):
     def _start_workers(self, holder: Collate, seed: int) -> "_Workers | None":
         """None if the dataset runs as it is and there are no workers, so that the loop itself calls it."""
         name = type(self.dataset).__name__
-        requests = holder.requests() if holder.requests and self._auto_collation else None
-        if not requests and not self.num_workers:
+        sampled_stream = holder.sampled_stream() if holder.sampled_stream and self._auto_collation else None
+        if not sampled_stream and not self.num_workers:
             return None
-        requests = requests or Requests.for_dataset(self._user_dataset(holder.function), name)
+        sampled_stream = sampled_stream or SampledStream.for_dataset(self._user_dataset(holder.function), name)
         setup = WorkerSetup(name, partial(_set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn))
-        stream = InheritedStream.of(requests.stream, requests.index, setup, requests.collation)
+        stream = InheritedStream.of(sampled_stream.stream, sampled_stream.index, setup, sampled_stream.collation)
         depth = min(max(((self.prefetch_factor or 2) - 1) * self.num_workers, 1), MAX_DEPTH)
         runtime = Runtime(self.num_workers, depth, timeout=self.timeout or _NO_LIMIT)
-        config = Config({requests.index.info.name: stream}, runtime, "DataLoader", None)
-        return _Workers(_open_feed(config), requests, self.persistent_workers)
+        config = Config({sampled_stream.index.info.name: stream}, runtime, "DataLoader", None)
+        return _Workers(_open_feed(config), sampled_stream, self.persistent_workers)
 
 
 class _Workers:
     """A feed, and the requests that it serves. Unless the workers are persistent, they end with their epoch."""
 
-    def __init__(self, feed: Feed, requests: Requests, is_persistent: bool) -> None:
-        self._feed, self._requests, self._is_persistent = feed, requests, is_persistent
+    def __init__(self, feed: Feed, sampled_stream: SampledStream, is_persistent: bool) -> None:
+        self._feed, self._sampled_stream, self._is_persistent = feed, sampled_stream, is_persistent
 
-    def shards(self, epoch: int, tasks: Iterable[Task]) -> Shards:
-        with closing(self._feed.shards(self._requests.wants(tasks, epoch))) as shards:
-            yield from map(self._requests.reported, shards)
+    def shards(self, epoch: int, tasks: Iterable[SampledKeys]) -> Shards:
+        with closing(self._feed.shards(self._sampled_stream.requests(tasks, epoch))) as shards:
+            yield from map(self._sampled_stream.reported, shards)
         if not self._is_persistent:
             self.close()
 
@@ -279,7 +279,7 @@ def _set_up_worker(dataset: Any, workers: int, seed: int, init: Callable[[int], 
         init(number)
 
 
-def _in_this_process(dataset: UserDataset, tasks: Iterable[Task]) -> Shards:
+def _in_this_process(dataset: UserDataset, tasks: Iterable[SampledKeys]) -> Shards:
     """As in PyTorch, the dataset draws from the program's own generators."""
     assert dataset.collate
     for _, keys in tasks:

@@ -13,8 +13,8 @@ from prefetch.errors import PrefetchError, SampleError
 from prefetch.system.arrays import as_list
 from prefetch.trainer.looks import look_from
 
-Task = tuple[int, list[Any]]  # a step, and the keys of its samples
-Make = Callable[[Iterable[Task]], Generator[Any, None, None]]  # it may draw on the tasks some way ahead
+SampledKeys = tuple[int, list[Any]]  # a step, and the keys of its samples
+Make = Callable[[Iterable[SampledKeys]], Generator[Any, None, None]]  # it may draw on the tasks some way ahead
 
 
 def checksum(keys: list[Any], earlier: int) -> int:
@@ -27,11 +27,11 @@ def checksum(keys: list[Any], earlier: int) -> int:
 class Epoch:
     """As with PyTorch's iterator, a batch that fails is passed over, and the next call gives the one after it."""
 
-    def __init__(self, tasks: Iterator[Task], make: Make, length: Callable[[], int], record: dict[str, Any]) -> None:
+    def __init__(self, tasks: Iterator[SampledKeys], make: Make, length: Callable[[], int], record: dict[str, Any]) -> None:
         """It keeps the counts in `record` up to date."""
         self.on_loop: Callable[[], None] = lambda: None  # is called once this is known to be more than a look
         self._tasks, self._make, self._length, self._record = tasks, make, length, record
-        self._asked: deque[Task] = deque()
+        self._asked: deque[SampledKeys] = deque()
         self._calls = 0
         self._batches: Generator[Any, None, None] | None = None
 
@@ -72,7 +72,7 @@ class Epoch:
         self._record["checksum"] = checksum(self._asked.popleft()[1], self._record["checksum"])
 
 
-def _noted(tasks: Iterator[Task], asked: deque[Task]) -> Iterator[Task]:
+def _noted(tasks: Iterator[SampledKeys], asked: deque[SampledKeys]) -> Iterator[SampledKeys]:
     for task in tasks:
         asked.append(task)
         yield task

@@ -16,7 +16,7 @@ from prefetch.config.normalization import normalization
 from prefetch.config.sections import Output
 from prefetch.config.validation import convert, suggestion
 from prefetch.errors import ConfigError
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.sampling.plan import Position
 from prefetch.shard.stream_info import StreamInfo
 from prefetch.shard.unfinished import Offload
@@ -92,9 +92,9 @@ class Loader(prefetch.Loader[Batch]):
             finish = replace(finish, offload=self._offload, dtype=dtype, normalization=self._info.normalization)
         self._stage = DeviceStage(self._device, finish, self._pin_memory)
 
-    def _shards(self, feed: Feed, wants: Iterator[Want]) -> Shards:
+    def _shards(self, feed: Feed, requests: Iterator[ShardRequest]) -> Shards:
         assert self._stage
-        return _moved(feed.shards(wants), self._stage, feed)
+        return _moved(feed.shards(requests), self._stage, feed)
 
     def _drop_feed(self) -> None:
         self._ahead = None  # this ends the stage's thread

@@ -70,6 +70,6 @@ def check_agreement(states: Sequence[Mapping[str, Any]]) -> None:
     """
     ranks = [_read(state) for state in states]
     facts = [one.stream | {"epoch": one.epoch, "step": one.step, "world_size": one.world_size} for one in ranks]
-    for rank, own in enumerate(facts):
-        if changes := differences(facts[0], own, "on rank 0", f"on rank {rank}"):
+    for rank, rank_facts in enumerate(facts):
+        if changes := differences(facts[0], rank_facts, "on rank 0", f"on rank {rank}"):
             raise ConfigError(f"The ranks disagree: {changes}.")

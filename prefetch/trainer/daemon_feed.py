@@ -17,7 +17,7 @@ from prefetch.config.streams import Config
 from prefetch.errors import DaemonError
 from prefetch.ipc.connection import DaemonGoneError, find_daemon
 from prefetch.ipc.discovery import dial, dial_or_start, runtime_folder
-from prefetch.ipc.protocol import Hello, Launch, Want
+from prefetch.ipc.protocol import Hello, Launch, ShardRequest
 from prefetch.ipc.status import Status
 from prefetch.shard.contents import Shard
 from prefetch.shard.stream_info import StreamInfo
@@ -160,8 +160,8 @@ class DaemonFeed:
         self.session.close()
         self.session = session
 
-    def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
-        queue = _Queue(iter(wants))
+    def shards(self, requests: Iterable[ShardRequest]) -> Generator[Shard, None, None]:
+        queue = _Queue(iter(requests))
         try:
             while queue.fill(self.session):
                 # Not bound to a name, which would hold its lease while the trainer runs.
@@ -205,19 +205,19 @@ class DaemonFeed:
 
 
 class _Queue:
-    """The wants that have been asked for, oldest first."""
+    """The requests that have been sent, oldest first."""
 
-    def __init__(self, wants: Iterator[Want]) -> None:
-        self._wants = wants
+    def __init__(self, requests: Iterator[ShardRequest]) -> None:
+        self._requests = requests
         self._session: Session | None = None
-        self._asked: deque[tuple[Want, int]] = deque()
+        self._asked: deque[tuple[ShardRequest, int]] = deque()
 
     def fill(self, session: Session) -> bool:
         """Whether there is any."""
         if session is not self._session:
-            self._session, self._asked = session, deque((want, session.ask(want)) for want, _ in self._asked)
-        while len(self._asked) < session.window and (want := next(self._wants, None)):
-            self._asked.append((want, session.ask(want)))
+            self._session, self._asked = session, deque((request, session.ask(request)) for request, _ in self._asked)
+        while len(self._asked) < session.window and (request := next(self._requests, None)):
+            self._asked.append((request, session.ask(request)))
         return bool(self._asked)
 
     def take(self, check: Callable[[Shard], None]) -> Shard:
@@ -231,10 +231,10 @@ class _Queue:
         shard.notes += session.notices
         check(shard)
         self._asked.popleft()
-        want = next(self._wants, None) if len(self._asked) < session.window else None
-        new_ticket = session.ask(want, ticket, waited)
-        if want:
-            self._asked.append((want, new_ticket))
+        request = next(self._requests, None) if len(self._asked) < session.window else None
+        new_ticket = session.ask(request, ticket, waited)
+        if request:
+            self._asked.append((request, new_ticket))
         return shard
 
     def cancel(self) -> None:

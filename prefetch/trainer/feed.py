@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from typing import Protocol
 
 from prefetch.config.streams import Config
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.ipc.status import Status
 from prefetch.shard.contents import Shard
 from prefetch.shard.stream_info import StreamInfo
@@ -14,8 +14,8 @@ from prefetch.shard.stream_info import StreamInfo
 class Feed(Protocol):
     info: StreamInfo
 
-    def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
-        """In order. It may draw on `wants` some way ahead; closing it cancels those."""
+    def shards(self, requests: Iterable[ShardRequest]) -> Generator[Shard, None, None]:
+        """In order. It may draw on `requests` some way ahead; closing it cancels those."""
 
     def note_finishing(self, seconds: float) -> None:
         """The trainer has waited that long for a shard that had already arrived."""

@@ -58,12 +58,12 @@ def _prepare_accelerate() -> None:
 
     @wraps(original)
     def gather(self: Any, tensor: Any) -> Any:
-        def gathered(own: Any) -> Any:
-            if not own.ndim:
-                return original(self, own)
-            lengths = original(self, torch.tensor([len(own)], device=own.device)).tolist()
-            padding = own.new_zeros((max(lengths) - len(own), *own.shape[1:]))
-            parts = original(self, torch.cat([own, padding])).tensor_split(len(lengths))
+        def gathered(local_tensor: Any) -> Any:
+            if not local_tensor.ndim:
+                return original(self, local_tensor)
+            lengths = original(self, torch.tensor([len(local_tensor)], device=local_tensor.device)).tolist()
+            padding = local_tensor.new_zeros((max(lengths) - len(local_tensor), *local_tensor.shape[1:]))
+            parts = original(self, torch.cat([local_tensor, padding])).tensor_split(len(lengths))
             return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
         return accelerate.utils.recursively_apply(gathered, tensor, error_on_other_type=True)

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from prefetch.config.streams import Config
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.ipc.status import FED, Status, Verdict
 from prefetch.shard.contents import Shard
 from prefetch.system.inputs import Surroundings
@@ -38,31 +38,31 @@ class InProcessFeed:
         self._has_helpers = runs_helpers = bool(self._threads and settings.user_code())
         seeds_globals = settings.user_code() or isinstance(settings, InheritedStream)
         self._guard = globals_kept if seeds_globals else nullcontext
-        self._process, self._idle = os.getpid(), list[Callable[[Want], MeasuredShard]]()
+        self._process, self._idle = os.getpid(), list[Callable[[ShardRequest], MeasuredShard]]()
         with globals_kept(), ListingBar() as bar:
             index = prepare(config, here, Recorder(bar.show), [stream])[stream]
             shared = WorkerMemory.private(max(self._threads, 1))
 
-            def new_maker() -> Callable[[Want], MeasuredShard]:
+            def new_maker() -> Callable[[ShardRequest], MeasuredShard]:
                 if runs_helpers:
                     return Helper(settings, index, rank, world_size, here)
                 pipeline = Pipeline(settings, index, Recorder(), shared)
                 return partial(pipeline.make_on_the_heap, rank=rank, world_size=world_size)
 
             self._new_maker = new_maker
-            self._makers: list[Callable[[Want], MeasuredShard]] = [self._new_maker()]
+            self._makers: list[Callable[[ShardRequest], MeasuredShard]] = [self._new_maker()]
             self._idle += self._makers
         self.info = index.info
         if self._threads and (unused := [key for key in ("remote", "metrics") if getattr(runtime, key)]):
             self.info.notes.append(f"runtime.{unused[0]} needs the daemon, and does nothing with threads.")
 
-    def _make(self, want: Want) -> MeasuredShard:
+    def _make(self, request: ShardRequest) -> MeasuredShard:
         try:
             maker = self._idle.pop()
         except IndexError:
             self._makers.append(maker := self._new_maker())
         try:
-            return maker(want)
+            return maker(request)
         finally:
             self._idle.append(maker)
 
@@ -71,9 +71,9 @@ class InProcessFeed:
         self._meter.tick(time.monotonic())
         return made.shard
 
-    def _in_this_thread(self, want: Want) -> Shard:
+    def _in_this_thread(self, request: ShardRequest) -> Shard:
         with self._guard():
-            return self._counted(self._make(want))
+            return self._counted(self._make(request))
 
     def _taken(self, started: Future[MeasuredShard]) -> Shard:
         start = time.perf_counter()
@@ -81,16 +81,16 @@ class InProcessFeed:
         self._meter.totals["waited"] += time.perf_counter() - start
         return self._counted(made)
 
-    def shards(self, wants: Iterable[Want]) -> Generator[Shard, None, None]:
+    def shards(self, requests: Iterable[ShardRequest]) -> Generator[Shard, None, None]:
         if self._process != os.getpid():  # a fork lacks its parent's threads, and must not talk to its helpers
             self._process, self._idle = os.getpid(), []
         if not self._threads:
-            yield from map(self._in_this_thread, wants)
+            yield from map(self._in_this_thread, requests)
             return
         threads, started = ThreadPoolExecutor(self._threads, "prefetchd worker"), deque[Future[MeasuredShard]]()
         try:
-            for want in wants:
-                started.append(threads.submit(self._make, want))
+            for request in requests:
+                started.append(threads.submit(self._make, request))
                 if len(started) >= self._threads + self._depth:
                     yield self._taken(started.popleft())
             while started:

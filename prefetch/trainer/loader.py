@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from prefetch.config.loading import ConfigLike, load_config
 from prefetch.errors import ConfigError, DaemonError
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.ipc.status import Status
 from prefetch.sampling.plan import Position, Schedule
 from prefetch.shard.batch import Batch
@@ -24,7 +24,7 @@ from prefetch.trainer.data_warnings import DataWarnings
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.frameworks import preparation_for
 from prefetch.trainer.looks import CallSite, look_from
-from prefetch.trainer.ranks import Place, Ranks
+from prefetch.trainer.ranks import RankInfo, Ranks
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -96,7 +96,7 @@ class Loader(Generic[BatchType]):
         if feed:
             feed.close()
 
-    def _settled(self) -> Place:
+    def _settled(self) -> RankInfo:
         """Follows a process group or a launcher that has appeared since the last use."""
         if not self._closed:
             self._ranks.refresh()
@@ -123,9 +123,9 @@ class Loader(Generic[BatchType]):
         """The stream as `_shards` gives it. A framework's Loader overrides both."""
         return info
 
-    def _shards(self, feed: Feed, wants: Iterator[Want]) -> Generator[Shard, None, None]:
+    def _shards(self, feed: Feed, requests: Iterator[ShardRequest]) -> Generator[Shard, None, None]:
         """The feed's shards, unpacked. Many masks are drawn in a thread, a step ahead."""
-        return _unpacked(feed.shards(wants))
+        return _unpacked(feed.shards(requests))
 
     @property
     def epoch(self) -> int:
@@ -285,8 +285,8 @@ class Loader(Generic[BatchType]):
         ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
         if ahead is None or ahead[0] != position or self._process != os.getpid():  # a fork has lost its threads
             self._process = os.getpid()
-            wants = wants_from(self._schedule, position, self._offload, spread=bool(self._prepare_framework))
-            ahead = position, self._shards(self._open_feed(), wants)
+            requests = requests_from(self._schedule, position, self._offload, spread=bool(self._prepare_framework))
+            ahead = position, self._shards(self._open_feed(), requests)
         shard = next(ahead[1])
         try:
             self._warnings.report(shard, self._info.error_budget)
@@ -309,11 +309,11 @@ def _unpacked(shards: Generator[Shard, None, None]) -> Generator[Shard, None, No
         yield from one_ahead(Shard.unpacked, shards, has_many_masks)
 
 
-def wants_from(
+def requests_from(
     schedule: Schedule, position: Position, offload: Offload | None = None, spread: bool = False
-) -> Iterator[Want]:
+) -> Iterator[ShardRequest]:
     while True:
-        yield Want(*position, offload=offload, spread=spread)
+        yield ShardRequest(*position, offload=offload, spread=spread)
         position = schedule.after(position)
 
 

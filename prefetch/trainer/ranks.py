@@ -20,7 +20,7 @@ _LAUNCHERS = [
 ]
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     world_size: int
 
@@ -28,19 +28,19 @@ class Place(NamedTuple):
         return f"rank {self.rank} of {self.world_size}"
 
 
-def _from_group() -> Place | None:
+def _from_group() -> RankInfo | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return Place(distributed.get_rank(), distributed.get_world_size())
+        return RankInfo(distributed.get_rank(), distributed.get_world_size())
     return None
 
 
-def _from_launcher() -> Place | None:
+def _from_launcher() -> RankInfo | None:
     names = next((pair for pair in _LAUNCHERS if all(os.environ.get(name) for name in pair)), None)
     if names is None:
         return None
     try:
-        place = Place(*(int(os.environ[name]) for name in names))
+        place = RankInfo(*(int(os.environ[name]) for name in names))
     except ValueError:
         raise ConfigError(f"The variables {' and '.join(names)} must be whole numbers.") from None
     # `srun -n4 --pty bash` connects only task 0 to the terminal, so a program typed there runs alone.
@@ -75,7 +75,7 @@ class Ranks:
             rank = found.rank if found and world_size != 1 else 0
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank is {rank} and world_size is {world_size}. Ranks count from 0 to world_size - 1.")
-        self.place = Place(int(rank), int(world_size))
+        self.place = RankInfo(int(rank), int(world_size))
 
     @property
     def doubt(self) -> str:

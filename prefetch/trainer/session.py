@@ -23,7 +23,7 @@ from prefetch.ipc.protocol import (
     Refused,
     Reply,
     StatusReply,
-    Want,
+    ShardRequest,
     Welcome,
 )
 from prefetch.ipc.status import Status
@@ -57,7 +57,7 @@ def _shard_in(memory: Array, remote: bool) -> Shard:
 
 class Session:
     def __init__(self, connection: socket.socket, hello: Hello, timeout: float) -> None:
-        self._connection = own = Connection(connection, timeout)
+        self._connection = opened = Connection(connection, timeout)
         self._replies: dict[int, Ready | Refused | None] = {}  # for each awaited ticket
         self._tickets = itertools.count()
         self._released: list[int] = []
@@ -66,13 +66,13 @@ class Session:
         self.finishing = 0.0  # seconds that are yet to be reported
         # The leases keep the connection open: to the daemon, a closed one means that nothing is held. A child closes
         # its copy, which would hide its parent's death.
-        self._leases = Leases(on_fork=lambda: own.close())
-        own.send(hello)
+        self._leases = Leases(on_fork=lambda: opened.close())
+        opened.send(hello)
         with ListingBar() as bar:
             while not isinstance(welcome := self._hear(with_fds=True), Welcome):
                 bar.show(welcome.listing if isinstance(welcome, Pong) else "")
-        self.window, self._shared, own.timeout = welcome.window, welcome.shared, welcome.timeout
-        self.arena = Arena(own.fds[0])
+        self.window, self._shared, opened.timeout = welcome.window, welcome.shared, welcome.timeout
+        self.arena = Arena(opened.fds[0])
         self.info: StreamInfo = self.arena.read(STREAMS_SLOT).streams[welcome.stream]
         self.info.notes.extend([welcome.warning] if welcome.warning else [])
         self.variables = read_launch(self.arena).surroundings.variables  # the daemon's environment
@@ -95,14 +95,14 @@ class Session:
             self._replies[reply.ticket] = reply
         return reply
 
-    def ask(self, want: Want | None, taken: int | None = None, waited: float = 0.0, local_only: bool = False) -> int:
-        """Gives the want's ticket."""
+    def ask(self, request: ShardRequest | None, taken: int | None = None, waited: float = 0.0, local_only: bool = False) -> int:
+        """Gives the request's ticket."""
         released, self._released = self._released + self._leases.ended(), []
         ticket = next(self._tickets)  # never used twice, whenever an interrupt comes
-        if want:
+        if request:
             self._replies[ticket] = None
         finishing, self.finishing = (0.0, self.finishing) if taken is None else (self.finishing, 0.0)
-        self._connection.send(Ask(want, ticket, released, taken, waited, finishing, local_only))
+        self._connection.send(Ask(request, ticket, released, taken, waited, finishing, local_only))
         return ticket
 
     def cancel(self, tickets: list[int]) -> None:

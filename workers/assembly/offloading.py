@@ -68,7 +68,7 @@ class Offloader:
                 tables.append(self._table(draft, self._sketched(draft, name, sketcher)))
 
         pixels = memory.empty((sketcher.tile_bytes,), np.uint8)
-        jobs = {group: list(own) for group, own in groupby(sorted(sketcher.jobs), lambda job: job.row // at_once)}
+        jobs = {group: list(group_jobs) for group, group_jobs in groupby(sorted(sketcher.jobs), lambda job: job.row // at_once)}
         for first in range(0, len(wanted[0][0]), at_once):
             for draft, name, start in stacks:
                 width, height = draft.geometry.size.max(axis=0).tolist()
@@ -122,7 +122,7 @@ class Offloader:
             for sketch, blanks in zip(sketches, draft.erased, strict=True)
         ]
         most = max([1, *map(len, rows)])
-        values = (value for own in rows for layer in (*own, *[Layer()] * (most - len(own))) for value in layer)
+        values = (value for row in rows for layer in (*row, *[Layer()] * (most - len(row))) for value in layer)
         layers = np.fromiter(values, np.float64).reshape(len(rows), most, len(Layer._fields))
         return layers, np.array([sketch.share or 0 for sketch in sketches], np.float32)
 

@@ -74,7 +74,8 @@ def _labels(draft: Draft, table: Table) -> Array | None:
     if table.label_rows is not None:
         return np.array(draft.labels, np.float32).reshape(-1, table.label_rows.shape[1])
     missing = draft.labels.count(None)
-    if missing == len(draft) and (missing or table.labels is None):
+    has_labels = any(one.labels is not None or one.samples_have_labels for one in (table, *table.parts))
+    if missing == len(draft) and (missing or not has_labels):
         return None
     labels = [_UNLABELLED if label is None else label for label in draft.labels] if missing else draft.labels
     return np.array(labels, np.int64)

@@ -9,7 +9,7 @@ from prefetch.system.arrays import Array
 from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.assembly.tasks import Task
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Keep
+from prefetch.workers.pixels.program import Memoize
 from prefetch.workers.reading.base import Reader
 from prefetch.workers.storage.recent import WorkerMemory
 
@@ -42,13 +42,13 @@ class RecentPartners:
     task: Task
     batch_size: int
 
-    def get(self, keep: Keep, index: int) -> Array | None:
+    def get(self, keep: Memoize, index: int) -> Array | None:
         return self.shared.recent.get(*self._entry(keep, index))
 
-    def put(self, keep: Keep, index: int, pixels: Array) -> None:
+    def put(self, keep: Memoize, index: int, pixels: Array) -> None:
         self.shared.recent.put(*self._entry(keep, index), pixels)
 
-    def _entry(self, keep: Keep, index: int) -> tuple[int, object]:
+    def _entry(self, keep: Memoize, index: int) -> tuple[int, object]:
         assert keep.position is not None
         # The ring also has to span the shards that are being made, and the ranks that lag behind.
         length = keep.reach + 2 * self.shared.workers * self.task.shard_size + 2 * self.batch_size

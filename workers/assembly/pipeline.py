@@ -13,7 +13,7 @@ import numpy as np
 
 from prefetch.config.streams import Stream
 from prefetch.errors import SampleError
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.ipc.serialize import Memory
 from prefetch.sampling.orders import Sequential
 from prefetch.shard.contents import Shard
@@ -57,31 +57,31 @@ class Pipeline:
         self._storage = Storage(recorder, self._caches.get, downloads_packs=bool(self._window))
         self._stages = Stages(stream, index, self._storage, shared or WorkerMemory.private(workers=1))
 
-    def make_shard(self, want: Want, rank: int, world_size: int, memory: Memory, is_traced: bool = False) -> Shard:
+    def make_shard(self, request: ShardRequest, rank: int, world_size: int, memory: Memory, is_traced: bool = False) -> Shard:
         """Afterwards the recorder has this shard's figures."""
         self.recorder.begin_shard(is_traced)
-        task = self._planner.task(want, rank, world_size)
+        task = self._planner.task(request, rank, world_size)
         substitutes = Substitutes(self._stream, self._index, task.epoch)
         self._unpack_ahead(task)
         _require_unchanged(self._index.read_in_place)
         try:
             with one_opencv_thread:
-                shard = self._run_with_retries(_JOBS[want.job], task, substitutes, memory)
+                shard = self._run_with_retries(_JOBS[request.job], task, substitutes, memory)
         finally:
             self._storage.end_shard()
             _require_unchanged(self._index.read_in_place)  # a rewritten file may have given zeros, or an odd error
         self._caches.end_shard()
-        if want.job == "cache":
+        if request.job == "cache":
             self._caches.require_stored()
         self.recorder.counts.update(samples=shard.samples, bad_samples=len(substitutes.bad))
         shard.notes = self.recorder.warnings
         shard.bad_samples = {failure.sample.location: failure.reason for failure in substitutes.bad.values()}
         return shard
 
-    def make_on_the_heap(self, want: Want, rank: int, world_size: int) -> MeasuredShard:
+    def make_on_the_heap(self, request: ShardRequest, rank: int, world_size: int) -> MeasuredShard:
         """For the backends that have no daemon."""
         cpu = time.thread_time()
-        shard = self.make_shard(want, rank, world_size, Memory())
+        shard = self.make_shard(request, rank, world_size, Memory())
         figures = self.recorder.figures() | {"cpu": time.thread_time() - cpu}
         return MeasuredShard(shard, figures, self.recorder.stopwatch.slowest())
 
@@ -117,10 +117,10 @@ class Pipeline:
         """Whether storage is slow enough to read ahead."""
         return self._storage.ahead.is_slow
 
-    def read_ahead(self, want: Want, rank: int, world_size: int) -> None:
+    def read_ahead(self, request: ShardRequest, rank: int, world_size: int) -> None:
         """Starts to read a later shard's files."""
         with suppress(Exception):  # the task reports it when its turn comes
-            self._stages.reader.read_ahead(self._planner.task(want, rank, world_size).rows.samples)
+            self._stages.reader.read_ahead(self._planner.task(request, rank, world_size).rows.samples)
 
     def _unpack_ahead(self, task: Task) -> None:
         """Starts to unpack this shard's packs, and those of the next window or, in the source's order, the next one."""

@@ -7,13 +7,13 @@ import numpy as np
 
 from prefetch.config.streams import Stream
 from prefetch.ipc.serialize import Memory
-from prefetch.shard.stream_info import StreamInfo
+from prefetch.workers.indexing.build import StreamIndex
 from prefetch.system.arrays import Array
 from prefetch.workers.assembly.offloading import ImageStack, Offloader
 from prefetch.workers.assembly.transforming import ViewDraft
 from prefetch.workers.faults import SampleFailure, UserCodeError
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Blend, Keep, Paste, Program
+from prefetch.workers.pixels.program import Blend, Memoize, Paste, Program
 from prefetch.workers.pixels.render import Renderer, require_within_limit
 from prefetch.workers.sources.base import source_of
 
@@ -40,7 +40,7 @@ class _Output(NamedTuple):
 def render(
     views: Sequence[ViewDraft],
     stream: Stream,
-    info: StreamInfo,
+    index: StreamIndex,
     renderer: Renderer,
     offloader: Offloader | None,
     memory: Memory,
@@ -48,7 +48,7 @@ def render(
     """An `offloader` gets all arrays of images, and leaves their last steps to the trainer's device."""
     drafts = [view.draft for view in views]
     with renderer.recorder.working_on("write"):
-        outputs = [output for view, draft in enumerate(drafts) for output in _outputs(view, draft, stream, info)]
+        outputs = [output for view, draft in enumerate(drafts) for output in _outputs(view, draft, stream, index)]
         offloaded = [output for output in outputs if offloader and output.holds_images]
         arrays: dict[_Output, Any] = {
             one: memory.empty(one.shape, one.dtype) for one in outputs if one not in offloaded
@@ -75,14 +75,14 @@ def _write(draft: Draft, output: _Output, array: Array, stream: Stream, renderer
 
 def _rows_at_once(draft: Draft) -> int:
     """Views and partners share rendered images, which are held for only so many rows."""
-    shares_images = len(draft) and any(isinstance(step, Keep) and step.position is None for step in draft.steps[0])
+    shares_images = len(draft) and any(isinstance(step, Memoize) and step.position is None for step in draft.steps[0])
     if not shares_images:
         return max(len(draft), 1)
     largest = int(np.maximum(draft.original_sizes.prod(axis=1), draft.geometry.size.prod(axis=1)).max())
     return 2 * max(_KEPT_PIXELS // largest // 2, 1)  # whole pairs
 
 
-def _outputs(view: int, draft: Draft, stream: Stream, info: StreamInfo) -> list[_Output]:
+def _outputs(view: int, draft: Draft, stream: Stream, index: StreamIndex) -> list[_Output]:
     output, sizes = stream.output, draft.geometry.size
     if len(draft):
         largest = int(sizes.prod(axis=1).argmax())
@@ -90,8 +90,9 @@ def _outputs(view: int, draft: Draft, stream: Stream, info: StreamInfo) -> list[
         width, height = sizes.max(axis=0).tolist()
         image_shape, map_dtypes = output.shape(height, width), _map_dtypes(draft)
     else:
-        image_shape = (info.image_shape if view == 0 else None) or output.shape(0, 0)
-        map_dtypes = {name: _DTYPES[settings.kind] for name, settings in source_of(stream).all_maps.items()}
+        image_shape = (index.info.image_shape if view == 0 else None) or output.shape(0, 0)
+        stated = {name: settings.kind for name, settings in source_of(stream).all_maps.items()}
+        map_dtypes = {name: _DTYPES[kind] for name, kind in (index.table.sample_map_kinds | stated).items()}
     map_shape = image_shape[1:] if output.layout == "CHW" else image_shape[:2]
     outputs = [_Output(view, None, (len(draft), *image_shape), output.dtype)]
     for name, dtype in map_dtypes.items():

@@ -48,7 +48,7 @@ class Stages:
         # Transforms draw their parameters, move the targets, and add steps to each sample's program.
         views = transform(draft, task, self.stream, context)
         # The programs run: they decode what shows, and write it into memory.
-        pixels = render(views, self.stream, self.index.info, renderer, self._offloader_for(task), pixel_memory)
+        pixels = render(views, self.stream, self.index, renderer, self._offloader_for(task), pixel_memory)
         # The pixels, labels, targets and names become a Batch.
         shard = pack(views, pixels, task, self.stream, self.index.table, self.recorder)
         # For a DataLoader, the Batch takes the structure that the user's loop expects.

@@ -49,8 +49,8 @@ class Substitutes:
             number = np.searchsorted(population.packs, place, side="right")
             start, stop = population.packs[number - 1 : number + 1]
             candidates = candidates[start:stop] if stop - start >= _TRIES else candidates
-        draws = Draws.keyed(self.stream.seed, self.epoch, Topic.STAND_IN, index)
+        draws = Draws.keyed(self.stream.seed, self.epoch, Topic.SUBSTITUTE, index)
         for drawn in draws.integers(len(candidates), _TRIES)[0].tolist():
             if (candidate := int(candidates[drawn])) not in self.bad:
                 return candidate
-        raise SampleError(f"{self.bad[index]}. No sound sample of its kind was found to substitute for it.")
+        raise SampleError(f"{self.bad[index]}. No readable sample of its kind was found to substitute for it.")

@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from prefetch.config.streams import Stream
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.sampling.plan import Plan, Rows
 from prefetch.shard.unfinished import Offload
@@ -50,30 +50,30 @@ class Planner:
             lambda ranks: Plan(stream.order, index.population, index.info.schedule(ranks), stream.seed, ranks)
         )
 
-    def task(self, want: Want, rank: int, world_size: int) -> Task:
+    def task(self, request: ShardRequest, rank: int, world_size: int) -> Task:
         stream, shard_size = self._stream, self._stream.batch_size // world_size
-        seed = want.seed
+        seed = request.seed
         if seed is not None and isinstance(stream, InheritedStream):
             seed = stream.setup.begin_batch(seed)
-        epoch, step = (want.epoch, want.step) if seed is None else (seed, 0)  # for the random numbers
-        if want.indices is None:
-            rows = self._plan(world_size).shard(epoch, step, rank, self._mixes_samples, want.spread)
+        epoch, step = (request.epoch, request.step) if seed is None else (seed, 0)  # for the random numbers
+        if request.indices is None:
+            rows = self._plan(world_size).shard(epoch, step, rank, self._mixes_samples, request.spread)
             begins_with_a_partner = self._mixes_samples and rank * shard_size % 2 == 1
             delivered = np.arange(len(rows.samples))[int(begins_with_a_partner) :][:shard_size]
         else:
-            samples = source_of(stream).keys(want.indices)
+            samples = source_of(stream).keys(request.indices)
             delivered = np.arange(len(samples))
             draws = source_of(stream).draws(samples, Draws.keyed(stream.seed, epoch, Topic.TRANSFORMS, step, delivered))
             rows = Rows(samples, np.ones(len(samples), bool), draws, delivered)
         return Task(
-            epoch=want.epoch,
-            step=want.step,
+            epoch=request.epoch,
+            step=request.step,
             rows=_in_the_source(rows, self._members),
             delivered=delivered,
             step_draws=Draws.keyed(stream.seed, epoch, Topic.STEP, step),
-            offload=want.offload,
+            offload=request.offload,
             shard_size=shard_size,
-            is_planned=want.indices is None,
+            is_planned=request.indices is None,
             plan=partial(self._plan, world_size),
             plan_epoch=epoch,
             members=self._members,

@@ -34,7 +34,7 @@ from prefetch.system.paths import common_folder, normalized, path_of
 from prefetch.system.threads import overlapped
 from prefetch.system.url_secrets import holds_secret
 from prefetch.workers.index.bounded_folder import BoundedFolder, write_whole
-from prefetch.workers.index.census import BESIDE_THE_DATA, Census
+from prefetch.workers.index.scan_log import BESIDE_THE_DATA, ScanLog
 from prefetch.workers.index.table import ObjectTable, Pack, Packs, Ragged, Table, has_secrets
 
 T = TypeVar("T")
@@ -166,50 +166,50 @@ def _holds_secrets(scan: _Scan) -> bool:
 
 
 class SavedIndex:
-    def __init__(self, settings: object, named: Collection[Path], home: Path, census: Census) -> None:
+    def __init__(self, settings: object, named: Collection[Path], home: Path, scan_log: ScanLog) -> None:
         """`settings` decide the scan, and name those paths. `home` may hold an index for other machines."""
         base = common_folder([home, *named]) or home
         key = digest(_portable(json.dumps(settings), base))
         self._folder = BoundedFolder.named("index", "PREFETCH_INDEX_GB", 10)
         self._name = f"{digest(key, base, is_url(base) or os.path.realpath(base))}.v{FORMAT}.index"
         self._beside = home / BESIDE_THE_DATA / f"{key}.v{FORMAT}.index"
-        self._named, self._base, self._census = named, base, census
+        self._named, self._base, self._scan_log = named, base, scan_log
 
-    def table(self, scan: Callable[[Census], Table]) -> Table:
+    def table(self, scan: Callable[[ScanLog], Table]) -> Table:
         """The saved one if nothing has changed, and else what `scan` gives."""
-        census, local_file = self._census, self._folder.path / self._name
-        if census.stores_beside and not is_url(self._beside):
+        scan_log, local_file = self._scan_log, self._folder.path / self._name
+        if scan_log.stores_beside and not is_url(self._beside):
             self._beside.parent.mkdir(exist_ok=True)  # now, since it changes the stamp of the folder
         with ExitStack() as stack:
             with suppress(OSError):  # the run goes on without a cache folder
                 stack.enter_context(
-                    self._folder.turn(self._name, census.recorder.progress, lambda: census.recorder.progress.entries)
+                    self._folder.turn(self._name, scan_log.recorder.progress, lambda: scan_log.recorder.progress.entries)
                 )
             result = self._local_if_current(local_file)
             if result is None:
                 self._put_away_format_1()
                 result = self._beside_if_current() or self._scanned(scan)
                 self._save(result)
-            if census.stores_beside:
+            if scan_log.stores_beside:
                 self._store_beside(result)
             elif result.contents:
-                census.stored.append(self._beside)
-        census.inputs |= Inputs(result.stamps)
-        census.notes += result.notes
-        census.take_over(result.tallies)
+                scan_log.stored.append(self._beside)
+        scan_log.inputs |= Inputs(result.stamps)
+        scan_log.notes += result.notes
+        scan_log.take_over(result.tallies)
         if os.path.exists(local_file):
-            census.stored.append(local_file)
+            scan_log.stored.append(local_file)
         return replace(result.table, saved_hash=(result.hash, result.table.hashed_parts()))
 
-    def _scanned(self, scan: Callable[[Census], Table]) -> _Scan:
-        began, census = time.time_ns(), self._census.fresh()
-        table = scan(census)
-        stamps = census.inputs.stamps
-        return _Scan(table, table.hash(), stamps, census.tallies, census.notes, began, self._inodes(stamps))
+    def _scanned(self, scan: Callable[[ScanLog], Table]) -> _Scan:
+        began, scan_log = time.time_ns(), self._scan_log.fresh()
+        table = scan(scan_log)
+        stamps = scan_log.inputs.stamps
+        return _Scan(table, table.hash(), stamps, scan_log.tallies, scan_log.notes, began, self._inodes(stamps))
 
     def _for_each(self, function: Callable[[str], T], paths: Iterable[str]) -> Iterator[T]:
         for result in overlapped(function, paths):
-            self._census.recorder.progress()
+            self._scan_log.recorder.progress()
             yield result
 
     def _inodes(self, stamps: dict[str, Stamp]) -> dict[str, int]:
@@ -226,7 +226,7 @@ class SavedIndex:
         with open(path, "rb") as file:
             while piece := file.read(1 << 20):
                 hashed.update(piece)
-                self._census.recorder.progress()
+                self._scan_log.recorder.progress()
         return hashed.hexdigest()[:16]
 
     def _local_if_current(self, file: Path) -> _Scan | None:
@@ -283,7 +283,7 @@ class SavedIndex:
 
     def _save(self, scan: _Scan) -> None:
         if _holds_secrets(scan):
-            self._census.count(_NOT_SAVED, "its URLs have passwords or queries, which may be secrets")
+            self._scan_log.count(_NOT_SAVED, "its URLs have passwords or queries, which may be secrets")
             return
         # A file system that counts whole seconds would not show another edit within the same one.
         times = (then[1] for path, then in scan.stamps.items() if then and not is_url(path))
@@ -292,7 +292,7 @@ class SavedIndex:
         try:
             self._folder.store(self._name, _encoded(scan, self._base))
         except OSError as error:
-            self._census.count(_NOT_SAVED, f"{self._folder.path}: {error.strerror}")
+            self._scan_log.count(_NOT_SAVED, f"{self._folder.path}: {error.strerror}")
 
     def _store_beside(self, scan: _Scan) -> None:
         if _holds_secrets(scan):
@@ -312,7 +312,7 @@ class SavedIndex:
         else:
             write_whole(self._beside, chunks, lambda size: None)
             self._beside.chmod(self._beside.parent.stat().st_mode & 0o666)  # for all who may read its folder
-        self._census.stored.append(self._beside)
+        self._scan_log.stored.append(self._beside)
 
     def _put_away_format_1(self) -> None:
         """Its files may hold the secrets of URLs, and all users could read them."""

@@ -163,7 +163,7 @@ class Table:
     objects: ObjectTable | None = None
     mirrored_keypoints: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
     maps: dict[str, Array] = field(default_factory=dict)  # each sample's file in the map's folder; empty if missing
-    map_surveys: dict[str, Any] = field(default_factory=dict)  # see `prefetch.workers.targets.label_maps`
+    map_surveys: dict[str, Any] = field(default_factory=dict)  # see `prefetch.workers.targets.map_survey`
     extras: dict[str, Array] = field(default_factory=dict)  # a row for each sample
     lookups: dict[str, Array] = field(default_factory=dict)  # a row for each label
     pixels: Array | None = None  # (count, H, W, C), for formats that cannot be read in place
@@ -173,6 +173,8 @@ class Table:
     commits: dict[str, list[str]] = field(default_factory=dict)  # at which repositories behind hf:// were listed
     parts: tuple["Table", ...] = ()  # those that a mix joins
     gives_samples: bool = False  # whether the user's dataset is known to give `Sample`s
+    samples_have_labels: bool = False  # whether the first has one. An empty batch takes its form from that sample.
+    sample_map_kinds: dict[str, str] = field(default_factory=dict)  # of the first
     records: Ragged | None = None  # those samples, pickled, if it has listed them
     records_hash: str = ""
     renumbered: Array | None = None  # each of that dataset's own class numbers in the reference stream

@@ -24,7 +24,7 @@ from prefetch.system.tracing import traced
 from prefetch.system.user_code import UserCode
 from prefetch.system.user_modules import import_afresh, may_differ_from_files
 from prefetch.workers.faults import SampleFailure
-from prefetch.workers.index.census import Census, summary
+from prefetch.workers.index.scan_log import ScanLog, summary
 from prefetch.workers.index.table import Table
 from prefetch.workers.indexing.population import population_of, with_kind_of_items
 from prefetch.workers.indexing.statistics import pixel_moments, with_maps_like, with_maps_surveyed
@@ -49,7 +49,7 @@ class StreamIndex:
 
 class Scan(NamedTuple):
     table: Table
-    census: Census
+    scan_log: ScanLog
     file_stamps: list[Stamp]  # of `source.files()`, from before they were read
     code_inputs: dict[UserCode | None, Inputs]  # of each import and, under None, of a `python` source's factory
     read_for_a_sample: set[str]  # the files that the user's dataset read for its first
@@ -95,7 +95,7 @@ def _set_up(transform: TransformPart, here: Surroundings, recorder: Recorder) ->
 def scan_stream(name: str, stream: Stream, here: Surroundings, recorder: Recorder, stores_beside: bool = False) -> Scan:
     transforms = stream.every_transform()
     source = source_of(stream)
-    census = Census(recorder, any(one.turns for one in all_within(transforms.values())), stores_beside)
+    scan_log = ScanLog(recorder, any(one.rotates_boxes for one in all_within(transforms.values())), stores_beside)
     read: dict[UserCode | None, Inputs] = {}
     read_for_a_sample: set[str] = set()
     with suppress(OSError):  # before any listing, which it might change. The cache reports a failure.
@@ -109,18 +109,18 @@ def scan_stream(name: str, stream: Stream, here: Surroundings, recorder: Recorde
         if source.user_code():
             read |= _imported(source, here, recorder)
             with traced(recorder.progress) as trace:
-                table = scanned(source, census)
+                table = scanned(source, scan_log)
             inputs = read[None] = trace.inputs(here.variables)
             with traced(recorder.progress) as trace:
                 table = with_kind_of_items(stream, table, recorder)
             inputs.add_variables(trace.variables, here.variables)
             read_for_a_sample = trace.read - trace.written
         else:
-            table = scanned(source, census)
+            table = scanned(source, scan_log)
     for code in stream.user_code():  # modules that are imported by a computed name
         for file in code.loaded_files():
-            census.inputs.add_content(file)
-    return Scan(table, census, list(map(census.stamp, dict.fromkeys(source.files()))), read, read_for_a_sample)
+            scan_log.inputs.add_content(file)
+    return Scan(table, scan_log, list(map(scan_log.stamp, dict.fromkeys(source.files()))), read, read_for_a_sample)
 
 
 def build_index(
@@ -148,8 +148,8 @@ def build_index(
     def indexed(name: str) -> StreamIndex:
         stream, reference = config.streams[name], config.reference or name
         scan, reference_scan = scan_of(name), scan_of(reference)
-        inputs = reduce(or_, [*scan.code_inputs.values(), scan.census.pinned, scan.census.inputs])
-        warnings = summary({what: tally for what, tally in scan.census.tallies.items() if tally.is_warning})
+        inputs = reduce(or_, [*scan.code_inputs.values(), scan.scan_log.pinned, scan.scan_log.inputs])
+        warnings = summary({what: tally for what, tally in scan.scan_log.tallies.items() if tally.is_warning})
         table, theirs = surveyed(name), reference_scan.table
         if reference != name and source_of(stream).all_maps.keys() | table.map_surveys.keys():
             table = with_maps_like(surveyed(reference), table)
@@ -178,18 +178,18 @@ def build_index(
             settings=stream.portable(),
             data_hash=table.hash(),
             listed_at=began,
-            inputs=reduce(or_, [inputs, reference_scan.census.inputs, *reference_scan.code_inputs.values()]),
-            pinned=scan.census.pinned | Inputs(contents=inputs.contents),
+            inputs=reduce(or_, [inputs, reference_scan.scan_log.inputs, *reference_scan.code_inputs.values()]),
+            pinned=scan.scan_log.pinned | Inputs(contents=inputs.contents),
             summary=stream.summary(),
             gives_batches=table.gives_samples or not stream.source.user_code(),
-            tallies=scan.census.tallies,
-            notes=[*scan.census.notes, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
+            tallies=scan.scan_log.tallies,
+            notes=[*scan.scan_log.notes, *([f"streams.{name}.source: {warnings}."] if warnings else [])],
         )
         if not stream.order.follows_world_size:
             info.schedule(1)  # to refuse now what no number of ranks can use
         code_inputs = reduce(or_, [scan.code_inputs.get(code, Inputs()) for code in (None, *cached_code(stream))])
         cache_key = _cache_key(stream, info, scan) if stream.cache else ""
-        return StreamIndex(info, table, population, scan.census.pinned, code_inputs, scan.read_for_a_sample, cache_key)
+        return StreamIndex(info, table, population, scan.scan_log.pinned, code_inputs, scan.read_for_a_sample, cache_key)
 
     wanted = list(names or config.streams)
     sources = {name: source_of(stream) for name, stream in config.streams.items()}
@@ -214,8 +214,8 @@ def _cache_key(stream: Stream, info: StreamInfo, scan: Scan) -> str:
     assert stream.cache
     fixed = split_chain(stream.transforms)[0]
     code = [file.read_bytes() for code in cached_code(stream) if (file := code.file())]
-    pinned = {path: state for path, state in scan.census.pinned.stamps.items() if not path.startswith(LINK)}
-    parts = [state for path, state in pinned.items() if path not in scan.census.inputs.stamps]
+    pinned = {path: state for path, state in scan.scan_log.pinned.stamps.items() if not path.startswith(LINK)}
+    parts = [state for path, state in pinned.items() if path not in scan.scan_log.inputs.stamps]
     stamps: list[object] = [*scan.file_stamps, *parts]
     if any(may_differ_from_files(one.modules()) for one in cached_code(stream)):
         stamps.append(psutil.Process().create_time())  # no other process can know which code ran

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,19 +20,21 @@ from prefetch.workers.indexing.statistics import picture_sizes
 from prefetch.workers.reading.base import Storage
 from prefetch.workers.reading.dataset_reader import DatasetReader
 from prefetch.workers.reading.opening import open_source
+from prefetch.workers.pixels.planes import inferred_settings
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.storage.unpacked import unpack_folder
 
+_UNREADABLE = object()
 _MOST_TRIED = 64  # samples, if the first ones cannot be read
 
 
 def with_kind_of_items(stream: Stream, table: Table, recorder: Recorder) -> Table:
     """The table of a `python` source, after a look at whether its dataset gives `Sample`s."""
     source, order = source_of(stream), stream.order
-    if table.gives_samples and not table.parts:
-        return table
     reader = open_source(source, table, Storage(recorder))
+    if table.gives_samples and isinstance(reader, DatasetReader):
+        return _with_form_of(_first_item(reader), table)
     if not isinstance(reader, DatasetReader):  # a mix, whose datasets may load something at their first sample too
         for start in np.cumsum([0, *(part.count for part in table.parts[:-1])]).tolist():
             with suppress(SampleFailure):
@@ -41,7 +44,9 @@ def with_kind_of_items(stream: Stream, table: Table, recorder: Recorder) -> Tabl
     needs_samples = bool(has_work or order.needs_sizes or (_needs_labels(order) and table.labels is None))
     if not needs_samples and reader.dataset.collate:
         return table
-    if _gives_samples(reader, default=needs_samples):
+    first = _first_item(reader)
+    if isinstance(first, Sample) or (first is _UNREADABLE and needs_samples):
+        table = _with_form_of(first, table)
         # A checkpoint's hash of the data has the classes in it only if they are used as names.
         return replace(table, gives_samples=True, named_labels=needs_samples and bool(table.classes))
     if has_work:
@@ -51,11 +56,21 @@ def with_kind_of_items(stream: Stream, table: Table, recorder: Recorder) -> Tabl
     return table
 
 
-def _gives_samples(reader: DatasetReader, default: bool) -> bool:
+def _first_item(reader: DatasetReader) -> Any:
     for index in range(min(reader.table.count, _MOST_TRIED)):
         with suppress(SampleFailure):  # it is reported when its turn comes
-            return isinstance(reader.result(index, index), Sample)
-    return default
+            return reader.result(index, index)
+    return _UNREADABLE
+
+
+def _with_form_of(sample: Any, table: Table) -> Table:
+    if not isinstance(sample, Sample):
+        return table
+    kinds: dict[str, str] = {
+        name: inferred_settings(np.atleast_3d(given)).kind if isinstance(given, np.ndarray) else "labels"
+        for name, given in sample.maps.items()
+    }
+    return replace(table, samples_have_labels=sample.label is not None, sample_map_kinds=kinds)
 
 
 def population_of(stream: Stream, table: Table, recorder: Recorder) -> Population:
@@ -103,10 +118,10 @@ def _pack_bounds(table: Table) -> Array | None:
     """Among the samples that are used."""
     parts = table.parts or (table,)
     starts = np.cumsum([0, *(part.count for part in parts)])
-    own = [part.packs.bounds + start for part, start in zip(parts, starts, strict=False) if part.packs]
-    if len(own) < len(parts):
+    part_bounds = [part.packs.bounds + start for part, start in zip(parts, starts, strict=False) if part.packs]
+    if len(part_bounds) < len(parts):
         return None
-    bounds = np.concatenate(own)
+    bounds = np.concatenate(part_bounds)
     return np.unique(bounds if table.members is None else np.searchsorted(table.members, bounds))
 
 

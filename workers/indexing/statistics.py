@@ -65,7 +65,7 @@ def with_maps_like(reference: Table, table: Table) -> Table:
         return replace(table, parts=tuple(map(with_maps_like, reference.parts, table.parts)))
     if not table.map_surveys or not (theirs := reference.map_surveys):
         return table
-    surveys = {name: own.agreeing_with(theirs[name]) for name, own in table.map_surveys.items() if name in theirs}
+    surveys = {name: survey.agreeing_with(theirs[name]) for name, survey in table.map_surveys.items() if name in theirs}
     return replace(table, map_surveys=table.map_surveys | surveys)
 
 

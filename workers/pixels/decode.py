@@ -39,13 +39,13 @@ class Header(NamedTuple):
     size: tuple[int, int]  # width and height, as delivered
     format: str = "JPEG"
     orientation: int = 1  # as its EXIF tag states
-    turn: int = 1  # the orientation that is applied
+    applied_orientation: int = 1  # the orientation that is applied
     has_more_frames: bool = False
     has_alpha: bool = False
 
     @property
     def stored_size(self) -> tuple[int, int]:
-        return self.size[::-1] if self.turn >= 5 else self.size
+        return self.size[::-1] if self.applied_orientation >= 5 else self.size
 
 
 def _stated(file: BinaryIO) -> tuple[str, int, int, object, bool, bool]:
@@ -84,9 +84,9 @@ def read_header(file: BinaryIO, upright: bool) -> Header:
     if width * height > MAX_PIXELS:
         raise BadSampleError(too_large)
     orientation = next((known for known in _UPRIGHT if known == tag), 1)
-    turn = orientation if upright else 1
-    size = (height, width) if turn >= 5 else (width, height)
-    return Header(size, kind, orientation, turn, has_more_frames, has_alpha)
+    applied_orientation = orientation if upright else 1
+    size = (height, width) if applied_orientation >= 5 else (width, height)
+    return Header(size, kind, orientation, applied_orientation, has_more_frames, has_alpha)
 
 
 def _eight_bits(pixels: Array, recorder: Recorder) -> Array:
@@ -122,7 +122,7 @@ def decoding() -> Iterator[None]:
         raise BadSampleError(f"it cannot be decoded, and is probably cut short or damaged ({error})") from error
 
 
-def turned(pixels: Array, orientation: int) -> Array:
+def oriented(pixels: Array, orientation: int) -> Array:
     """(H, W, C) pixels that were stored with this EXIF orientation, upright."""
     if orientation == 1:
         return pixels
@@ -132,8 +132,8 @@ def turned(pixels: Array, orientation: int) -> Array:
     return pixels.reshape(places.size, -1)[_UPRIGHT[orientation](places)]  # OpenCV takes only some dtypes
 
 
-def turned_back(pixels: Array, orientation: int) -> Array:
-    return turned(pixels, {6: 8, 8: 6}.get(orientation, orientation))  # every other orientation undoes itself
+def unoriented(pixels: Array, orientation: int) -> Array:
+    return oriented(pixels, {6: 8, 8: 6}.get(orientation, orientation))  # every other orientation undoes itself
 
 
 @dataclass(frozen=True)
@@ -147,12 +147,12 @@ class Encoded:
     @classmethod
     def of(cls, data: bytes, upright: bool, recorder: Recorder, background: Background = "white") -> "Encoded":
         plain = PlainJpeg.of(data)
-        if plain and not plain.may_be_turned and math.prod(plain.size) <= MAX_PIXELS:
+        if plain and not plain.may_have_orientation and math.prod(plain.size) <= MAX_PIXELS:
             return cls(data, Header(plain.size), plain, recorder)
         header = read_header(io.BytesIO(data), upright)
         if header.has_more_frames:
             recorder.warn(f"{recorder.location} has several pages or frames, and only the first is used.")
-        return cls(data, header, plain if header.turn == 1 else None, recorder, background)
+        return cls(data, header, plain if header.applied_orientation == 1 else None, recorder, background)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -161,7 +161,7 @@ class Encoded:
     @property
     def reducible(self) -> bool:
         """A turned picture is not reduced, since its last, partial row would move to the front."""
-        return self.header.format == "JPEG" and self.header.turn == 1
+        return self.header.format == "JPEG" and self.header.applied_orientation == 1
 
     @property
     def orientation(self) -> int:
@@ -172,15 +172,15 @@ class Encoded:
         if self.plain and rows and (top := self.plain.top(self.data, rows, reduction)) is not None:
             return top
         with decoding():
-            pixels = self._not_turned(reduction)
+            pixels = self._as_stored(reduction)
         if pixels.shape[2] == 1:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-        pixels = turned(np.ascontiguousarray(pixels), self.header.turn)
+        pixels = oriented(np.ascontiguousarray(pixels), self.header.applied_orientation)
         if pixels.shape[1::-1] != jpeg.reduced(self.size, reduction):
             raise BadSampleError(f"its header says {self.size}, and its pixels are {pixels.shape[1::-1]}")
         return pixels
 
-    def _not_turned(self, reduction: int) -> Array:
+    def _as_stored(self, reduction: int) -> Array:
         if self.header.format == "JPEG":
             pixels, complaint = jpeg.decode(self.data, self.header.stored_size, reduction)
             if complaint:
@@ -190,6 +190,6 @@ class Encoded:
             return delivered(stored_pixels(self.data, self.header.format), self.background, self.recorder)
         from prefetch.workers.pixels import tiff
 
-        pixels, is_turned, is_premultiplied = tiff.decode(self.data)
+        pixels, is_oriented, is_premultiplied = tiff.decode(self.data)
         pixels = delivered(pixels, self.background, self.recorder, is_premultiplied)
-        return turned_back(pixels, self.orientation) if is_turned else pixels
+        return unoriented(pixels, self.orientation) if is_oriented else pixels

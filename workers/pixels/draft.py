@@ -21,10 +21,10 @@ from prefetch.workers.index.table import Label
 from prefetch.workers.pixels.program import (
     Blank,
     Decoded,
-    Keep,
+    Memoize,
     Paste,
     Picture,
-    Place,
+    Placement,
     Plane,
     Program,
     Step,
@@ -42,7 +42,7 @@ def sizes_of(pictures: Pictures) -> Array:
     return np.array([picture.size for picture in pictures], np.int64).reshape(-1, 2)
 
 
-def _split_blanks(blanks: tuple[Blank, ...], place: Place) -> tuple[list[Blank], tuple[Blank, ...]]:
+def _split_blanks(blanks: tuple[Blank, ...], place: Placement) -> tuple[list[Blank], tuple[Blank, ...]]:
     """Their parts on the picture, in its coordinates, and those on the fill around it. `place` does not resize."""
     left, top, right, bottom = place.visible
     width, height = place.size
@@ -260,14 +260,14 @@ class Draft:
 
     def kept(self) -> "Draft":
         """Has each current picture rendered once, however many programs go on from it."""
-        return self.then((Keep(),) for _ in range(len(self)))
+        return self.then((Memoize(),) for _ in range(len(self)))
 
     def covered(self, rows: Array, layer: "Draft") -> "Draft":
         """Draws the pictures of `layer` where they show on its canvases, onto these rows of a flattened draft."""
         steps, objects = list(self.steps), [[one] for one in self.objects]
         tiles, rectangles = layer.narrowed(), layer.geometry.visible.tolist()
-        for own, (row, placed) in enumerate(zip(rows.tolist(), layer.placed_objects(), strict=True)):
-            x1, y1, x2, y2 = rectangles[own]
-            steps[row] += (Paste(tiles.program(own), rectangles[own]),) if x1 < x2 and y1 < y2 else ()
+        for tile, (row, placed) in enumerate(zip(rows.tolist(), layer.placed_objects(), strict=True)):
+            x1, y1, x2, y2 = rectangles[tile]
+            steps[row] += (Paste(tiles.program(tile), rectangles[tile]),) if x1 < x2 and y1 < y2 else ()
             objects[row].append(placed)
         return replace(self, steps=steps, objects=list(map(Objects.joined, objects)))

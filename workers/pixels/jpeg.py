@@ -25,7 +25,7 @@ class PlainJpeg(NamedTuple):
     """The commonest file, a whole baseline JPEG of one scan, for which there are short cuts."""
 
     size: tuple[int, int]  # width and height, as stored
-    may_be_turned: bool  # whether it has metadata that can hold an orientation
+    may_have_orientation: bool  # whether it has metadata that can hold an orientation
     height_offset: int
     block_height: int  # rows that are decoded together
     is_usual: bool  # whether it is grey, or YCbCr in one of the samplings that every decoder reads alike
@@ -34,7 +34,7 @@ class PlainJpeg(NamedTuple):
     def of(cls, data: bytes) -> "PlainJpeg | None":
         if not (data.startswith(_START) and data.endswith(_END)):
             return None
-        offset, frame, may_be_turned, is_rgb = 2, 0, False, False
+        offset, frame, may_have_orientation, is_rgb = 2, 0, False, False
         try:
             while True:
                 marker, length = struct.unpack_from(">HH", data, offset)
@@ -44,12 +44,12 @@ class PlainJpeg(NamedTuple):
                     is_plain = height and width and sampling and channels == data[offset + 4]
                     components = data[frame + 5 : frame + 5 + 3 * channels]  # a name, a sampling and a table for each
                     is_usual = components[1::3] in _USUAL_SAMPLINGS and components[::3] != b"RGB" and not is_rgb
-                    return cls((width, height), may_be_turned, frame, 8 * sampling, is_usual) if is_plain else None
+                    return cls((width, height), may_have_orientation, frame, 8 * sampling, is_usual) if is_plain else None
                 if marker == _FRAME:
                     frame = offset + 5
                 elif marker not in _SKIPPED or data.startswith(b"MPF", offset + 4):  # several pictures in one file
                     return None
-                may_be_turned |= marker == _EXIF_OR_XMP
+                may_have_orientation |= marker == _EXIF_OR_XMP
                 is_rgb |= marker == _ADOBE and data[offset + 15] == 0
                 offset += 2 + length
         except (struct.error, IndexError, ValueError):

@@ -11,7 +11,7 @@ from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.pixels import formats, jpeg
 from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
-from prefetch.workers.pixels.decode import MAX_PIXELS, Header, decoding, read_header, turned, turned_back
+from prefetch.workers.pixels.decode import MAX_PIXELS, Header, decoding, read_header, oriented, unoriented
 from prefetch.workers.pixels.program import Decoded, Plane
 from prefetch.workers.targets.map_survey import Style, Survey, levels_in, style_of
 from prefetch.workers.targets.maps import Map
@@ -104,9 +104,9 @@ def _from_file(data: bytes, header: Header) -> StoredMap:
 def aligned(
     stored: StoredMap, settings: Map | None, size: tuple[int, int], orientation: int, upright: bool
 ) -> StoredMap:
-    """Turns the map as its image is turned, which has this EXIF `orientation` and is delivered at this `size`."""
+    """Orients the map as its image is oriented, which has this EXIF `orientation` and is delivered at this `size`."""
     if stored.orientation != 1:
-        return stored._replace(values=turned(stored.values, stored.orientation)) if upright else stored
+        return stored._replace(values=oriented(stored.values, stored.orientation)) if upright else stored
     if orientation == 1:
         return stored
     drawn_on = settings.drawn_on if settings else None
@@ -118,9 +118,9 @@ def aligned(
             )
         drawn_on = "stored" if stored.values.shape[:2] == size else "upright"
     if drawn_on == "stored" and upright:
-        return stored._replace(values=turned(stored.values, orientation))
+        return stored._replace(values=oriented(stored.values, orientation))
     if drawn_on == "upright" and not upright:
-        return stored._replace(values=turned_back(stored.values, orientation))
+        return stored._replace(values=unoriented(stored.values, orientation))
     return stored
 
 
@@ -164,7 +164,7 @@ def add_to_survey(survey: Survey, stored: StoredMap, background: Background) -> 
         survey.colours = colours | survey.colours
 
 
-def _inferred(values: Array) -> Map:
+def inferred_settings(values: Array) -> Map:
     is_picture = values.dtype == np.uint8 and values.shape[2] >= 3
     return Map(kind="image" if is_picture else "values" if values.dtype.kind == "f" else "labels")
 
@@ -173,7 +173,7 @@ def plane_in_set(
     stored: StoredMap, settings: Map | None, background: Background, survey: Callable[[], Survey]
 ) -> Plane:
     """The plane of a source's map, read as the others of its set are."""
-    settings = settings or _inferred(stored.values)
+    settings = settings or inferred_settings(stored.values)
     if settings.kind == "image":
         pixels = stored.values * np.uint8(255) if stored.values.dtype == bool else stored.coloured()
         return plane_of(without_alpha(pixels, background) if pixels.dtype == np.uint8 else pixels[..., :1], settings)
@@ -198,7 +198,7 @@ def plane_in_set(
 def plane_of(values: Array, settings: Map | None) -> Plane:
     """Without settings, integers are labels, floats are values, and three channels of uint8 are an image."""
     values = _checked(values)
-    settings = settings or _inferred(values)
+    settings = settings or inferred_settings(values)
     if settings.kind != "image":
         return Plane(Decoded(settings.converted(values)), settings.kind, settings.fill)
     if values.dtype != np.uint8:

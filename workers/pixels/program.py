@@ -46,14 +46,14 @@ class Decoded:
 
 
 class Plane(NamedTuple):
-    """The image, or a map that is aligned with it. Tones change only images."""
+    """The image, or a map that is aligned with it. Colour operations change only images."""
 
     picture: Picture
     kind: Literal["image", "labels", "values"] = "image"
     fill: int = 0  # of labels and values. An image takes the fill of each step.
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Crops, resizes, flips and frames. It is one row of a `Geometry`."""
 
     crop: list[int]
@@ -67,7 +67,7 @@ class Place(NamedTuple):
     frames: list[list[int]]
 
     @classmethod
-    def cropping(cls, rectangle: list[int]) -> "Place":
+    def cropping(cls, rectangle: list[int]) -> "Placement":
         size = [rectangle[2] - rectangle[0], rectangle[3] - rectangle[1]]
         return cls(rectangle, size, [False, False], [0, 0], [0, 0, *size], size, LINEAR, 0, [])
 
@@ -96,7 +96,7 @@ class Place(NamedTuple):
         margin = 1.5 if self.interpolation == CUBIC else 1.25
         return next(reduction for reduction in (8, 4, 2, 1) if ratio >= margin * reduction or reduction == 1)
 
-    def for_plane(self, plane: Plane) -> "Place":
+    def for_plane(self, plane: Plane) -> "Placement":
         return self if plane.kind == "image" else self._replace(interpolation=PICK, fill=plane.fill, frames=[])
 
 
@@ -113,8 +113,8 @@ class Warp(NamedTuple):
         return self if plane.kind == "image" else self._replace(interpolation=PICK, fill=[plane.fill])
 
 
-class Tone(NamedTuple):
-    """Changes colours, and moves nothing. `name` is a function of `tones`."""
+class ColourOp(NamedTuple):
+    """Changes colours, and moves nothing. `name` is a function of `colour_ops`."""
 
     name: str
     values: Sequence[float] = ()
@@ -142,7 +142,7 @@ class Blend(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Keep:
+class Memoize:
     """Changes nothing. It tells the renderer that several programs go on from here, so the result is worth keeping."""
 
     position: int | None = None  # in the epoch, if other shards will need it too
@@ -150,7 +150,7 @@ class Keep:
     kind: str = ""  # what tells it from other results for that position
 
 
-Step = Place | Warp | Tone | Blank | Paste | Blend | Keep
+Step = Placement | Warp | ColourOp | Blank | Paste | Blend | Memoize
 
 
 class Program(NamedTuple):
@@ -164,8 +164,8 @@ class Program(NamedTuple):
         return Plane(self.picture) if name is None else self.maps[name]
 
 
-def places(geometry: Geometry) -> list[Place]:
-    return list(map(Place, *(getattr(geometry, name).tolist() for name in Place._fields)))
+def places(geometry: Geometry) -> list[Placement]:
+    return list(map(Placement, *(getattr(geometry, name).tolist() for name in Placement._fields)))
 
 
 def within(pixels: Array, rectangle: Rectangle) -> Array:

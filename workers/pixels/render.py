@@ -7,24 +7,24 @@ from typing import Protocol
 import cv2
 import numpy as np
 
-from prefetch.shard.geometry import ANTIALIAS, LINEAR, Affine, Homography
+from prefetch.shard.geometry import ANTIALIAS, LINEAR, ScaleShift, Homography
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError, SampleFailure, SampleRef
-from prefetch.workers.pixels import small, tones
+from prefetch.workers.pixels import small, colour_ops
 from prefetch.workers.pixels.decode import MAX_PIXELS
 from prefetch.workers.pixels.draft import Draft, RenderedSample
 from prefetch.workers.pixels.program import (
     Blank,
     Blend,
     Decoded,
-    Keep,
+    Memoize,
     Paste,
     Picture,
-    Place,
+    Placement,
     Plane,
     Program,
     Step,
-    Tone,
+    ColourOp,
     Warp,
     places,
     within,
@@ -35,11 +35,11 @@ from prefetch.workers.recorder import Recorder
 
 
 class RecentImages(Protocol):
-    """Samples' images at a `Keep` with a position, which other shards of the epoch need too."""
+    """Samples' images at a `Memoize` with a position, which other shards of the epoch need too."""
 
-    def get(self, keep: Keep, index: int) -> Array | None: ...
+    def get(self, keep: Memoize, index: int) -> Array | None: ...
 
-    def put(self, keep: Keep, index: int, pixels: Array) -> None: ...
+    def put(self, keep: Memoize, index: int, pixels: Array) -> None: ...
 
 
 class Renderer:
@@ -51,7 +51,7 @@ class Renderer:
         """With `has_copies`, a sample may come again within a row or two, and is then decoded only once."""
         self.recorder, self._writer, self._scratch = recorder, writer, writer.scratch
         self._recent, self._has_copies = recent, has_copies
-        self._kept: dict[tuple[Keep, str | None], Array] = {}
+        self._kept: dict[tuple[Memoize, str | None], Array] = {}
         self._decoded: deque[tuple[Picture, int, Array]] = deque(maxlen=2)
 
     def writing_with(self, writer: PixelWriter) -> "Renderer":
@@ -86,13 +86,13 @@ class Renderer:
         if not steps:
             return self._decode(program.sample, plane.picture, 1, None).view()
         earlier, step = program._replace(steps=steps[:-1]), steps[-1]
-        if isinstance(step, Place):
+        if isinstance(step, Placement):
             return self._canvas(earlier, name, step.for_plane(plane))
-        if isinstance(step, Keep):
+        if isinstance(step, Memoize):
             return self._run_once(earlier, name, step).view()
         return self._changed(self.run(earlier, name), step, plane, name)
 
-    def _run_once(self, program: Program, name: str | None, keep: Keep) -> Array:
+    def _run_once(self, program: Program, name: str | None, keep: Memoize) -> Array:
         if keep.position is None:
             if (keep, name) not in self._kept:
                 self._kept[keep, name] = self.run(program, name)
@@ -117,7 +117,7 @@ class Renderer:
             self._decoded.append((picture, reduction, pixels))
         return pixels
 
-    def _input(self, program: Program, name: str | None, place: Place) -> tuple[Array, int]:
+    def _input(self, program: Program, name: str | None, place: Placement) -> tuple[Array, int]:
         """The result of `program` as far as `place` needs it, and by how much it is reduced."""
         if program.steps:
             return self.run(program, name), 1
@@ -125,7 +125,7 @@ class Renderer:
         reduction = place.reduction(picture)
         return self._decode(program.sample, picture, reduction, place.crop[3]).view(), reduction
 
-    def _canvas(self, program: Program, name: str | None, place: Place) -> Array:
+    def _canvas(self, program: Program, name: str | None, place: Placement) -> Array:
         program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
         require_within_limit(place.size, program.sample)
@@ -141,8 +141,8 @@ class Renderer:
 
     def _changed(self, pixels: Array, step: Step, plane: Plane, name: str | None) -> Array:
         match step:
-            case Tone(function, values) if plane.kind == "image":
-                pixels = getattr(tones, function)(pixels, *values)
+            case ColourOp(function, values) if plane.kind == "image":
+                pixels = getattr(colour_ops, function)(pixels, *values)
             case Blank(rectangle) if plane.kind == "image":
                 pixels = _writable(pixels, self._writer.blank)
                 within(pixels, rectangle)[...] = self._writer.blank
@@ -186,7 +186,7 @@ class Renderer:
             return draft.pictures
         return small.stacked([self.run(draft.program(row)) for row in range(len(draft))])
 
-    def _write_image(self, program: Program, name: str | None, place: Place, image: Array) -> None:
+    def _write_image(self, program: Program, name: str | None, place: Placement, image: Array) -> None:
         writer, (width, height) = self._writer, place.size
         program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
@@ -215,14 +215,14 @@ def require_within_limit(size: Sequence[int], sample: SampleRef) -> None:
         raise SampleFailure(sample, BadSampleError(problem))
 
 
-def _only_enlarges(place: Place) -> bool:
+def _only_enlarges(place: Placement) -> bool:
     """Small canvases are left out, so that they round the same alone as in a stack."""
     (width, height), (crop_width, crop_height) = place.extent, place.crop_size
     grows = width > crop_width and height > crop_height and place.size[0] * place.size[1] > small.LARGEST
     return grows and place.interpolation in (LINEAR, ANTIALIAS) and place.shown == [0, 0, width, height]
 
 
-def with_one_resampling(program: Program, place: Place) -> tuple[Program, Place]:
+def with_one_resampling(program: Program, place: Placement) -> tuple[Program, Placement]:
     """Folds a linear crop and resize into a linear warp just before it, which then makes only what shows."""
     warp = program.steps[-1] if program.steps else None
     if not (isinstance(warp, Warp) and warp.interpolation == place.interpolation == LINEAR) or place.is_blank:
@@ -230,7 +230,7 @@ def with_one_resampling(program: Program, place: Place) -> tuple[Program, Place]
     (x1, y1, x2, y2), scale = place.shown, np.divide(place.extent, place.crop_size)
     if scale.max() > 1 and Homography(warp.matrix).stretch_range[0] < 1:  # it would show what the warp has lost
         return program, place
-    matrix = Affine(scale, -scale * place.crop[:2] - (x1, y1)).matrices() @ warp.matrix
+    matrix = ScaleShift(scale, -scale * place.crop[:2] - (x1, y1)).matrices() @ warp.matrix
     size = [x2 - x1, y2 - y1]
     steps = (*program.steps[:-1], warp._replace(matrix=matrix, size=size))
     return program._replace(steps=steps), place._replace(crop=[0, 0, *size], extent=size, offset=place.visible[:2])
@@ -250,7 +250,7 @@ def _writable(pixels: Array, other: Array) -> Array:
     return pixels if pixels.flags.owndata else pixels.copy()
 
 
-def _fill(canvas: Array, place: Place, value_of: Callable[[int], Array | int]) -> None:
+def _fill(canvas: Array, place: Placement, value_of: Callable[[int], Array | int]) -> None:
     """Paints all that the picture will not cover."""
     _around(canvas, place.visible, value_of(place.fill))
     for *rectangle, level in place.frames:

@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, PILLOWS_LINEAR, Affine
+from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, PILLOWS_LINEAR, ScaleShift
 from prefetch.system.arrays import Array
-from prefetch.workers.pixels.program import PICK, Place, Warp, within
+from prefetch.workers.pixels.program import PICK, Placement, Warp, within
 from prefetch.workers.pixels.scratch import Scratch
 
 _HALVE_FROM = 2.25  # the most shrinking that a three-tap blur can filter well
@@ -23,7 +23,7 @@ def flipped(pixels: Array, flip: list[bool], out: Array | None = None) -> Array:
     return cv2.flip(pixels, -1 if all(flip) else int(flip[0]), dst=out).reshape(pixels.shape)
 
 
-def resized(pixels: Array, reduction: int, place: Place, scratch: Scratch) -> Array:
+def resized(pixels: Array, reduction: int, place: Placement, scratch: Scratch) -> Array:
     """The part of the resized crop that shows, not yet flipped. `pixels` were decoded at `reduction`."""
     if reduction == 1 and place.crop_size == place.extent:
         return within(within(pixels, place.crop), place.shown)
@@ -49,7 +49,7 @@ def resized(pixels: Array, reduction: int, place: Place, scratch: Scratch) -> Ar
     return within(out, place.shown)
 
 
-def _with_pillow(crop: Array, place: Place, rectangle: list[int]) -> Array:
+def _with_pillow(crop: Array, place: Placement, rectangle: list[int]) -> Array:
     """A rectangle of the resized crop, and no more."""
     x1, y1, x2, y2 = rectangle
     (width, height), (new_width, new_height) = place.crop_size, place.extent
@@ -66,7 +66,7 @@ def warped(pixels: Array, warp: Warp) -> Array:
     if not pixels.size:
         return np.full((*warp.size[::-1], pixels.shape[2]), warp.fill[: pixels.shape[2]], pixels.dtype)
     # OpenCV counts from the centre of the first pixel.
-    before, after = (Affine(np.ones(2), shift).matrices() for shift in (np.add(warp.crop[:2], 0.5), np.full(2, -0.5)))
+    before, after = (ScaleShift(np.ones(2), shift).matrices() for shift in (np.add(warp.crop[:2], 0.5), np.full(2, -0.5)))
     matrix = after @ warp.matrix @ before
     flags = {CUBIC: cv2.INTER_CUBIC, NEAREST: cv2.INTER_NEAREST, PICK: cv2.INTER_NEAREST}.get(
         warp.interpolation, cv2.INTER_LINEAR
@@ -104,7 +104,7 @@ def _filtered(pixels: Array, crop: list[float], is_cubic: bool, out: Array, scra
     variance = [0.0, 0.0]  # of the blur that halving has brought, in square pixels
 
     most = _HALVE_CUBIC_FROM if is_cubic else _HALVE_FROM
-    for turn in range(16):
+    for halving in range(16):
         size = list(pixels.shape[1::-1])
         axes = [axis for axis, extent in enumerate((width, height)) if span[axis] >= most * extent]
         if not axes:
@@ -114,7 +114,7 @@ def _filtered(pixels: Array, crop: list[float], is_cubic: bool, out: Array, scra
             start[axis] *= halved / size[axis]
             span[axis] *= halved / size[axis]
             size[axis], variance[axis] = halved, (variance[axis] + 0.25) / 4
-        smaller = scratch.get(f"halved{turn % 2}", (size[1], size[0], channels))
+        smaller = scratch.get(f"halved{halving % 2}", (size[1], size[0], channels))
         cv2.resize(pixels, size, dst=smaller)
         pixels = smaller
 

@@ -16,7 +16,7 @@ from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC
 from prefetch.shard.unfinished import BICUBIC, BOTH_TRACKS, COLOUR, POINT, RESIZED, TRIANGLE, WARPED, Layer
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import SampleRef
-from prefetch.workers.pixels.program import Blank, Blend, Keep, Paste, Place, Program, Rectangle, Tone, Warp
+from prefetch.workers.pixels.program import Blank, Blend, Memoize, Paste, Placement, Program, Rectangle, ColourOp, Warp
 from prefetch.workers.pixels.render import Renderer, with_one_resampling
 
 # A sample's whole JPEG file, if the device may decode it.
@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
 
 def size_of(program: Program) -> Sequence[int]:
-    sized = (step.size for step in reversed(program.steps) if isinstance(step, Place | Warp))
+    sized = (step.size for step in reversed(program.steps) if isinstance(step, Placement | Warp))
     return next(sized, None) or program.picture.size
 
 
@@ -62,7 +62,7 @@ def _moved(layer: Layer, flip: Sequence[bool], shift: Sequence[int], window: Rec
     return Layer(*layer[:2], *corners, *layer[6:-9], *matrix)
 
 
-def _fill(place: Place) -> list[Layer]:
+def _fill(place: Placement) -> list[Layer]:
     if place.visible == [0, 0, *place.size]:
         return []
     return [coloured(frame[:4], frame[4:]) for frame in ([0, 0, *place.size, place.fill], *place.frames)]
@@ -80,18 +80,18 @@ class Sketcher:
         self._renderer, self._blank, self._jpeg_of = renderer, blank, jpeg_of
         self._jpeg_starts: dict[int, int | None] = {}  # by the identity of the picture
         self._decoded_bytes = 0
-        self._shared: dict[tuple[Keep, str | None], Sketch] = {}
+        self._shared: dict[tuple[Memoize, str | None], Sketch] = {}
 
     def sketch(self, program: Program, name: str | None) -> Sketch:
         if not program.steps:
             return self._whole(program, name)
         earlier, step = Program(*program[:3], program.steps[:-1]), program.steps[-1]
         match step:
-            case Place():
+            case Placement():
                 return self.placed(earlier, step, name)
-            case Keep(position=None):
+            case Memoize(position=None):
                 if (step, name) not in self._shared:
-                    is_opaque = bool(earlier.steps) and isinstance(earlier.steps[-1], Tone)
+                    is_opaque = bool(earlier.steps) and isinstance(earlier.steps[-1], ColourOp)
                     self._shared[step, name] = self._whole(program, name) if is_opaque else self.sketch(earlier, name)
                 return self._shared[step, name]
             case Blank(rectangle):
@@ -108,7 +108,7 @@ class Sketcher:
                     self._whole(one, name) if _blends(one) else self.sketch(one, name) for one in (earlier, other)
                 )
                 tracks = [
-                    one._replace(tracks=track) for track, own in enumerate((first, second), 1) for one in own.layers
+                    one._replace(tracks=track) for track, half in enumerate((first, second), 1) for one in half.layers
                 ]
                 return Sketch(tracks, share)
             case Warp() if layer := self._warped(earlier, step, name):
@@ -120,7 +120,7 @@ class Sketcher:
         canvas = [0, 0, *size_of(program)]
         return Sketch([Layer(RESIZED, BOTH_TRACKS, *canvas, 0, 0, 0, *self._tile(program, name, canvas))])  # type: ignore[call-arg]
 
-    def placed(self, program: Program, place: Place, name: str | None) -> Sketch:
+    def placed(self, program: Program, place: Placement, name: str | None) -> Sketch:
         program, place = with_one_resampling(program, place)
         if place.is_blank:
             return Sketch(_fill(place))
@@ -137,7 +137,7 @@ class Sketcher:
         x1, y1, x2, y2 = place.shown
         if max(radii) > _WIDEST_FILTER or (scale_x * scale_y > 1 and self._jpeg(program, name) is None):
             size = [x2 - x1, y2 - y1]
-            shrunk = Place(
+            shrunk = Placement(
                 place.crop, extent, [False, False], [-x1, -y1], [0, 0, *size], size, place.interpolation, 0, []
             )
             tile = self._rendered(
@@ -175,7 +175,7 @@ class Sketcher:
             width, height = program.picture.size
             return start + y1 * width + x1, x2 - x1, y2 - y1, 1, width, width * height
         self._note_kept(program)
-        cropped = program._replace(steps=(*program.steps, Place.cropping(list(rectangle))))
+        cropped = program._replace(steps=(*program.steps, Placement.cropping(list(rectangle))))
         return self._rendered(partial(self._renderer.run, cropped, name), [x2 - x1, y2 - y1])
 
     def _rendered(self, make: Callable[[], Array], size: Sequence[int]) -> tuple[int, ...]:
@@ -185,7 +185,7 @@ class Sketcher:
 
     def _jpeg(self, program: Program, name: str | None) -> int | None:
         """Where the program's result starts among the decoded JPEGs, if it is one."""
-        if not self._jpeg_of or name or not all(isinstance(s, Keep) and s.position is None for s in program.steps):
+        if not self._jpeg_of or name or not all(isinstance(s, Memoize) and s.position is None for s in program.steps):
             return None
         if (key := id(program.picture)) not in self._jpeg_starts:
             data = self._jpeg_of(program)
@@ -196,15 +196,15 @@ class Sketcher:
         return self._jpeg_starts[key]
 
     def _note_kept(self, program: Program) -> None:
-        if step := next((step for step in reversed(program.steps) if not isinstance(step, Keep)), None):
+        if step := next((step for step in reversed(program.steps) if not isinstance(step, Memoize)), None):
             names = {
-                Place: "an earlier crop or resize",
+                Placement: "an earlier crop or resize",
                 Warp: "a warp",
                 Paste: "pasting",
                 Blend: "mixup",
                 Blank: "erase",
             }
-            self.kept["colour changes and filters" if isinstance(step, Tone) else names[type(step)]] += 1
+            self.kept["colour changes and filters" if isinstance(step, ColourOp) else names[type(step)]] += 1
 
 
 def _blends(program: Program) -> bool:

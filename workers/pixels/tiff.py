@@ -17,7 +17,7 @@ _COLOURS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3}
 
 class TiffPixels(NamedTuple):
     pixels: Array  # (H, W, C) of 8 or 16 bits: grey or RGB, and perhaps alpha
-    is_turned: bool  # whether they have been turned upright already
+    is_oriented: bool  # whether they have been made upright already
     is_premultiplied: bool  # whether the colours have been multiplied by alpha
 
 

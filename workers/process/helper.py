@@ -19,7 +19,7 @@ import numpy as np
 from prefetch.config.streams import Stream
 from prefetch.errors import DaemonError, SampleError
 from prefetch.ipc import serialize
-from prefetch.ipc.protocol import Failure, Want
+from prefetch.ipc.protocol import Failure, ShardRequest
 from prefetch.system.children import child_environment, python_command
 from prefetch.system.inputs import Surroundings
 from prefetch.workers.assembly.pipeline import MeasuredShard, Pipeline
@@ -51,11 +51,11 @@ class Helper:
         self._is_closed = True
         self._end()
 
-    def __call__(self, want: Want) -> MeasuredShard:
+    def __call__(self, request: ShardRequest) -> MeasuredShard:
         for _ in range(_TRIES):
             if self._is_closed:
                 raise DaemonError("The Loader is closed.")
-            messages: list[object] = [want]
+            messages: list[object] = [request]
             if self._process is None:
                 command, variables = python_command(__name__), child_environment(self._here)
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -74,7 +74,7 @@ class Helper:
                 return serialize.load(np.frombuffer(answer, np.uint8))  # type: ignore[no-any-return]
             self._end()
             self._process = None
-        raise SampleError(f"Step {want.step} of epoch {want.epoch} has cost {_TRIES} processes in a row.")
+        raise SampleError(f"Step {request.step} of epoch {request.epoch} has cost {_TRIES} processes in a row.")
 
 
 def main() -> None:
@@ -84,11 +84,11 @@ def main() -> None:
     os.dup2(2, 1)  # the user's code may print
     with suppress(EOFError, BrokenPipeError):
         (stream, index, rank, world_size), pipeline = pickle.load(tasks), None
-        while want := pickle.load(tasks):
+        while request := pickle.load(tasks):
             answer: bytearray | Failure
             try:
                 pipeline = pipeline or Pipeline(stream, index, Recorder())
-                answer = bytearray(serialize.dump(pipeline.make_on_the_heap(want, rank, world_size)))
+                answer = bytearray(serialize.dump(pipeline.make_on_the_heap(request, rank, world_size)))
             except Exception as error:
                 answer = Failure.of(error)
             pickle.dump(answer, answers, protocol=5)

@@ -13,7 +13,7 @@ import zmq
 from prefetch.config.streams import Config
 from prefetch.errors import SampleError
 from prefetch.ipc.arena import FIRST_SHARD_SLOT, Arena, NoRoomError
-from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Span, Task, encode, instruction_decoder
+from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Span, Assignment, encode, instruction_decoder
 from prefetch.system.resources import RunQueue
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.indexing.build import StreamIndex
@@ -31,9 +31,9 @@ def _to_send(spans: list[Span]) -> list[Span]:
     """Neighbours of one stage and sample become one, and a very long list is cut short to fit a message."""
     now, merged = time.perf_counter(), []
     for (stage, sample), group in groupby(spans, lambda span: (span[0], span[3])):
-        own = list(group)
+        run = list(group)
         merged.append(
-            (stage, own[0][1] - now, own[-1][2] - now, sample.encode(errors="replace")[-48:].decode(errors="ignore"))
+            (stage, run[0][1] - now, run[-1][2] - now, sample.encode(errors="replace")[-48:].decode(errors="ignore"))
         )
     return merged[:_MOST_SPANS]
 
@@ -80,7 +80,7 @@ class TaskLoop:
     def serve(self, socket: zmq.Socket[bytes]) -> None:
         """Returns when the daemon no longer knows this worker."""
         self._run_queue = RunQueue()  # this may be a fork
-        tasks: deque[Task] = deque()
+        tasks: deque[Assignment] = deque()
         while True:
             # Tasks at hand are fetched early only to read ahead for them.
             while not tasks or (self._is_slow(tasks[0]) and socket.poll(0)):
@@ -89,17 +89,17 @@ class TaskLoop:
                         socket.send(encode(Idle()), zmq.NOBLOCK)
                     continue
                 task = instruction_decoder.decode(socket.recv())
-                if not isinstance(task, Task):
+                if not isinstance(task, Assignment):
                     return
                 tasks.append(task)
                 if self._is_slow(task):
-                    self._pipelines[task.stream].read_ahead(task.want, task.rank, task.world_size)
+                    self._pipelines[task.stream].read_ahead(task.request, task.rank, task.world_size)
             self._answer(socket, tasks.popleft())
 
-    def _is_slow(self, task: Task) -> bool:
+    def _is_slow(self, task: Assignment) -> bool:
         return task.stream in self._pipelines and self._pipelines[task.stream].is_slow
 
-    def _answer(self, socket: zmq.Socket[bytes], task: Task) -> None:
+    def _answer(self, socket: zmq.Socket[bytes], task: Assignment) -> None:
         outbox = self._outbox
         slot = outbox.free_slot() if outbox else task.slot
         try:
@@ -114,7 +114,7 @@ class TaskLoop:
             else:
                 socket.send(encode(report))
 
-    def _make(self, task: Task, slot: int) -> Done:
+    def _make(self, task: Assignment, slot: int) -> Done:
         recorder, cpu, runnable = self._recorder, time.process_time(), self._run_queue.seconds()
         if task.stream not in self._pipelines:
             stream, index = self._config.streams[task.stream], self._index()[task.stream]
@@ -126,7 +126,7 @@ class TaskLoop:
             writer = self._outbox.arena.writer(slot, self._outbox.sizes.get(slot, 0))
         else:
             writer = self._arena.writer(slot, task.reserved, task.spare)
-        shard = self._pipelines[task.stream].make_shard(task.want, task.rank, task.world_size, writer, task.is_traced)
+        shard = self._pipelines[task.stream].make_shard(task.request, task.rank, task.world_size, writer, task.is_traced)
         shard.variables = list(self.variables)
         if self._remote and shard.bad_samples:
             raise SampleError(f"{next(iter(shard.bad_samples))} is bad on another machine, so it is read again here.")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch.shard.geometry import Affine
+from prefetch.shard.geometry import ScaleShift
 from prefetch.shard.masks import Patch
 from prefetch.system.arrays import Array
 from prefetch.system.url_secrets import has_secret
@@ -14,7 +14,8 @@ from prefetch.workers.index.table import Table
 from prefetch.workers.pixels.draft import RenderedSample
 from prefetch.workers.pixels.program import Decoded, Plane
 from prefetch.workers.storage.files import current_state
-from prefetch.workers.targets.mask_shapes import Bitmap, Outlines
+from prefetch.workers.targets.mask_shapes import Bitmap
+from prefetch.workers.targets.outlines import Outlines
 from prefetch.workers.targets.objects import Objects
 from prefetch.workers.transforms.chain import Chain, all_within, final_size
 
@@ -75,7 +76,7 @@ def from_record(record: Record, ref: SampleRef, table: Table) -> RenderedSample:
         label=more["labels"],
         extras=copy.deepcopy(fields.extras),
         original_size=fields.original_size,
-        history=more.get("history", Affine(fields.scale, fields.shift).matrices()),
+        history=more.get("history", ScaleShift(fields.scale, fields.shift).matrices()),
     )
 
 

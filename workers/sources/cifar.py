@@ -11,7 +11,7 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.settings import AnyPath
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.arrays import as_text
 from prefetch.workers.sources.base import Labelled
@@ -86,11 +86,11 @@ class Cifar(Labelled, frozen=True, tag="cifar"):
                     contents[name] = file.read()
             return contents
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         try:
             contents = self._contents()
             if 0 < (count := sum(name.startswith("data_batch") for name in contents)) < 5:
-                census.count("training batches of CIFAR-10 that are missing", self.path, 5 - count)
+                scan_log.count("training batches of CIFAR-10 that are missing", self.path, 5 - count)
             return self._table(contents)
         except (pickle.UnpicklingError, tarfile.TarError, EOFError, ValueError, LookupError, AttributeError) as error:
             raise ConfigError(f"{self.path} is not CIFAR as downloaded: {error}.") from None

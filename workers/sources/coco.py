@@ -17,9 +17,9 @@ from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.system.resources import give_back_free_memory
 from prefetch.system.settings import AnyPath
-from prefetch.workers.index.census import Census, require_folder
+from prefetch.workers.index.scan_log import ScanLog, require_folder
 from prefetch.workers.index.table import Ragged, Table, id_column, text_column
-from prefetch.workers.sources.base import clean_path, found_under
+from prefetch.workers.sources.file_names import clean_path, found_under
 from prefetch.workers.sources.detection import NO_OUTLINE, ROTATED, Detection, around_rotated, with_objects
 from prefetch.workers.sources.text_files import decoded_text
 from prefetch.workers.storage.packs import local_copy
@@ -148,9 +148,9 @@ class Coco(Detection, frozen=True, tag="coco"):
     def files(self) -> list[Path]:
         return [self.annotations]
 
-    def _parsed(self, census: Census) -> tuple[_File, Callable[[], Iterator[_Block]]]:
+    def _parsed(self, scan_log: ScanLog) -> tuple[_File, Callable[[], Iterator[_Block]]]:
         """The file is mapped, and each page is given back once it has been used."""
-        path = local_copy(self.annotations, census.stamp(self.annotations), census.recorder.progress)
+        path = local_copy(self.annotations, scan_log.stamp(self.annotations), scan_log.recorder.progress)
         with path.open("rb") as opened:
             data = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) if opened.peek(1) else None
 
@@ -172,7 +172,7 @@ class Coco(Detection, frozen=True, tag="coco"):
 
         def blocks() -> Iterator[_Block]:
             for first in range(0, len(file.annotations or ()) or 1, _BLOCK):
-                census.recorder.progress()
+                scan_log.recorder.progress()
                 if data and hasattr(data, "madvise"):
                     data.madvise(mmap.MADV_DONTNEED)
                 raws = enumerate((file.annotations or [])[first : first + _BLOCK], first)
@@ -180,9 +180,9 @@ class Coco(Detection, frozen=True, tag="coco"):
 
         return file, blocks
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         require_folder(self.images)
-        file, blocks = self._parsed(census)
+        file, blocks = self._parsed(scan_log)
         if nameless := [image.id for image in file.images if not image.file_name and not image.coco_url]:
             raise ConfigError(
                 f"{self.annotations} is not a COCO annotation file: image {nameless[0]!r} has no file_name."
@@ -196,7 +196,7 @@ class Coco(Detection, frozen=True, tag="coco"):
             parts["images"].append(images.of(one.image_id for one in block.annotations))
             parts["labels"].append(labels.of(one.category_id for one in block.annotations))
             owners = [file.images[place] for place in parts["images"][-1].tolist()]
-            for name, values in self._read(block, owners, census).items():
+            for name, values in self._read(block, owners, scan_log).items():
                 parts[name].append(values)
         file.annotations = None
 
@@ -210,7 +210,7 @@ class Coco(Detection, frozen=True, tag="coco"):
         table = Table(
             len(file.images),
             root=self.images,
-            names=text_column(found_under(self.images, [image.name() for image in file.images], census)),
+            names=text_column(found_under(self.images, [image.name() for image in file.images], scan_log)),
             ids=id_column([image.id for image in file.images]),
             classes=[str(category.id if category.name is None else category.name) for category in categories],
             category_ids=[category.id for category in categories],
@@ -221,9 +221,9 @@ class Coco(Detection, frozen=True, tag="coco"):
         image_of = np.concatenate(parts["images"])
         give_back_free_memory()
         form = "COCO's bbox is x, y, width and height in pixels, and not two corners"
-        return with_objects(table, census, image_of, columns, form, outlines, False, self.targets, self.keep_empty)
+        return with_objects(table, scan_log, image_of, columns, form, outlines, False, self.targets, self.keep_empty)
 
-    def _read(self, block: _Block, owners: list[_Image], census: Census) -> dict[str, Any]:
+    def _read(self, block: _Block, owners: list[_Image], scan_log: ScanLog) -> dict[str, Any]:
         annotations = block.annotations
         columns: dict[str, Any] = {
             "boxes": np.array(block.each(_Annotation.box), np.float32).reshape(-1, 4),
@@ -236,29 +236,29 @@ class Coco(Detection, frozen=True, tag="coco"):
             columns["keypoints"] = Ragged.of(rows, np.float32)
         for annotation, image in zip(annotations, owners, strict=True):
             if annotation.attributes and annotation.rotation():
-                census.count(ROTATED, image.name())
-        if self.needs_outlines(census):
-            columns["outlines"] = Ragged.of(self._outlines(block, owners, census), np.float32)
+                scan_log.count(ROTATED, image.name())
+        if self.needs_outlines(scan_log):
+            columns["outlines"] = Ragged.of(self._outlines(block, owners, scan_log), np.float32)
         return columns
 
-    def _outlines(self, block: _Block, owners: list[_Image], census: Census) -> list[Array]:
+    def _outlines(self, block: _Block, owners: list[_Image], scan_log: ScanLog) -> list[Array]:
         images = iter(owners)
 
         def outline(annotation: _Annotation) -> Array:
             shape, image = annotation.shape(), next(images)
             if not isinstance(shape, _Runs):
                 if short := sum(len(polygon) < 6 for polygon in shape):
-                    census.count("polygons of fewer than 3 points, skipped", image.name(), short)
+                    scan_log.count("polygons of fewer than 3 points, skipped", image.name(), short)
                 if short == len(shape) and "masks" in self.targets:
-                    census.count(NO_OUTLINE, image.name())
+                    scan_log.count(NO_OUTLINE, image.name())
                 return polygon_row(shape)
             if image.height and image.width and shape.size != (image.height, image.width):
                 sizes = f"RLE size {list(shape.size)} on an image {image.height:g} high and {image.width:g} wide"
                 if shape.size == (image.width, image.height):
                     raise ValueError(f"it has the {sizes}. Its height and width are swapped")
-                if "masks" not in self.targets:  # it was only wanted to fit a turned box to
+                if "masks" not in self.targets:  # it was only wanted to fit a rotated box to
                     return polygon_row([])
-                census.count(
+                scan_log.count(
                     "masks of another size than their image, which make it a bad sample", f"{image.name()}, {sizes}"
                 )
             return runs_row(*shape.size, shape.counts)

@@ -11,7 +11,7 @@ from prefetch.errors import ConfigError
 from prefetch.shard.geometry import areas, ordered
 from prefetch.system.arrays import Array
 from prefetch.system.resources import give_back_free_memory
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import ObjectTable, Ragged, Table
 from prefetch.workers.sources.base import BuiltInSource
 
@@ -20,7 +20,7 @@ ROTATED = "rotated boxes, delivered as the upright box around each"
 
 
 def around_rotated(box: Sequence[float], degrees: float) -> tuple[float, ...]:
-    """The upright box around one that is turned about its centre, as CVAT states it."""
+    """The upright box around one that is rotated about its centre, as CVAT states it."""
     x1, y1, x2, y2 = box
     cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
     width, height = abs(x2 - x1), abs(y2 - y1)
@@ -37,13 +37,13 @@ class Detection(BuiltInSource, frozen=True, kw_only=True):
     targets: tuple[Literal["boxes", "masks", "keypoints"], ...] = ("boxes",)
     keep_empty: bool = True  # whether images without an object are used
 
-    def needs_outlines(self, census: Census) -> bool:
-        return "masks" in self.targets or (census.boxes_will_turn and bool(self.targets))
+    def needs_outlines(self, scan_log: ScanLog) -> bool:
+        return "masks" in self.targets or (scan_log.boxes_will_rotate and bool(self.targets))
 
 
 def with_objects(
     table: Table,
-    census: Census,
+    scan_log: ScanLog,
     images: Sequence[int] | Array,
     columns: dict[str, Any],
     box_form: str,
@@ -74,7 +74,7 @@ def with_objects(
         sizes = np.zeros((len(order), 2)) if table.sizes is None else table.sizes[image_of[order]]
         sizes = np.ones_like(sizes) if relative else sizes
         _require_boxes_that_fit(table, image_of[order], objects, sizes, box_form)
-        _count_odd_objects(table, census, image_of[order], objects, sizes)
+        _count_odd_objects(table, scan_log, image_of[order], objects, sizes)
     if outlines and (len(order) or "masks" in targets):
         give_back_free_memory()  # the outlines are most of a large file, and are about to be held twice
         objects = replace(objects, outlines=outlines.taken(order))
@@ -84,7 +84,7 @@ def with_objects(
         crowded = set(image_of[columns["iscrowd"] != 0].tolist())
         for image in np.setdiff1d(np.arange(table.count), members).tolist():
             kind = "with only crowds (iscrowd)" if image in crowded else "without an object"
-            census.count(f"images {kind}, left out by keep_empty: false", table.path(image))
+            scan_log.count(f"images {kind}, left out by keep_empty: false", table.path(image))
     return replace(table, objects=objects if targets else None, members=members, named_labels=True)
 
 
@@ -109,7 +109,7 @@ def _require_boxes_that_fit(table: Table, image_of: Array, objects: ObjectTable,
         raise ConfigError(f"every box lies within two pixels of the corner, as shares of the size would: {box_form}.")
 
 
-def _count_odd_objects(table: Table, census: Census, image_of: Array, objects: ObjectTable, sizes: Array) -> None:
+def _count_odd_objects(table: Table, scan_log: ScanLog, image_of: Array, objects: ObjectTable, sizes: Array) -> None:
     boxes, labels = objects.columns["boxes"], objects.columns["labels"]
     visible = np.minimum(boxes[:, 2:], np.where(sizes > 0, sizes, np.inf)) - np.maximum(boxes[:, :2], 0)
     useless = ~(visible > 0).all(axis=1)
@@ -121,4 +121,4 @@ def _count_odd_objects(table: Table, census: Census, image_of: Array, objects: O
         "duplicate boxes of the same image and class, kept": repeated,
     }.items():
         if len(found):
-            census.warn(what, table.describe(image_of[found[0]]), len(found))
+            scan_log.warn(what, table.describe(image_of[found[0]]), len(found))

@@ -8,9 +8,10 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.system.object_storage import is_url
 from prefetch.system.settings import AnyPath
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table, text_column
-from prefetch.workers.sources.base import Labelled, images_under
+from prefetch.workers.sources.base import Labelled
+from prefetch.workers.sources.file_names import images_under
 from prefetch.workers.sources.class_folders import labels_by_folder
 
 _IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
@@ -29,16 +30,16 @@ class Folder(Labelled, frozen=True, tag="folder"):
     def has_class_folders(self, table: Table) -> bool:
         return not self.reid_names
 
-    def scan(self, census: Census) -> Table:
-        names = images_under(self.path, census)
+    def scan(self, scan_log: ScanLog) -> Table:
+        names = images_under(self.path, scan_log)
         loose = [name for name in names if "/" not in name]
         columns: dict[str, Any] = {}
         if self.reid_names:
             columns = self._identities(names)
         elif not loose:
             columns = labels_by_folder(names, self.path, "Add one to `path`, as in .../{}.")
-            for folder in sorted(set(census.listing(self.path)[0]) - {name.partition("/")[0] for name in names}):
-                census.warn("subfolders without an image, which are no classes", self.path / folder)
+            for folder in sorted(set(scan_log.listing(self.path)[0]) - {name.partition("/")[0] for name in names}):
+                scan_log.warn("subfolders without an image, which are no classes", self.path / folder)
         elif len(loose) < len(names):
             raise ConfigError(
                 f"{self.path} has images in subfolders, which are classes, and also {loose[0]}, which has no class. "

@@ -10,7 +10,7 @@ from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.system.settings import AnyPath
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.sources.hdf5_storage import check_storage, load_filters, open_hdf5
@@ -28,7 +28,7 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
 
     path: AnyPath
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         with open_hdf5(self.path) as file:
             arrays: dict[str, Any] = {}
             file.visit_links(lambda key: arrays.update({key: item} if hasattr(item := file.get(key), "dtype") else {}))
@@ -36,14 +36,14 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
             for key in filter(None, (self.images, self.labels, self.names, self.ids, *self.extras)):
                 key, link = key.lstrip("/"), file.get(key, getlink=True)
                 if key in arrays:
-                    gaps[key] = check_storage(arrays[key], census)
+                    gaps[key] = check_storage(arrays[key], scan_log)
                 elif hasattr(link, "filename"):
                     raise ConfigError(f"{self.path}: {key} links to {link.filename}, which is missing or cut short.")
             images = self.array(arrays, self.images, "images")
             encoded = images.ndim == 1 and images.dtype.kind in "OSV"
             sizes = None if encoded else self.picture_sizes(images)
             if images.chunks and images.chunks[0] >= _WASTEFUL and _is_compressed(images):
-                census.notes.append(
+                scan_log.notes.append(
                     f"{self.path}: {self.images} is compressed with {images.chunks[0]} images a chunk, so reading one "
                     f"at random unpacks them all. Rewrite it with chunks={(1, *images.shape[1:])}, or add a cache."
                 )
@@ -51,7 +51,7 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
             unwritten = np.zeros(len(images), bool)
             for key, rows in gaps.items():
                 if rows.any():
-                    census.count(
+                    scan_log.count(
                         "rows that were never written, which are bad samples", f"{self.path}: {key}", int(rows.sum())
                     )
                     unwritten |= rows  # of a column that lies on its side, the one row counts for all

@@ -9,7 +9,7 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 
 _CHUNK_CACHE = 32 << 20
 _DEEPEST = 8  # virtual datasets that are made of virtual datasets
@@ -27,17 +27,17 @@ def open_hdf5(path: Path) -> Any:
         raise ConfigError(f"{path} cannot be opened as HDF5: {error}") from None
 
 
-def check_storage(dataset: Any, census: Census, depth: int = 0) -> Array:
+def check_storage(dataset: Any, scan_log: ScanLog, depth: int = 0) -> Array:
     """Raises ConfigError for a part that is missing. Tells for each row whether any of it was never written."""
     file = Path(dataset.file.filename)
     about = f"{file}: {dataset.name.lstrip('/')}"
-    census.pinned.add_stamp(file)
+    scan_log.pinned.add_stamp(file)
     _require_filters(dataset, about)
     rows = len(dataset) if dataset.shape else 1
     if dataset.is_virtual and depth < _DEEPEST:
-        return _check_virtual(dataset, about, census, depth)
+        return _check_virtual(dataset, about, scan_log, depth)
     if dataset.external:
-        _check_external(dataset, about, census)
+        _check_external(dataset, about, scan_log)
     elif dataset.chunks:
         return _unwritten_chunks(dataset)
     elif dataset.size and not dataset.id.get_storage_size():
@@ -97,16 +97,16 @@ def load_filters() -> None:
         return
 
 
-def _part(name: str, folders: list[Path], about: str, census: Census) -> Path:
+def _part(name: str, folders: list[Path], about: str, scan_log: ScanLog) -> Path:
     """The first that exists, of the places where HDF5 looks."""
     path = next((folder / name for folder in folders if (folder / name).exists()), None)
     if path is None:
         raise ConfigError(f"{about} draws on {name}, which is missing.")
-    census.pinned.add_stamp(path)
+    scan_log.pinned.add_stamp(path)
     return path
 
 
-def _check_virtual(dataset: Any, about: str, census: Census, depth: int) -> Array:
+def _check_virtual(dataset: Any, about: str, scan_log: ScanLog, depth: int) -> Array:
     from h5py import h5s
 
     file = Path(dataset.file.filename)
@@ -116,7 +116,7 @@ def _check_virtual(dataset: Any, about: str, census: Census, depth: int) -> Arra
         if "%b" in name + part.dset_name:  # a pattern for any number of parts
             return np.zeros(len(dataset), bool)
         moved = not os.path.exists(name) and (file.parent / os.path.basename(name)).exists() and os.path.isabs(name)
-        path = _part(os.path.basename(name) if moved else name, [file.parent, Path.cwd()], about, census)
+        path = _part(os.path.basename(name) if moved else name, [file.parent, Path.cwd()], about, scan_log)
         with open_hdf5(path) as other:
             source = other.get(part.dset_name)
             if not hasattr(source, "dtype"):
@@ -126,7 +126,7 @@ def _check_virtual(dataset: Any, about: str, census: Census, depth: int) -> Arra
             last = () if is_whole or not needed else part.src_space.get_select_bounds()[1]
             if source.size < needed or any(end >= side for end, side in zip(last, source.shape, strict=False)):
                 raise ConfigError(f"{about} draws on {part.dset_name} in {path}, which is cut short: {source.shape}.")
-            unwritten = check_storage(source, census, depth + 1)
+            unwritten = check_storage(source, scan_log, depth + 1)
         if needed:
             rows = _selected_rows(part.vspace, len(dataset))
             unwritten = unwritten[_selected_rows(part.src_space, len(unwritten))]
@@ -135,11 +135,11 @@ def _check_virtual(dataset: Any, about: str, census: Census, depth: int) -> Arra
     return np.asarray(covered < math.prod(dataset.shape[1:]))
 
 
-def _check_external(dataset: Any, about: str, census: Census) -> None:
+def _check_external(dataset: Any, about: str, scan_log: ScanLog) -> None:
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix() or b"")
     left = dataset.nbytes
     for name, offset, size in dataset.external:
-        path, needed = _part(name, [Path.cwd() / prefix], about, census), min(size, left)
+        path, needed = _part(name, [Path.cwd() / prefix], about, scan_log), min(size, left)
         if path.stat().st_size < offset + needed:
             raise ConfigError(f"{about} draws on {path}, which is cut short: it needs {offset + needed:,} bytes.")
         left -= needed

@@ -18,7 +18,7 @@ from prefetch.sampling.draws import Draws
 from prefetch.shard.batch import Batch
 from prefetch.system.arrays import Array, as_list
 from prefetch.system.user_code import UserCode, seed_globals
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.python import PythonSource, UserDataset
 
@@ -107,7 +107,7 @@ class InheritedSource(PythonSource, frozen=True, kw_only=True):
     def user_code(self) -> list[UserCode]:
         return []
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         """Nothing is listed, since the sampler runs in the trainer."""
         return Table(1)
 

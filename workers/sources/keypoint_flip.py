@@ -17,7 +17,7 @@ def with_keypoint_flip(table: Table, source: BuiltInSource) -> Table:
         count = table.objects.columns["keypoints"].shape[1]
         if len(partners) != count:
             raise ConfigError(f"keypoint_flip has {len(partners)} numbers, and each object has {count} keypoints.")
-    if any(partner >= len(partners) or partners[partner] != own for own, partner in enumerate(partners)):
+    if any(partner >= len(partners) or partners[partner] != point for point, partner in enumerate(partners)):
         raise ConfigError(
             f"keypoint_flip is {list(partners)}. Keypoints count from 0, and change places in pairs, as in [0, 2, 1]."
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 
 # What pandas, R, databases and spreadsheets write for a value that is missing. "None" is often a class.
 MISSING = frozenset(
@@ -52,7 +52,7 @@ def named_labels(distinct: Sequence[str], codes: Array) -> dict[str, Any]:
 
 
 def labels_of(
-    distinct: Sequence[str], codes: Array, place: Callable[[int], str], census: Census, are_names: bool = False
+    distinct: Sequence[str], codes: Array, place: Callable[[int], str], scan_log: ScanLog, are_names: bool = False
 ) -> dict[str, Any]:
     """The same, where they may be numbers unless they `are_names`. `place` says where a row stands in its file."""
 
@@ -101,7 +101,7 @@ def labels_of(
                 names,
                 "is no whole number, and the others are. Correct it or leave it out, in a table with `where`",
             )
-        census.warn(
+        scan_log.warn(
             "labels that are numbers among names, taken as class names", place(rows_of(numbers)[0]), len(numbers)
         )
     return named_labels(distinct, codes)

@@ -10,7 +10,7 @@ from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.system.arrays import Array
 from prefetch.system.inputs import stamp
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.base import BuiltInSource, Labelled
 from prefetch.workers.sources.label_texts import plain_spelling
@@ -35,7 +35,7 @@ def _used(table: Table) -> Array:
     return np.flatnonzero(is_used)
 
 
-def with_subset(table: Table, source: BuiltInSource, census: Census) -> Table:
+def with_subset(table: Table, source: BuiltInSource, scan_log: ScanLog) -> Table:
     if not isinstance(source, Labelled):
         return table
     if table.labels is None and (source.subset or source.one_hot or source.lookup or source.relabel != "none"):
@@ -51,7 +51,7 @@ def with_subset(table: Table, source: BuiltInSource, census: Census) -> Table:
         bounds = identities[first], identities[first + wanted - 1]
     inside = (bounds[0] <= table.labels) & (table.labels <= bounds[1])
     if len(outside := np.flatnonzero(~inside)):
-        census.count("samples outside the subset, left out", table.names_of(outside[:1])[0], len(outside))
+        scan_log.count("samples outside the subset, left out", table.names_of(outside[:1])[0], len(outside))
     return replace(table, members=np.flatnonzero(inside))
 
 
@@ -91,8 +91,8 @@ def renamed(table: Table, reference: Table) -> Table:
         raise ConfigError(f"it has the class {strangers[0]!r}, which the reference stream lacks. {_ON_ITS_OWN}.")
     shared = np.flatnonzero(numbers >= 0)
     category_ids = list(reference.category_ids or range(len(known)))
-    for own in shared if table.category_ids else ():
-        category_ids[numbers[own]] = table.category_ids[own]
+    for shared_name in shared if table.category_ids else ():
+        category_ids[numbers[shared_name]] = table.category_ids[shared_name]
 
     objects, mirrors = table.objects, table.mirrored_keypoints
     is_same = np.array_equal(numbers, np.arange(len(known)))

@@ -14,9 +14,10 @@ from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws
 from prefetch.system.arrays import Array
 from prefetch.system.settings import AnyPath, OptionalPath, default
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table, text_column, texts
-from prefetch.workers.sources.base import IMAGE_SUFFIXES, Labelled, clean_path
+from prefetch.workers.sources.base import Labelled
+from prefetch.workers.sources.file_names import IMAGE_SUFFIXES, clean_path
 from prefetch.workers.sources.label_texts import labels_of
 from prefetch.workers.sources.text_files import line_blocks, read_text, stripped
 from prefetch.workers.storage.packs import local_copy
@@ -120,7 +121,7 @@ class List(Labelled, frozen=True, tag="list"):
     def files(self) -> list[Path]:
         return [self.path, *super().files()]
 
-    def _entry(self, number: int, raw: bytes, census: Census) -> tuple[str, str] | None:
+    def _entry(self, number: int, raw: bytes, scan_log: ScanLog) -> tuple[str, str] | None:
         """The path and the label of any line."""
         try:
             text = stripped(raw.decode())
@@ -131,7 +132,7 @@ class List(Labelled, frozen=True, tag="list"):
         line = text.rstrip(",; \t")  # empty cells
         if not line or line.startswith("# "):
             if text:
-                census.count("comments and empty rows, skipped", f"{self.path}, line {number}")
+                scan_log.count("comments and empty rows, skipped", f"{self.path}, line {number}")
             return None
         if len(line) > _LONGEST_LINE:
             raise ConfigError(f"{self.path}, line {number} is longer than the limit of {_LONGEST_LINE} characters.")
@@ -143,14 +144,14 @@ class List(Labelled, frozen=True, tag="list"):
             raise ConfigError(f"{self.path}, line {number} has more than a path and a label. Remove the other columns.")
         return clean_path(match[1].strip()), label
 
-    def _entries(self, block: bytes, before: int, census: Census) -> tuple[Array, Array, Array]:
+    def _entries(self, block: bytes, before: int, scan_log: ScanLog) -> tuple[Array, Array, Array]:
         """The number, the path and the label of each line that has a path. `before` lines precede the block."""
         ends, is_plain, names, labels = _plain_lines(block)
         rows = np.flatnonzero(is_plain)
         entries = {
             row: entry
             for row in np.flatnonzero(~is_plain).tolist()
-            if (entry := self._entry(before + row + 1, block[ends[row - 1] + 1 if row else 0 : ends[row]], census))
+            if (entry := self._entry(before + row + 1, block[ends[row - 1] + 1 if row else 0 : ends[row]], scan_log))
         }
         if entries:
             order = np.argsort(rows := np.concatenate([rows, list(entries)]))
@@ -159,15 +160,15 @@ class List(Labelled, frozen=True, tag="list"):
             labels = np.concatenate([labels, more_labels])[order]
         return before + rows + 1, names, labels
 
-    def scan(self, census: Census) -> Table:
-        file = local_copy(self.path, census.stamp(self.path), census.recorder.progress)
+    def scan(self, scan_log: ScanLog) -> Table:
+        file = local_copy(self.path, scan_log.stamp(self.path), scan_log.recorder.progress)
         most = sum(block.count(b"\n") for block in line_blocks(file.open("rb"), self.path))
         names, lines, codes = np.zeros(most, "S1"), np.empty(most, np.uint32), np.empty(most, np.uint32)
         places: dict[str, int] = {}
         count = before = 0
         for block in line_blocks(file.open("rb"), self.path):
-            numbers, block_names, labels = self._entries(block, before, census)
-            census.recorder.progress(len(numbers))
+            numbers, block_names, labels = self._entries(block, before, scan_log)
+            scan_log.recorder.progress(len(numbers))
             rows = slice(count, count := count + len(numbers))
             if count > most:
                 raise ConfigError(f"{self.path} has changed while it was read.")
@@ -184,9 +185,9 @@ class List(Labelled, frozen=True, tag="list"):
 
         again, first = _repeats(names[:count])
         if again:
-            census.count("lines that name an image again, used", place(first), again)
-        columns = labels_of(list(places), codes[:count], place, census)
-        if _have_an_index_column(list(places)):
+            scan_log.count("lines that name an image again, used", place(first), again)
+        columns = labels_of(list(places), codes[:count], place, scan_log, self.class_names)
+        if not self.class_names and _have_an_index_column(list(places)):
             raise ConfigError(
                 f"{place(0)} has {columns['classes'][columns['labels'][0]]!r} after its path, which looks like two "
                 "columns. Remove one, or use a table source and name the column under `label`."

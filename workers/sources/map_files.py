@@ -9,9 +9,10 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.paths import joined, normalized
-from prefetch.workers.index.census import Census, folded
+from prefetch.workers.index.scan_log import ScanLog, folded
 from prefetch.workers.index.table import Table, text_column, texts
-from prefetch.workers.sources.base import BuiltInSource, folder_cuts, is_image, stem_of
+from prefetch.workers.sources.base import BuiltInSource
+from prefetch.workers.sources.file_names import folder_cuts, is_image, stem_of
 from prefetch.workers.targets.maps import Map
 
 
@@ -19,7 +20,7 @@ def _is_map(name: str) -> bool:
     return is_image(name) or name.lower().endswith(".npy")
 
 
-def with_maps(table: Table, source: BuiltInSource, census: Census) -> Table:
+def with_maps(table: Table, source: BuiltInSource, scan_log: ScanLog) -> Table:
     if source.user_code() and any(settings.path or settings.suffix for settings in source.maps.values()):
         raise ConfigError("maps take no path or suffix here. Your dataset names each file in its Sample's maps.")
     if not source.maps or source.user_code():
@@ -30,7 +31,7 @@ def with_maps(table: Table, source: BuiltInSource, census: Census) -> Table:
     paths = [normalized(joined(table.root, image)) for image in images]
     found, are_maps = {}, set[str]()
     for name, settings in source.maps.items():
-        found[name] = _paired(images, paths, source.map_folder(name), settings, census)
+        found[name] = _paired(images, paths, source.map_folder(name), settings, scan_log)
         are_maps |= {f"{source.map_folder(name)}/{file}" for file in found[name] if settings.suffix}
     if are_maps & set(paths):  # they lie beside the images
         table = replace(table, members=(used := np.array([i for i in used.tolist() if paths[i] not in are_maps], int)))
@@ -43,10 +44,10 @@ def with_maps(table: Table, source: BuiltInSource, census: Census) -> Table:
                 "Check path, suffix and image_suffix."
             )
         if missing and source.leaves_out_images_without_maps:
-            census.count(f"images without a file for the map {name}, left out", missing[0], len(missing))
+            scan_log.count(f"images without a file for the map {name}, left out", missing[0], len(missing))
             table = replace(table, members=(used := np.array([index for index in used.tolist() if files[index]])))
         elif missing:
-            census.warn(f"images without a file for the map {name}, which cannot be loaded", missing[0], len(missing))
+            scan_log.warn(f"images without a file for the map {name}, which cannot be loaded", missing[0], len(missing))
     return replace(table, maps={name: text_column(files) for name, files in found.items()})
 
 
@@ -54,10 +55,10 @@ def _wanted(image: str, settings: Map) -> str:
     return stem_of(image).removesuffix(settings.image_suffix) + settings.suffix
 
 
-def _paired(images: list[str], paths: list[str], folder: Path, settings: Map, census: Census) -> list[str]:
+def _paired(images: list[str], paths: list[str], folder: Path, settings: Map, scan_log: ScanLog) -> list[str]:
     """Each image's file within `folder`, or nothing."""
     files: dict[str, list[str]] = defaultdict(list)
-    for file in filter(_is_map, census.files_under(folder)):
+    for file in filter(_is_map, scan_log.files_under(folder)):
         key = file if _is_map(settings.suffix) else stem_of(file)
         for spelling in {key, f"/{folded(key)}"}:
             files[spelling].append(file)
@@ -67,14 +68,14 @@ def _paired(images: list[str], paths: list[str], folder: Path, settings: Map, ce
         paired = []
         for image, path in zip(images, paths, strict=True):
             wanted = _wanted(image[start:], settings)
-            own = [
+            paired_files = [
                 file for file in files.get(wanted) or files.get(f"/{folded(wanted)}", []) if f"{folder}/{file}" != path
             ]
-            if len(own) > 1:
-                raise ConfigError(f"{folder} has {own[0]} and {own[1]}, and either could be the map of {path}.")
-            paired.append(own[0] if own else "")
+            if len(paired_files) > 1:
+                raise ConfigError(f"{folder} has {paired_files[0]} and {paired_files[1]}, and either could be the map of {path}.")
+            paired.append(paired_files[0] if paired_files else "")
         if any(paired):
             break
-    for file in sorted({file for own in files.values() for file in own} - set(paired)):
-        census.count("maps without an image of this stream, skipped", f"{folder}/{file}")
+    for file in sorted({file for paired_files in files.values() for file in paired_files} - set(paired)):
+        scan_log.count("maps without an image of this stream, skipped", f"{folder}/{file}")
     return paired

@@ -8,12 +8,12 @@ from typing import Annotated, cast
 import numpy as np
 from msgspec import Meta
 
-from prefetch.config.parts import Dataset, SourcePart
+from prefetch.config.parts import DatasetLike, SourcePart
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Given
 from prefetch.system.user_code import UserCode
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import ObjectTable, Table, text_column
 from prefetch.workers.sources.base import BuiltInSource, Labelled
 from prefetch.workers.sources.label_texts import merged_spellings, plain_spelling
@@ -25,7 +25,7 @@ from prefetch.workers.targets.maps import Map
 class Mix(BuiltInSource, frozen=True, tag="mix"):
     """Named sources, whose classes are matched by name. `extras["source"]` tells where each sample is from."""
 
-    sources: Given[Annotated[dict[str, SourcePart], Meta(min_length=1)], Mapping[str, SourcePart | Dataset]]
+    sources: Given[Annotated[dict[str, SourcePart], Meta(min_length=1)], Mapping[str, SourcePart | DatasetLike]]
 
     def __post_init__(self) -> None:
         if self.maps or self.exif != "apply" or self.alpha != "white":
@@ -57,11 +57,11 @@ class Mix(BuiltInSource, frozen=True, tag="mix"):
     def origin(self) -> str:
         return f"the mix of {', '.join(self.sources)}"
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         tables = {}
         for name, source in self.parts.items():
             try:
-                table = scanned(source, census)
+                table = scanned(source, scan_log)
                 if source.user_code():
                     table = replace(table, gives_samples=True, named_labels=bool(table.classes))
                 tables[name] = numbered(table, table, source)
@@ -81,7 +81,7 @@ class Mix(BuiltInSource, frozen=True, tag="mix"):
             if (column := _joined([part.extras.get(key) for part in parts])) is not None:
                 extras[key] = column
             else:
-                census.warn("extras that not all sources have alike, left out", key)
+                scan_log.warn("extras that not all sources have alike, left out", key)
         return replace(
             shared,
             count=sum(counts),
@@ -107,9 +107,9 @@ class Mix(BuiltInSource, frozen=True, tag="mix"):
             for name, table in tables.items()
             if not table.gives_samples
         }
-        for name, own in kinds.items():
+        for name, part_kinds in kinds.items():
             first, theirs = next(iter(kinds.items()))
-            for what in (what for what in own if (own[what] or None) != (theirs[what] or None)):
+            for what in (what for what in part_kinds if (part_kinds[what] or None) != (theirs[what] or None)):
                 raise ConfigError(f"{first} and {name} differ in their {what}, and a mix needs the same.")
 
 

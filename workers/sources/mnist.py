@@ -12,7 +12,7 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.system.settings import AnyPath, OptionalPath, default
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.base import Labelled
 
@@ -51,7 +51,7 @@ class Mnist(Labelled, frozen=True, tag="mnist"):
     def files(self) -> list[Path]:
         return [self.images, *([self.labels] if self.labels else []), *super().files()]
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         pixels = _read_idx(self.images, 3, "images")[..., None]
         labels = _read_idx(self.labels, 1, "labels").astype(np.int64) if self.labels else None
         if labels is not None and len(labels) != len(pixels):

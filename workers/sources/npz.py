@@ -8,7 +8,7 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.settings import AnyPath
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.storage.files import ReadRows
@@ -36,7 +36,7 @@ class Npz(KeyedArrays, frozen=True, tag="npz"):
     def files(self) -> list[Path]:
         return [*super().files(), *self._neighbours().values()]
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         file = load_numpy(self.path)
         if isinstance(file, np.ndarray):
             arrays = {key.lstrip("/"): load_numpy(path) for key, path in self._neighbours().items()}

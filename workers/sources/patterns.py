@@ -14,7 +14,7 @@ from prefetch.system.inputs import Stamp
 from prefetch.system.object_storage import can_be_listed, is_url
 from prefetch.system.paths import path_of
 from prefetch.system.threads import overlapped
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 
 MAX_FILES = 1_000_000
 MAX_GLOBS = 10_000  # that braces may make, since each is matched against a whole folder
@@ -67,27 +67,27 @@ def _unbraced(pattern: str) -> Iterator[str]:
         raise too_many
 
 
-def _globbed(folder: str, parts: list[str], census: Census) -> Iterator[str]:
-    if not census.is_folder(folder or "/"):
+def _globbed(folder: str, parts: list[str], scan_log: ScanLog) -> Iterator[str]:
+    if not scan_log.is_folder(folder or "/"):
         return
-    (folders, files), part, rest = census.listing(folder or "/"), parts[0], parts[1:]
+    (folders, files), part, rest = scan_log.listing(folder or "/"), parts[0], parts[1:]
     if part == "**":
-        below = census.files_under(folder)
+        below = scan_log.files_under(folder)
         tails = (("/".join(name.split("/")[-len(rest) :]), name) for name in below)
         yield from (f"{folder}/{name}" for tail, name in tails if fnmatch.fnmatchcase(tail, "/".join(rest) or "*"))
         return
     for name in folders if rest else files:
         if name == part or fnmatch.fnmatchcase(name, part):
-            yield from _globbed(f"{folder}/{name}", rest, census) if rest else [f"{folder}/{name}"]
+            yield from _globbed(f"{folder}/{name}", rest, scan_log) if rest else [f"{folder}/{name}"]
 
 
-def _matches(pattern: str, is_wanted: Callable[[str], bool], census: Census) -> list[str]:
+def _matches(pattern: str, is_wanted: Callable[[str], bool], scan_log: ScanLog) -> list[str]:
     if not _WILD.search(pattern) or path_of(pattern).is_file():
         return [pattern]
     parts = pattern.replace(os.sep, "/").split("/")
     fixed = len(list(takewhile(lambda part: not _WILD.search(part), parts)))
     folder = pattern[: len("/".join(parts[:fixed]))]
-    found = sorted(_globbed(folder + os.sep * folder.endswith(":"), parts[fixed:], census))  # C: alone is no root
+    found = sorted(_globbed(folder + os.sep * folder.endswith(":"), parts[fixed:], scan_log))  # C: alone is no root
     return list(filter(is_wanted, found)) or found
 
 
@@ -106,18 +106,18 @@ def _require_one_save(files: list[str]) -> None:
             raise ConfigError(f"{first.string} and {match.string} are from two saves. Name one, as in *{first[2]}*.")
 
 
-def files_of(path: Path, is_wanted: Callable[[str], bool], kind: str, census: Census) -> dict[str, Stamp]:
+def files_of(path: Path, is_wanted: Callable[[str], bool], kind: str, scan_log: ScanLog) -> dict[str, Stamp]:
     """With their stamps. `is_wanted` tells the files of that `kind` among others."""
     if not _BRACES.search(str(path)) and not _WILD.search(path.name) and path.is_dir():
-        names = list(filter(is_wanted, census.listing(path)[1])) or list(filter(is_wanted, census.files_under(path)))
+        names = list(filter(is_wanted, scan_log.listing(path)[1])) or list(filter(is_wanted, scan_log.files_under(path)))
         _require_one_split(path, names)
         files: Iterable[str] = [f"{path}/{name}" for name in names]
     else:
         if _BRACES.search(str(path)) and is_url(path) and can_be_listed(str(path)):
-            census.listing(folder_of(path))  # one request tells a thousand stamps
-        files = (file for pattern in _unbraced(str(path)) for file in _matches(pattern, is_wanted, census))
+            scan_log.listing(folder_of(path))  # one request tells a thousand stamps
+        files = (file for pattern in _unbraced(str(path)) for file in _matches(pattern, is_wanted, scan_log))
     found: dict[str, Stamp] = {}
-    for file, stamp in overlapped(lambda file: (file, census.stamp(file)), files):
+    for file, stamp in overlapped(lambda file: (file, scan_log.stamp(file)), files):
         if stamp is None:
             raise ConfigError(f"There is no file {file}. Relative paths start from the config's folder.")
         found[file] = stamp

@@ -19,9 +19,10 @@ from prefetch.system.arrays import Array, as_list
 from prefetch.system.pickling import Pickled, unpickled
 from prefetch.system.settings import Given, OptionalPath, default
 from prefetch.system.user_code import Code, UserCode, check_names, seed_globals, with_torch_seeded
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Ragged, Table
-from prefetch.workers.sources.base import BuiltInSource, Source, is_image
+from prefetch.workers.sources.base import BuiltInSource, Source
+from prefetch.workers.sources.file_names import is_image
 from prefetch.workers.targets.keypoints import mirrored
 
 
@@ -112,10 +113,10 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
         collate = self.user_code()[1].load() if self.collate else getattr(dataset, "collect_batch", None)
         return UserDataset(int(count), get, collate)
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         dataset = self._made
         if isinstance(dataset, Source) and not hasattr(dataset, "__getitem__"):
-            return self._listed(dataset, census)
+            return self._listed(dataset, scan_log)
         count = self.dataset().count
         # The names under which torchvision's datasets keep them. Orders by identity need the labels.
         labels = getattr(dataset, "targets", getattr(dataset, "labels", None))
@@ -151,11 +152,11 @@ class PythonSource(BuiltInSource, frozen=True, dict=True, tag="python"):
         names = as_list(self._attribute("keypoint_names"))
         return np.array([mirrored(names, len(names))]) if isinstance(names, list | tuple) and names else None
 
-    def _listed(self, source: Source, census: Census) -> Table:
+    def _listed(self, source: Source, scan_log: ScanLog) -> Table:
         records, names, content = [], set[str](), hashlib.sha256()
         try:
             for sample in source.samples():
-                census.recorder.progress()
+                scan_log.recorder.progress()
                 if not (isinstance(sample, Sample) and isinstance(sample.image, str | os.PathLike)):
                     raise ConfigError("samples() must give Samples whose images are paths. Else define __getitem__.")
                 records.append(np.frombuffer(pickle.dumps(sample), np.uint8))

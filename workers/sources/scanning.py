@@ -10,7 +10,7 @@ from prefetch.system.object_storage import can_be_listed, is_url
 from prefetch.system.paths import path_of
 from prefetch.system.settings import stated
 from prefetch.system.url_secrets import without_secrets
-from prefetch.workers.index.census import Census, folder_and_name, summary
+from prefetch.workers.index.scan_log import ScanLog, folder_and_name, summary
 from prefetch.workers.index.saved import SavedIndex
 from prefetch.workers.index.table import Table, Versions, on_disk, texts
 from prefetch.workers.sources.base import BuiltInSource
@@ -24,64 +24,64 @@ _MOST_PINNED_LINKS = 8
 _APPLIED_LATER = ("part", "part_by", "subset", "relabel", "one_hot", "lookup", "exif", "alpha", "keypoint_flip")
 
 
-def scanned(source: BuiltInSource, census: Census) -> Table:
+def scanned(source: BuiltInSource, scan_log: ScanLog) -> Table:
     hub.forget_heads()
-    census.pinned.add_links([*source.paths().values(), *(one.path for one in source.maps.values() if one.path)])
+    scan_log.pinned.add_links([*source.paths().values(), *(one.path for one in source.maps.values() if one.path)])
     try:
-        table = _table_of(source, census)
+        table = _table_of(source, scan_log)
     except ConfigError as error:
         if (message := without_secrets(error.message)) != error.message:
             raise ConfigError(message) from None
         raise
-    _record_links(table, census)
+    _record_links(table, scan_log)
     return replace(table, commits=hub.known_commits())
 
 
-def _table_of(source: BuiltInSource, census: Census) -> Table:
-    def scan(census: Census) -> Table:
+def _table_of(source: BuiltInSource, scan_log: ScanLog) -> Table:
+    def scan(scan_log: ScanLog) -> Table:
         for file in source.files():
-            census.stamp(file)
-        return source.with_local_files(census.stamp, census.recorder).scan(census)
+            scan_log.stamp(file)
+        return source.with_local_files(scan_log.stamp, scan_log.recorder).scan(scan_log)
 
     if source.saves_its_index:
         settings = {key: value for key, value in stated(source).items() if key not in _APPLIED_LATER}
         home = folder_of(path_of(source.origin()))
-        turns = census.boxes_will_turn and bool(getattr(source, "targets", ()))
-        table = SavedIndex([settings, turns], source.paths().values(), home, census).table(scan)
+        fits_rotated_boxes = scan_log.boxes_will_rotate and bool(getattr(source, "targets", ()))
+        table = SavedIndex([settings, fits_rotated_boxes], source.paths().values(), home, scan_log).table(scan)
     else:
-        table = scan(census)
+        table = scan(scan_log)
     table = table.with_public_names()
     for file in source.files():
-        census.stamp(file)
-    table = with_maps(with_part(with_subset(table, source, census), source), source, census)
+        scan_log.stamp(file)
+    table = with_maps(with_part(with_subset(table, source, scan_log), source), source, scan_log)
     table = with_keypoint_flip(table, source)
     if not table.used_count:
-        reasons = f" It found {summary(census.tallies)}." if census.tallies else ""
+        reasons = f" It found {summary(scan_log.tallies)}." if scan_log.tallies else ""
         raise ConfigError(f"{source.origin()} gives no samples{' in its part' * bool(source.part)}.{reasons}")
     if table.root is None and not table.parts:  # its files hold the pixels
         for file in source.files():
-            census.pinned.stamps |= {} if is_url(file) else {str(file): census.stamp(file)}
-    return _with_versions(table, source, census)
+            scan_log.pinned.stamps |= {} if is_url(file) else {str(file): scan_log.stamp(file)}
+    return _with_versions(table, source, scan_log)
 
 
-def _record_links(table: Table, census: Census) -> None:
+def _record_links(table: Table, scan_log: ScanLog) -> None:
     """Those on the way to all that was read. A few are pinned, so that the cache and each shard notice a change too."""
-    folders = {os.path.dirname(path) for path in census.inputs.stamps}
+    folders = {os.path.dirname(path) for path in scan_log.inputs.stamps}
     if table.root is not None and table.names is not None:
         folders.add(os.path.dirname(table.path(0)))
     links = Inputs()
     links.add_links(folders)
     if len(links.stamps) <= _MOST_PINNED_LINKS:
-        census.pinned |= links
+        scan_log.pinned |= links
     else:
-        census.inputs |= Inputs({key: now for key, now in links.stamps.items() if key not in census.pinned.stamps})
+        scan_log.inputs |= Inputs({key: now for key, now in links.stamps.items() if key not in scan_log.pinned.stamps})
 
 
-def _with_versions(table: Table, source: BuiltInSource, census: Census) -> Table:
+def _with_versions(table: Table, source: BuiltInSource, scan_log: ScanLog) -> Table:
     """Lists the folders of images in object storage, so that a later change to one is noticed."""
     if table.root is not None and table.names is not None:
         is_far = is_url(table.root) or any(map(is_url, texts(table.names[:: table.count // 1000 + 1])))
         folders = {folder_and_name(on_disk(table.root, name))[0] for name in texts(table.names)} if is_far else set()
-        census.list_all(sorted(folder for folder in folders if is_url(folder) and can_be_listed(folder)))
-    stamps = census.listed_objects() | {str(file): census.stamp(file) for file in source.files() if is_url(file)}
+        scan_log.list_all(sorted(folder for folder in folders if is_url(folder) and can_be_listed(folder)))
+    stamps = scan_log.listed_objects() | {str(file): scan_log.stamp(file) for file in source.files() if is_url(file)}
     return replace(table, versions=Versions.of(stamps)) if stamps and not table.parts else table

@@ -19,7 +19,8 @@ from prefetch.errors import ConfigError
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.system.arrays import Array, crc32
 from prefetch.workers.index.table import Table
-from prefetch.workers.sources.base import IMAGE_SUFFIXES, BuiltInSource, is_image
+from prefetch.workers.sources.base import BuiltInSource
+from prefetch.workers.sources.file_names import IMAGE_SUFFIXES, is_image
 
 _ROBOFLOW_COPY = re.compile(rf"(_({'|'.join(IMAGE_SUFFIXES)}))?\.rf\.\w+.*", re.IGNORECASE)
 
@@ -47,7 +48,7 @@ def _keys(table: Table, source: BuiltInSource, part_by: str) -> Array:
     if table.parts:
         # A source that is a part already fills only a range of its usual places, so it gets others.
         pairs = zip(table.parts, source.parts.values(), strict=True)
-        return np.concatenate([_keys(own, inner, part_by) + bool(inner.part) for own, inner in pairs])
+        return np.concatenate([_keys(part_source, inner, part_by) + bool(inner.part) for part_source, inner in pairs])
     names = source.sample_names(table)
     if part_by == "folder":
         return _hashes(_folders(list(names or ()), source.has_class_folders(table)))

@@ -15,14 +15,15 @@ from prefetch.system.arrays import Array
 from prefetch.system.paths import common_folder
 from prefetch.system.settings import AnyPath, Given, OptionalPath, Settings, default
 from prefetch.system.threads import overlapped
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Packs, Table, text_column
-from prefetch.workers.sources.base import ByStem, Labelled, clean_path, found_under, is_image, stem_of
+from prefetch.workers.sources.base import Labelled
+from prefetch.workers.sources.file_names import ByStem, clean_path, found_under, is_image, stem_of
 from prefetch.workers.sources.cells import Cells
 from prefetch.workers.sources.detection import are_most, with_objects
 from prefetch.workers.sources.label_texts import coded, labels_of
 from prefetch.workers.sources.patterns import files_of
-from prefetch.workers.sources.table_files import Rows, about_table, is_table, read_rows
+from prefetch.workers.sources.table_files import TableRows, about_table, is_table, read_rows
 from prefetch.workers.storage.arrow import pyarrow
 
 Value = bool | int | float | str
@@ -82,7 +83,7 @@ class Boxes(Settings, frozen=True):
 class _Selection:
     """Some rows of all files."""
 
-    def __init__(self, files: list[Rows]) -> None:
+    def __init__(self, files: list[TableRows]) -> None:
         self.files, self._bounds = files, np.cumsum([0, *(len(file.numbers) for file in files)])
         self.rows = np.arange(self._bounds[-1])
 
@@ -142,14 +143,14 @@ class TableSource(Labelled, frozen=True, tag="table"):
     def targets(self) -> tuple[str, ...]:
         return ("boxes",) if self.boxes else ()
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         pyarrow()
         labels = [self.label] if isinstance(self.label, str) else self.label or ()
         others = list(dict.fromkeys([*labels, *self.extras, *self.where, *(self.boxes.names if self.boxes else ())]))
-        files = files_of(self.path, is_table, "table", census)
+        files = files_of(self.path, is_table, "table", scan_log)
 
-        def read(path: str) -> Rows:
-            census.recorder.progress()
+        def read(path: str) -> TableRows:
+            scan_log.recorder.progress()
             return read_rows(path, files[path], self.image, others)
 
         with about_table(self.path):
@@ -157,11 +158,11 @@ class TableSource(Labelled, frozen=True, tag="table"):
             for name, wanted in self.where.items():
                 kept = selection[name].matches(wanted if isinstance(wanted, tuple) else [wanted])
                 if not kept.all():
-                    census.count("rows that where leaves out", selection.place(int(kept.argmin())), int((~kept).sum()))
+                    scan_log.count("rows that where leaves out", selection.place(int(kept.argmin())), int((~kept).sum()))
                 selection.rows = selection.rows[kept]
-            return self._table(selection, census) if len(selection.rows) else Table(0)
+            return self._table(selection, scan_log) if len(selection.rows) else Table(0)
 
-    def _table(self, selection: _Selection, census: Census) -> Table:
+    def _table(self, selection: _Selection, scan_log: ScanLog) -> Table:
         distinct, codes = selection[self.image].coded()
         firsts = image_of = np.arange(len(codes))
         if packs := selection.packs(firsts):
@@ -177,25 +178,25 @@ class TableSource(Labelled, frozen=True, tag="table"):
             root = self.root or common_folder(os.path.dirname(file.path) for file in selection.files) or Path()
             if not self.root:
                 distinct, codes = selection.from_their_folders(root, distinct, codes)
-            files, file_codes = coded(_files(distinct, root, census))  # a file may be named in several ways
+            files, file_codes = coded(_files(distinct, root, scan_log))  # a file may be named in several ways
             image_of = file_codes[codes]
             if self.boxes:
                 firsts = np.unique(image_of, return_index=True)[1]
             table = Table(len(firsts), root=root, names=text_column(files)[image_of[firsts]])
         table = replace(table, extras={name: selection[name].extra()[firsts] for name in self.extras})
         if self.boxes:
-            return self._with_boxes(table, self.boxes, selection, image_of, census)
+            return self._with_boxes(table, self.boxes, selection, image_of, scan_log)
         if isinstance(self.label, str) and not selection[self.label].are_lists:
-            table = replace(table, **self._labels(selection[self.label], selection, census))
+            table = replace(table, **self._labels(selection[self.label], selection, scan_log))
         elif self.label:
             table = replace(table, **self._label_rows(selection))
-        _check_repeated_images(table, image_of, selection, census)
+        _check_repeated_images(table, image_of, selection, scan_log)
         return table
 
-    def _labels(self, cells: Cells, selection: _Selection, census: Census) -> dict[str, Any]:
-        columns = labels_of(*cells.coded(), cells.place, census, self.class_names)
+    def _labels(self, cells: Cells, selection: _Selection, scan_log: ScanLog) -> dict[str, Any]:
+        columns = labels_of(*cells.coded(), cells.place, scan_log, self.class_names)
         if not columns and len(cells.values):
-            census.warn(f"empty cells in {cells.name}, so no labels", cells.place(0), len(cells.values))
+            scan_log.warn(f"empty cells in {cells.name}, so no labels", cells.place(0), len(cells.values))
         if not (names := selection.files[0].class_names.get(cells.name)) or not columns:
             return columns
         for file in selection.files:
@@ -218,7 +219,7 @@ class TableSource(Labelled, frozen=True, tag="table"):
             raise ConfigError(f"{selection.place(row)} has no number for {names[column]}.")
         return {"label_rows": rows, "classes": names}
 
-    def _with_boxes(self, table: Table, boxes: Boxes, selection: _Selection, image_of: Array, census: Census) -> Table:
+    def _with_boxes(self, table: Table, boxes: Boxes, selection: _Selection, image_of: Array, scan_log: ScanLog) -> Table:
         rows, is_box, corners = boxes.read([selection[name] for name in boxes.names])
         found: dict[str, Any] = {}
         if isinstance(self.label, str):
@@ -235,7 +236,7 @@ class TableSource(Labelled, frozen=True, tag="table"):
                 cells = cells.taken(rows[is_box])
             if len(cells.values) and not any(cells.coded()[0]):
                 raise ConfigError(f"{cells.name} is empty for every box. If all are of one class, remove `label`.")
-            found = self._labels(cells, selection, census)
+            found = self._labels(cells, selection, scan_log)
         if found and not found.get("named_labels"):  # numbers are ids of categories, as in COCO
             for box in np.flatnonzero(found["labels"] < 0)[:1]:
                 raise ConfigError(
@@ -248,11 +249,11 @@ class TableSource(Labelled, frozen=True, tag="table"):
         table = replace(table, **found or {"classes": ["object"]})
         columns = {"boxes": corners, "labels": labels}
         form = f"boxes.format says {boxes.format}"
-        return with_objects(table, census, image_of[rows[is_box]], columns, form, relative=boxes.relative)
+        return with_objects(table, scan_log, image_of[rows[is_box]], columns, form, relative=boxes.relative)
 
 
-def _check_repeated_images(table: Table, image_of: Array, selection: _Selection, census: Census) -> None:
-    """Each row is a sample. Rows that differ only in their label are more likely one image with several."""
+def _check_repeated_images(table: Table, image_of: Array, selection: _Selection, scan_log: ScanLog) -> None:
+    """Each row is a sample. TableRows that differ only in their label are more likely one image with several."""
     counts = np.bincount(image_of)
     labels: dict[tuple[object, ...], object] = {}
     rows = np.flatnonzero(counts[image_of] > 1)
@@ -266,15 +267,15 @@ def _check_repeated_images(table: Table, image_of: Array, selection: _Selection,
             )
     if len(rows):
         again = np.setdiff1d(rows, np.unique(image_of, return_index=True)[1])
-        census.warn("rows that name an image again, used", selection.place(again[0]), len(again))
+        scan_log.warn("rows that name an image again, used", selection.place(again[0]), len(again))
 
 
-def _files(cells: list[str], root: Path, census: Census) -> list[str]:
+def _files(cells: list[str], root: Path, scan_log: ScanLog) -> list[str]:
     """The file that each cell names, by its path or by an id that lacks the suffix."""
     names = list(map(clean_path, cells))
     if all(is_image(name) or "://" in name for name in names):
-        return found_under(root, names, census)
-    present = census.files_under(root)
+        return found_under(root, names, scan_log)
+    present = scan_log.files_under(root)
     exact, images = set(present), ByStem(filter(is_image, present))
     stems = Counter(map(stem_of, filter(is_image, present)))
     # A spreadsheet drops the leading zeros of an id.
@@ -297,5 +298,5 @@ def _files(cells: list[str], root: Path, census: Census) -> list[str]:
     if len(missing) == len(names):
         raise ConfigError(f"{root} has no image for any id, such as {missing[0]!r:.80}. Set root to their folder.")
     if missing:
-        census.warn("ids without an image, or with several, which cannot be loaded", missing[0], len(missing))
+        scan_log.warn("ids without an image, or with several, which cannot be loaded", missing[0], len(missing))
     return [file or name for name, file in zip(names, files, strict=True)]

@@ -17,7 +17,7 @@ from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.system.inputs import Stamp
 from prefetch.system.object_storage import is_url
-from prefetch.workers.index.census import folded
+from prefetch.workers.index.scan_log import folded
 from prefetch.workers.index.table import Pack
 from prefetch.workers.sources.text_files import read_text
 from prefetch.workers.storage.arrow import (
@@ -36,7 +36,7 @@ _TEXT, _LINES, _ARROW = (".csv", ".tsv"), (".jsonl", ".ndjson"), (".arrow", ".fe
 
 
 @dataclass
-class Rows:
+class TableRows:
     path: str
     columns: dict[str, Any]  # pyarrow's, by the names that the config uses
     numbers: Array  # of each row, as a spreadsheet shows it for a CSV, and else from 1
@@ -120,7 +120,7 @@ def _trimmed(column: Any) -> Any:
     return compute.utf8_trim(compute.utf8_trim_whitespace(column), "\ufeff")
 
 
-def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
+def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> TableRows:
     arrow, compute, arrow_csv = pyarrow(), pyarrow("compute"), pyarrow("csv")
     text = read_text(path, stamp).rstrip("\x1a\n") + "\n"
     csv.field_size_limit(2**31 - 1)  # a cell may hold a whole mask
@@ -167,7 +167,7 @@ def _read_csv(path: str, stamp: Stamp, wanted: Sequence[str]) -> Rows:
     )
     kept = ~is_empty & ~is_header  # files that were joined repeat their header
     numbers = np.delete(np.arange(len(table) + len(skipped)), np.array(skipped, int) - 1) + before + 1
-    return Rows(path, {name: column.filter(kept) for name, column in columns.items()}, numbers[kept])
+    return TableRows(path, {name: column.filter(kept) for name, column in columns.items()}, numbers[kept])
 
 
 def _objects(text: str) -> Iterator[dict[str, Any]]:
@@ -239,7 +239,7 @@ def _arrow_packs(column: Any, data: Any, path: str, stamp: Stamp, name: str) -> 
     return [Pack(path, stamp, data.size)], np.concatenate(spans)
 
 
-def _read_typed(path: str, stamp: Stamp, image: str, others: Sequence[str]) -> Rows:
+def _read_typed(path: str, stamp: Stamp, image: str, others: Sequence[str]) -> TableRows:
     file = data = packed = None
     if is_parquet(path):
         schema = (file := parquet_file(path, stamp)).schema_arrow
@@ -260,7 +260,7 @@ def _read_typed(path: str, stamp: Stamp, image: str, others: Sequence[str]) -> R
     columns = {name: _within(table[route[0]], route[1:]) for name, route in routes.items() if named or name != image}
     columns = {image: pyarrow().nulls(count, pyarrow().string())} | columns
     names = {name: found for name in others if (found := _class_names(schema, routes[name]))}
-    return Rows(path, columns, np.arange(count) + 1, names, *(packed or ([], None)))
+    return TableRows(path, columns, np.arange(count) + 1, names, *(packed or ([], None)))
 
 
 @contextmanager
@@ -273,7 +273,7 @@ def about_table(path: object) -> Iterator[None]:
         raise ConfigError(f"{path} cannot be read as a table: {str(error).rstrip('.')}.") from None
 
 
-def read_rows(path: str, stamp: Stamp, image: str, others: Sequence[str]) -> Rows:
+def read_rows(path: str, stamp: Stamp, image: str, others: Sequence[str]) -> TableRows:
     with about_table(path):
         if is_parquet(path) or path.lower().endswith((*_LINES, *_ARROW, ".json")):
             return _read_typed(path, stamp, image, others)

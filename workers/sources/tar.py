@@ -15,9 +15,10 @@ from prefetch.system.inputs import Stamp
 from prefetch.system.object_storage import is_url
 from prefetch.system.settings import AnyPath
 from prefetch.system.threads import in_threads
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Pack, Packs, Table, text_column, texts
-from prefetch.workers.sources.base import Labelled, is_image, stem_of
+from prefetch.workers.sources.base import Labelled
+from prefetch.workers.sources.file_names import is_image, stem_of
 from prefetch.workers.sources.cells import MISSING_NUMBER
 from prefetch.workers.sources.class_folders import labels_by_folder
 from prefetch.workers.sources.label_texts import coded, labels_of
@@ -49,8 +50,8 @@ def _is_numbered(name: str) -> bool:
 
 
 def _is_named_after_its_folder(name: str) -> bool:
-    folder, own = os.path.split(_key(name))
-    return bool(folder) and os.path.basename(folder).lower().startswith(own.lower())
+    folder, base_name = os.path.split(_key(name))
+    return bool(folder) and os.path.basename(folder).lower().startswith(base_name.lower())
 
 
 class _Shard(NamedTuple):
@@ -59,7 +60,7 @@ class _Shard(NamedTuple):
     spans: Array
     fields: dict[str, list[Any]]  # a value for each image, or None
     has_companions: bool  # whether most images have files such as key.txt
-    census: Census
+    scan_log: ScanLog
 
 
 class Tar(Labelled, frozen=True, tag="tar"):
@@ -88,40 +89,40 @@ class Tar(Labelled, frozen=True, tag="tar"):
         keys, suffixes = Counter(map(_key, fields)), set(map(_suffix, fields))
         is_regular = 1 < len(suffixes) <= 8 and len(keys) > 1 and len(keys) * len(suffixes) == len(fields)
         if twice := [key for key, count in keys.items() if count > 1 and (is_regular or key in keys_of_others)]:
-            own = [_suffix(name) for name in images if _key(name) == twice[0]]
-            raise ConfigError(f"{path}: {twice[0]} has several images. Set image to one of {', '.join(own[:8])}.")
+            suffixes = [_suffix(name) for name in images if _key(name) == twice[0]]
+            raise ConfigError(f"{path}: {twice[0]} has several images. Set image to one of {', '.join(suffixes[:8])}.")
         return images
 
-    def _shard(self, parent: Census, file: tuple[str, Stamp]) -> _Shard:
-        (path, stamp), census = file, parent.fresh()
+    def _shard(self, parent: ScanLog, file: tuple[str, Stamp]) -> _Shard:
+        (path, stamp), scan_log = file, parent.fresh()
         assert stamp
         with opened(path, stamp, 512) as raw:
             pack = Pack(path, stamp, stamp[0], "compressed" if decompressor(raw.read(8)) else "plain")
         is_in_place = pack.kind == "plain" and not is_url(path)
-        with open(path, "rb") if is_in_place else open_unpacked(pack, census.recorder.progress) as tar:
-            spans = member_spans(tar, path, census)
+        with open(path, "rb") if is_in_place else open_unpacked(pack, scan_log.recorder.progress) as tar:
+            spans = member_spans(tar, path, scan_log)
             others = {name for name in spans if not is_image(name)}
             images = self._images(list(spans), {_key(n) for n in others if "." not in _suffix(n)}, path)
             keys = {*map(_key, images), *map(stem_of, images)}
             strangers = sorted(name for name in spans if _key(name) not in keys)
             if strangers:
-                census.warn("members that belong to no image, skipped", f"{path}: {strangers[0]}", len(strangers))
+                scan_log.warn("members that belong to no image, skipped", f"{path}: {strangers[0]}", len(strangers))
             has_companions = 2 * len(others.difference(strangers)) > len(images)
             images = images if has_companions or not any("/" in name for name in images) else sorted(images)
             wanted = dict.fromkeys([*([self.label] if self.label else _CLASS_FIELDS), *self.extras])
             fields = {field: [_field(tar, path, spans, image, field) for image in images] for field in wanted}
             pack = replace(pack, size=tar.seek(0, os.SEEK_END))
         places = np.array([spans[name] for name in images], np.int64).reshape(-1, 2)
-        return _Shard(pack, text_column(images), places, fields, has_companions, census)
+        return _Shard(pack, text_column(images), places, fields, has_companions, scan_log)
 
     def has_class_folders(self, table: Table) -> bool:
         return {name.partition("/")[0] for name in self.sample_names(table) or ()} <= set(table.classes)
 
-    def scan(self, census: Census) -> Table:
-        files = files_of(self.path, lambda name: name.lower().endswith(_SUFFIXES), "tar", census)
-        shards = list(in_threads(partial(self._shard, census), files.items(), _AT_ONCE))
+    def scan(self, scan_log: ScanLog) -> Table:
+        files = files_of(self.path, lambda name: name.lower().endswith(_SUFFIXES), "tar", scan_log)
+        shards = list(in_threads(partial(self._shard, scan_log), files.items(), _AT_ONCE))
         for shard in shards:
-            census.take_over(shard.census.tallies)
+            scan_log.take_over(shard.scan_log.tallies)
         names, bounds = np.concatenate([one.names for one in shards]), np.cumsum([0, *(len(s.names) for s in shards)])
         packs = Packs([one.pack for one in shards], bounds, np.concatenate([one.spans for one in shards]))
         table = Table(len(names), names=names, packs=packs)
@@ -136,7 +137,7 @@ class Tar(Labelled, frozen=True, tag="tar"):
                     f"{table.describe(row)} has several values under {self.label}. Put it among the extras."
                 )
         labels = ["" if value is None else str(value) for value in fields[label]]
-        columns = labels_of(*coded(labels), table.describe, census, self.class_names)
+        columns = labels_of(*coded(labels), table.describe, scan_log, self.class_names)
         if not columns and not any(shard.has_companions for shard in shards):
             columns = _by_subfolder(texts(names), table)
         return replace(table, **columns, extras={field: _column(fields[field]) for field in self.extras})

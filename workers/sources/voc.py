@@ -11,15 +11,15 @@ import numpy as np
 
 from prefetch.errors import ConfigError
 from prefetch.system.settings import AnyPath
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table, id_column, text_column
-from prefetch.workers.sources.base import ByStem, clean_path, is_image, stem_of
+from prefetch.workers.sources.file_names import ByStem, clean_path, is_image, stem_of
 from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated, with_objects
 from prefetch.workers.sources.label_texts import coded, named_labels
 from prefetch.workers.sources.text_files import numbered_lines, read_text
 
 
-def _without_strays(stems: list[str], pictures: ByStem, folder: Path, census: Census) -> list[str]:
+def _without_strays(stems: list[str], pictures: ByStem, folder: Path, scan_log: ScanLog) -> list[str]:
     """Subfolders also hold backups and other tools' files. An XML file there needs an image of its own."""
     claims = Counter(map(pictures.get, stems))
     kept = []
@@ -27,7 +27,7 @@ def _without_strays(stems: list[str], pictures: ByStem, folder: Path, census: Ce
         if "/" not in stem or stem in pictures.exact or ((name := pictures.get(stem)) and claims[name] == 1):
             kept.append(stem)
         else:
-            census.warn("XML files in subfolders without an image of their own, skipped", f"{folder}/{stem}.xml")
+            scan_log.warn("XML files in subfolders without an image of their own, skipped", f"{folder}/{stem}.xml")
     return kept
 
 
@@ -70,7 +70,7 @@ class Voc(Detection, frozen=True, tag="voc"):
     def map_folder(self, name: str) -> Path:
         return self.maps[name].path or self.path / "SegmentationClass"
 
-    def _listed(self, annotations: ByStem, census: Census) -> list[str]:
+    def _listed(self, annotations: ByStem, scan_log: ScanLog) -> list[str]:
         stems: dict[str, None] = {}
         for number, line in numbered_lines(read_text(self.files()[0])):
             # The lists for one class add a column of 1, 0 or -1.
@@ -78,41 +78,41 @@ class Voc(Detection, frozen=True, tag="voc"):
             stem = clean_path(line.rsplit(maxsplit=1)[0] if is_marked else line)
             stem = stem_of(stem) if (is_image(stem) or stem.endswith(".xml")) and not annotations.get(stem) else stem
             if stem in stems:
-                census.warn("lines that name an image again, skipped", f"{self.files()[0]}, line {number}")
+                scan_log.warn("lines that name an image again, skipped", f"{self.files()[0]}, line {number}")
             stems[stem] = None
         return list(stems)
 
-    def scan(self, census: Census) -> Table:
-        folder = census.subfolder(self.path, "Annotations") or self.path
-        root = census.subfolder(self.path, "JPEGImages") or self.path
-        if root == self.path != folder or (root == self.path and not any(map(is_image, census.listing(root)[1]))):
-            root = census.subfolder(self.path, "images") or root
-        annotations = ByStem(name for name in census.files_under(folder) if name.lower().endswith(".xml"))
-        picture_names = [name for name in census.files_under(root) if is_image(name)]
+    def scan(self, scan_log: ScanLog) -> Table:
+        folder = scan_log.subfolder(self.path, "Annotations") or self.path
+        root = scan_log.subfolder(self.path, "JPEGImages") or self.path
+        if root == self.path != folder or (root == self.path and not any(map(is_image, scan_log.listing(root)[1]))):
+            root = scan_log.subfolder(self.path, "images") or root
+        annotations = ByStem(name for name in scan_log.files_under(folder) if name.lower().endswith(".xml"))
+        picture_names = [name for name in scan_log.files_under(root) if is_image(name)]
         pictures = ByStem(picture_names)
         namesakes = defaultdict(list)
         for name in picture_names:
             namesakes[stem_of(name)].append(name)
         if self.maps and not self.targets:  # a set for segmentation alone has no XML files
-            stems = self._listed(pictures, census) if self.split else sorted(pictures.exact)
+            stems = self._listed(pictures, scan_log) if self.split else sorted(pictures.exact)
             files = text_column(_image_of(stem, "", pictures, namesakes) for stem in stems)
             return Table(len(stems), root=root, names=files, ids=id_column(stems))
-        stems = self._listed(annotations, census) if self.split else sorted(annotations.exact)
-        stems = stems if self.split else _without_strays(stems, pictures, folder, census)
+        stems = self._listed(annotations, scan_log) if self.split else sorted(annotations.exact)
+        stems = stems if self.split else _without_strays(stems, pictures, folder, scan_log)
         xml = [f"{folder}/{annotations.get(stem) or f'{stem}.xml'}" for stem in stems]
         if stems and picture_names and not any(map(pictures.get, stems)):
             raise ConfigError(
                 f"No XML file matches an image: there are {xml[0]} and {root}/{picture_names[0]}. Give each XML file "
                 "its image's name, with .xml in place of the suffix."
             )
-        parsed = [_read(file, data, census) for file, data in zip(xml, census.read_all(xml), strict=True)]
+        parsed = [_read(file, data, scan_log) for file, data in zip(xml, scan_log.read_all(xml), strict=True)]
         names = [_image_of(stem, one.file_name, pictures, namesakes) for stem, one in zip(stems, parsed, strict=True)]
         if not self.split:
             for name in sorted(set(picture_names) - set(names)):
-                census.warn("images without an XML file, skipped", root / name)
-            for name in census.files_under(folder) if folder != self.path else ():
+                scan_log.warn("images without an XML file, skipped", root / name)
+            for name in scan_log.files_under(folder) if folder != self.path else ():
                 if not name.lower().endswith(".xml"):
-                    census.warn("files among the annotations that are no XML, skipped", folder / name)
+                    scan_log.warn("files among the annotations that are no XML, skipped", folder / name)
 
         images = [number for number, annotation in enumerate(parsed) for _ in annotation.objects]
         objects = [one for annotation in parsed for one in annotation.objects]
@@ -132,10 +132,10 @@ class Voc(Detection, frozen=True, tag="voc"):
             sizes_bind=True,
         )
         form = "VOC's xmin, ymin, xmax and ymax are corners, in the pixels of the stated size"
-        return with_objects(table, census, images, columns, form, targets=self.targets, keep_empty=self.keep_empty)
+        return with_objects(table, scan_log, images, columns, form, targets=self.targets, keep_empty=self.keep_empty)
 
 
-def _read(file: str, data: bytes, census: Census) -> _Annotation:
+def _read(file: str, data: bytes, scan_log: ScanLog) -> _Annotation:
     """The parts of an object are no objects."""
 
     def text(element: ElementTree.Element, path: str, default: str = "") -> str:
@@ -150,7 +150,7 @@ def _read(file: str, data: bytes, census: Census) -> _Annotation:
         corners = [float(text(element, f"bndbox/{corner}")) for corner in ("xmin", "ymin", "xmax", "ymax")]
         degrees = float(text(element, "attributes/attribute[name='rotation']/value", "0"))
         if degrees := degrees or float(text(element, "attributes/rotation", "0")):
-            census.count(ROTATED, file)
+            scan_log.count(ROTATED, file)
             return around_rotated(corners, degrees)
         return corners
 

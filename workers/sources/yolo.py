@@ -13,10 +13,10 @@ from prefetch.config.yamlfile import read_yaml
 from prefetch.errors import ConfigError
 from prefetch.system.paths import common_folder, joined, normalized, path_of
 from prefetch.system.settings import AnyPath
-from prefetch.workers.index.census import Census, folded
+from prefetch.workers.index.scan_log import ScanLog, folded
 from prefetch.workers.index.table import Ragged, Table, id_column, text_column
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.base import clean_path, found_under, images_under, stem_of
+from prefetch.workers.sources.file_names import clean_path, found_under, images_under, stem_of
 from prefetch.workers.sources.detection import NO_OUTLINE, Detection, with_objects
 from prefetch.workers.sources.text_files import read_lines
 from prefetch.workers.sources.yolo_labels import CLASS_LISTS, Found, LabelFiles, classes_in, read_objects
@@ -56,11 +56,11 @@ class Yolo(Detection, frozen=True, tag="yolo"):
     def files(self) -> list[Path]:
         return [self._file]
 
-    def _description(self, census: Census) -> dict[str, Any]:
+    def _description(self, scan_log: ScanLog) -> dict[str, Any]:
         if self._file.suffix in (".txt", ".names"):
             for folder in (self._home, self._home / "images", self._home / self.split):  # they decide the layout
-                if census.is_folder(folder):
-                    census.listing(folder)
+                if scan_log.is_folder(folder):
+                    scan_log.listing(folder)
             return {"names": read_lines(self._file), self.split.lower(): self._usual_place()}
         description = read_yaml(self._file, as_text=True)  # or the classes no and 010 would be False and 8
         if not isinstance(description, dict):
@@ -78,13 +78,13 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             return place
         raise ConfigError(f"{self._home} has no data.yaml, and none of these for {self.split}: {', '.join(places)}.")
 
-    def _names(self, description: dict[str, Any], census: Census) -> dict[int, str]:
+    def _names(self, description: dict[str, Any], scan_log: ScanLog) -> dict[int, str]:
         """By the number that the label files use."""
         names, count = description.get("names"), str(description.get("nc", ""))
         if names is None:
-            census.listing(self._home)  # in case a list appears
+            scan_log.listing(self._home)  # in case a list appears
         if names is None and (file := _class_list(self._home, self.split)):
-            census.inputs.add_stamp(file)
+            scan_log.inputs.add_stamp(file)
             names = read_lines(file)
         if names is None and count.isdecimal() and len(count) < 7:
             names = list(range(int(count)))
@@ -96,7 +96,7 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             raise ConfigError(f"{self._file}: the keys of `names` must be class numbers, and one is {wrong[0]!r}.")
         return dict(sorted((int(key), str(name)) for key, name in names.items()))
 
-    def _places(self, description: dict[str, Any], census: Census) -> list[Path]:
+    def _places(self, description: dict[str, Any], scan_log: ScanLog) -> list[Path]:
         """The split's folders and lists."""
         names = self.split, self.split.lower(), _SAME_SPLIT.get(self.split, "")
         entries = next(filter(None, map(description.get, names)), None)
@@ -112,7 +112,7 @@ class Yolo(Detection, frozen=True, tag="yolo"):
                 for p in ((base, entry), (home, entry), (home, entry.removeprefix("../")))
             ]
             places = places[:: -1 if entry.startswith("../") else 1]
-            place = next((place for place in places if census.is_folder(place) or place.is_file()), None)
+            place = next((place for place in places if scan_log.is_folder(place) or place.is_file()), None)
             if place is None:
                 raise ConfigError(
                     f"{self._file} puts {self.split} at {entry}, but there is no {normalized(joined(base, entry))}."
@@ -120,58 +120,58 @@ class Yolo(Detection, frozen=True, tag="yolo"):
             found.append(place)
         return found
 
-    def _images(self, description: dict[str, Any], census: Census) -> tuple[list[str], list[str | None]]:
+    def _images(self, description: dict[str, Any], scan_log: ScanLog) -> tuple[list[str], list[str | None]]:
         """The split's images, and the label file of each."""
-        label_files, paths = LabelFiles(census), []
-        for place in self._places(description, census):
+        label_files, paths = LabelFiles(scan_log), []
+        for place in self._places(description, scan_log):
             if place.is_dir():
                 paths += [
                     f"{place}/{name}"
-                    for name in images_under(place, census, (".txt", ".cache", ".npy", ".yaml", ".names"))
+                    for name in images_under(place, scan_log, (".txt", ".cache", ".npy", ".yaml", ".names"))
                 ]
                 label_files.expect_all_under(place)
             else:
-                census.inputs.add_stamp(place)
-                lines = found_under(place.parent, list(map(clean_path, read_lines(place))), census)
+                scan_log.inputs.add_stamp(place)
+                lines = found_under(place.parent, list(map(clean_path, read_lines(place))), scan_log)
                 paths += [normalized(joined(place.parent, line)) for line in lines]
         files = label_files.of(paths)
         if self.targets:
             label_files.require_matches(paths, files, may_have_none="test" in self.split.lower())
         return paths, files
 
-    def _counts_from_zero(self, description: dict[str, Any], last: int, census: Census) -> bool:
+    def _counts_from_zero(self, description: dict[str, Any], last: int, scan_log: ScanLog) -> bool:
         """For `names` that count from 1. All splits are asked, since they must agree."""
         used: set[str] = set()
-        others = Census(Recorder())
-        others.inputs = census.inputs
+        others = ScanLog(Recorder())
+        others.inputs = scan_log.inputs
         for split in {self.split, *_SPLITS}:
             with suppress(ConfigError):  # that split's own stream reports it
                 used |= classes_in(msgspec.structs.replace(self, split=split)._images(description, others)[1], others)
         return "0" in used and str(last) not in used
 
-    def _outlines(self, found: Found, paths: list[str], census: Census) -> Ragged:
-        """A box's rectangle serves to turn it, and is no mask."""
+    def _outlines(self, found: Found, paths: list[str], scan_log: ScanLog) -> Ragged:
+        """A box's rectangle serves to rotate it, and is no mask."""
         rows = []
         for image, polygon, is_box in zip(found.images, found.polygons, found.are_boxes, strict=True):
             if is_box and "masks" in self.targets:
-                census.count(NO_OUTLINE, paths[image])
+                scan_log.count(NO_OUTLINE, paths[image])
                 rows.append(polygon_row([]))
             else:
                 rows.append(polygon_row([polygon]))
         return Ragged.of(rows, np.float32)
 
-    def scan(self, census: Census) -> Table:
-        description = self._description(census)
-        names = self._names(description, census)
-        paths, label_files = self._images(description, census)
-        if list(names) == list(range(1, len(names) + 1)) and self._counts_from_zero(description, len(names), census):
-            census.notes.append("The keys of `names` count from 1 and the label files from 0, so 0 is the first name.")
+    def scan(self, scan_log: ScanLog) -> Table:
+        description = self._description(scan_log)
+        names = self._names(description, scan_log)
+        paths, label_files = self._images(description, scan_log)
+        if list(names) == list(range(1, len(names) + 1)) and self._counts_from_zero(description, len(names), scan_log):
+            scan_log.notes.append("The keys of `names` count from 1 and the label files from 0, so 0 is the first name.")
             numbers = list(range(len(names)))
         else:
             numbers = list(names)
-        found = read_objects(label_files, numbers, "kpt_shape" in description, "masks" in self.targets, census)
+        found = read_objects(label_files, numbers, "kpt_shape" in description, "masks" in self.targets, scan_log)
         boxes = [(min(p[::2]), min(p[1::2]), max(p[::2]), max(p[1::2])) for p in found.polygons]
-        outlines = self._outlines(found, paths, census) if self.needs_outlines(census) else None
+        outlines = self._outlines(found, paths, scan_log) if self.needs_outlines(scan_log) else None
         root = common_folder({os.path.dirname(path) for path in paths}) or self._home
         start = f"{str(root).rstrip('/')}/"
         table = Table(
@@ -184,4 +184,4 @@ class Yolo(Detection, frozen=True, tag="yolo"):
         )
         columns = {"boxes": boxes, "labels": found.labels}
         form = "a YOLO box is its centre, width and height, as shares of the size"
-        return with_objects(table, census, found.images, columns, form, outlines, True, self.targets, self.keep_empty)
+        return with_objects(table, scan_log, found.images, columns, form, outlines, True, self.targets, self.keep_empty)

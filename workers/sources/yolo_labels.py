@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prefetch.errors import ConfigError
-from prefetch.workers.index.census import Census, folded
-from prefetch.workers.sources.base import IMAGE_SUFFIXES, is_image, stem_of
+from prefetch.workers.index.scan_log import ScanLog, folded
+from prefetch.workers.sources.file_names import IMAGE_SUFFIXES, is_image, stem_of
 from prefetch.workers.sources.text_files import decoded_text, numbered_lines
 
 CLASS_LISTS = ("classes.txt", "obj.names")
@@ -44,11 +44,11 @@ def _lookalikes(images: list[str], label_files: list[str]) -> tuple[str, str] | 
 class LabelFiles:
     """An image's file is in `labels` where the image is in `images`, or else beside the image."""
 
-    def __init__(self, census: Census) -> None:
-        self._census = census
+    def __init__(self, scan_log: ScanLog) -> None:
+        self._scan_log = scan_log
         self._expected: set[str] = set()
         self._folders = cache(self._folders_for)
-        self._is_folder = cache(census.is_folder)
+        self._is_folder = cache(scan_log.is_folder)
         self._texts = cache(self._texts_in)
         self._stems = cache(lambda folder: {stem_of(name) for name in self._files_in(folder) if is_image(name)})
 
@@ -56,11 +56,11 @@ class LabelFiles:
         match = _IMAGE_FOLDER.fullmatch(images)
         if not match:
             return [images]
-        labels = self._census.subfolder(match[1] or "/", "labels") or f"{match[1]}/labels"
+        labels = self._scan_log.subfolder(match[1] or "/", "labels") or f"{match[1]}/labels"
         return [f"{labels}{match[2]}", images]
 
     def _files_in(self, folder: str) -> list[str]:
-        return self._census.listing(folder)[1] if self._is_folder(folder) else []
+        return self._scan_log.listing(folder)[1] if self._is_folder(folder) else []
 
     def _texts_in(self, folder: str) -> dict[str, str]:
         """By their own names and, less firmly, by their folded ones."""
@@ -86,7 +86,7 @@ class LabelFiles:
         """For a split that is a whole folder, so that label files in other subfolders are noticed too."""
         labels = self._folders(str(images))[0]
         if self._is_folder(labels):
-            self._expected |= {f"{labels}/{name}" for name in self._census.files_under(labels)}
+            self._expected |= {f"{labels}/{name}" for name in self._scan_log.files_under(labels)}
 
     def of(self, images: Sequence[str]) -> list[str | None]:
         return [self._find(image) for image in images]
@@ -96,7 +96,7 @@ class LabelFiles:
         bare = [image for image, file in zip(images, files, strict=True) if file is None]
         orphans = self._orphans(images, files)
         if bare:
-            contents = zip(orphans, self._census.read_all(orphans), strict=True)
+            contents = zip(orphans, self._scan_log.read_all(orphans), strict=True)
             unused = [file for file, data in contents if _STARTS_WITH_AN_OBJECT.match(data)]
             pair = _lookalikes(bare, unused)
             if pair or len(unused) > len(images) - len(bare):
@@ -111,11 +111,11 @@ class LabelFiles:
                     f"no image has a label file: for {bare[0]} it would be {' or '.join(self._tried(bare[0]))}. To "
                     "load the images alone, set targets: []."
                 )
-            say = self._census.count if any(files) else self._census.warn
+            say = self._scan_log.count if any(files) else self._scan_log.warn
             tried = " and ".join(self._tried(bare[0]))
             say("images without a label file, used as background", f"{bare[0]}, tried {tried}", len(bare))
         if orphans:
-            self._census.warn("label files that match no image, skipped", orphans[0], len(orphans))
+            self._scan_log.warn("label files that match no image, skipped", orphans[0], len(orphans))
 
     def _orphans(self, images: Sequence[str], files: Sequence[str | None]) -> list[str]:
         # A list may use only some of a folder's images. The label files of the others are not lost.
@@ -169,24 +169,24 @@ def _polygon(values: list[float], place: str) -> list[float]:
     return [left, top, right, top, right, bottom, left, bottom]
 
 
-def classes_in(files: Sequence[str | None], census: Census) -> set[str]:
+def classes_in(files: Sequence[str | None], scan_log: ScanLog) -> set[str]:
     """The class numbers that the files use, as whole numbers in text."""
-    return {line.split()[0].partition(".")[0] for _, _, lines in _read_all(files, census) for _, line in lines}
+    return {line.split()[0].partition(".")[0] for _, _, lines in _read_all(files, scan_log) for _, line in lines}
 
 
-def _read_all(files: Sequence[str | None], census: Census) -> Iterator[tuple[int, str, list[tuple[int, str]]]]:
+def _read_all(files: Sequence[str | None], scan_log: ScanLog) -> Iterator[tuple[int, str, list[tuple[int, str]]]]:
     """The number, the file and the lines of each image that has a file."""
     present = [(image, file) for image, file in enumerate(files) if file]
-    for (image, file), data in zip(present, census.read_all(file for _, file in present), strict=True):
+    for (image, file), data in zip(present, scan_log.read_all(file for _, file in present), strict=True):
         yield image, file, numbered_lines(decoded_text(data, file))
 
 
 def read_objects(
-    files: Sequence[str | None], numbers: list[int], has_keypoints: bool, wants_masks: bool, census: Census
+    files: Sequence[str | None], numbers: list[int], has_keypoints: bool, wants_masks: bool, scan_log: ScanLog
 ) -> Found:
     """`numbers` are those that the classes have in the files."""
     rows = []
-    for image, file, lines in _read_all(files, census):
+    for image, file, lines in _read_all(files, scan_log):
         for number, line in lines:
             try:
                 label, *values = map(float, line.split())
@@ -203,7 +203,7 @@ def read_objects(
         is_no_polygon = any(len(values) % 2 or max(values) >= 2 for values, _ in odd)
         only_boxes = is_no_polygon and len(odd) == len(longer)
         if only_boxes:
-            census.warn("lines with keypoints or a confidence, of which only the box is used", odd[0][1], len(odd))
+            scan_log.warn("lines with keypoints or a confidence, of which only the box is used", odd[0][1], len(odd))
         elif not wants_masks:
             raise ConfigError(
                 f"{odd[0][1]} could be a polygon, or a box with keypoints or a confidence. For polygons, add masks to "

@@ -6,7 +6,8 @@ import numpy as np
 
 from prefetch.shard.geometry import clipped
 from prefetch.shard.masks import Patch
-from prefetch.workers.targets.mask_shapes import Bitmap, Outlines
+from prefetch.workers.targets.mask_shapes import Bitmap
+from prefetch.workers.targets.outlines import Outlines
 from prefetch.workers.targets.objects import Objects
 
 _HIDDEN, _SEEN = 1, 2  # a keypoint's visibility, as in COCO
@@ -31,14 +32,14 @@ def covered(objects: Objects, cover: Patch) -> Objects:
     shapes = list(outlines.bitmaps.values()) if outlines else []
     for row in np.flatnonzero((overlaps[:, 2:] > overlaps[:, :2]).all(axis=1)).tolist():
         if isinstance(shape := shapes and shapes[row], Bitmap) and not shape.is_empty:
-            own = shape.patch._replace(pixels=shape.patch.pixels.copy())
+            patch_copy = shape.patch._replace(pixels=shape.patch.pixels.copy())
             both, before = (
-                clipped(np.array(own.rectangle), np.array(cover.rectangle)).tolist(),
-                np.count_nonzero(own.pixels),
+                clipped(np.array(patch_copy.rectangle), np.array(cover.rectangle)).tolist(),
+                np.count_nonzero(patch_copy.pixels),
             )
-            own.within(both)[...] &= cover.within(both) ^ 1
-            if (after := np.count_nonzero(own.pixels)) < before:
-                shapes[row] = rest = Bitmap.of(own.pixels.view(bool), own.x, own.y)
+            patch_copy.within(both)[...] &= cover.within(both) ^ 1
+            if (after := np.count_nonzero(patch_copy.pixels)) < before:
+                shapes[row] = rest = Bitmap.of(patch_copy.pixels.view(bool), patch_copy.x, patch_copy.y)
                 boxes[row], left[row] = rest.patch.rectangle, after / before
         else:
             area = np.prod(np.rint(boxes[row, 2:]) - np.rint(boxes[row, :2]))

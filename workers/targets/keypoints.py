@@ -50,16 +50,16 @@ def mirrored(names: Sequence[object], count: int) -> list[int]:
     """For each of `count` keypoints, the one that takes its place in a mirror image, or -1 if the names do not tell."""
     spellings = [str(name).lower() for name in names]
     partners = [_partner(name, spellings) for name in spellings]
-    pairs = {own: other for own, other in enumerate(partners) if other != _UNKNOWN and partners[other] == own}
+    pairs = {point: other for point, other in enumerate(partners) if other != _UNKNOWN and partners[other] == point}
     result = []
-    for own in range(count):
-        words = _words(str(names[own])) if own < len(names) else set()
+    for point in range(count):
+        words = _words(str(names[point])) if point < len(names) else set()
         # Where other names have a side, a plain word without one lies in the middle. A number could be anywhere.
         is_plain = bool(pairs and words) and not any(map(str.isdigit, words))
         numbers = set(filter(str.isdigit, words)) if words & _CHAINS else set()
         is_known_middle = bool(words) and words - numbers <= _MIDDLE
         is_middle = not words & _OTHER_SIDE.keys() and (count == 1 or is_plain or is_known_middle)
-        result.append(pairs.get(own, own if is_middle else _UNKNOWN))
+        result.append(pairs.get(point, point if is_middle else _UNKNOWN))
     return result
 
 

@@ -26,7 +26,7 @@ class Map(Settings, frozen=True):
     remap: dict[Label, Label] = {}  # noqa: RUF012 (msgspec copies it)
     ignore: Label = 255  # the label of fill and padding
     scale: Annotated[float, Meta(ge=-1e30, le=1e30)] = 1.0
-    drawn_on: Literal["upright", "stored"] | None = None  # which form of an image that EXIF turns it fits
+    drawn_on: Literal["upright", "stored"] | None = None  # which form of an image that EXIF rotates it fits
 
     def __post_init__(self) -> None:
         if self.kind != "labels" and (self.colors or self.remap or self.ignore != 255):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.shard.geometry import Affine, Homography, areas, clipped, corners_of, twice
+from prefetch.shard.geometry import ScaleShift, Homography, areas, clipped, corners_of, twice
 from prefetch.shard.masks import PackedMasks, Patch
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
@@ -14,7 +14,8 @@ from prefetch.workers.faults import BadSampleError
 from prefetch.workers.index.table import ObjectTable
 from prefetch.workers.targets.box_outlines import BoxOutlines
 from prefetch.workers.targets.keypoints import flipped_keypoints, keypoints_at
-from prefetch.workers.targets.mask_shapes import Bitmap, Outlines, outline_of, read_rows
+from prefetch.workers.targets.mask_shapes import Bitmap, outline_of
+from prefetch.workers.targets.outlines import Outlines, read_rows
 
 _THINNEST = 1e-3  # pixels; rounding can leave a sliver of a box that only touches the edge
 
@@ -43,9 +44,9 @@ class Objects:
     outlines: Outlines | None = None
     shares: Array | None = None  # of each box's area that crops have left; None where nothing was cropped
     mirrors: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
-    has_masks: bool = False  # whether the outlines are delivered, and do not only serve to fit turned boxes
+    has_masks: bool = False  # whether the outlines are delivered, and do not only serve to fit rotated boxes
     dropped: int = 0  # how many others were empty, or have left the picture
-    frame: Affine | None = None  # from the current picture's coordinates to theirs, where those differ
+    frame: ScaleShift | None = None  # from the current picture's coordinates to theirs, where those differ
     corners: Array | None = None  # (n, 4, 2) of the boxes as they were labelled, once those have been rotated
 
     @property
@@ -129,11 +130,11 @@ class Objects:
             dropped=sum(part.dropped for part in present),
         )
 
-    def reframed(self, affine: Affine) -> "Objects":
+    def reframed(self, affine: ScaleShift) -> "Objects":
         """For a picture that `affine` has made of theirs. They themselves move later, and only once."""
         return replace(self, frame=affine.inverse().then(self.frame) if self.frame else affine.inverse())
 
-    def moved(self, affine: Affine, window: Array) -> "Objects":
+    def moved(self, affine: ScaleShift, window: Array) -> "Objects":
         """The objects after `affine`, clipped to `window`. One with nothing left is dropped from every column."""
         affine = self.frame.inverse().then(affine) if self.frame else affine
         whole = affine.boxes(self.columns["boxes"])
@@ -142,7 +143,7 @@ class Objects:
         return self._mapped(affine, whole, clipped(whole, window), outlines, corners, window)
 
     def warped(self, warp: Homography, canvas: Array) -> "Objects":
-        """The same for objects that were `moved`. A box that turns is fitted to its outline, if it has one."""
+        """The same for objects that were `moved`. A box that rotates is fitted to its outline, if it has one."""
         whole, outlines = warp.boxes(self.columns["boxes"]), self.outlines and self.outlines.warped(warp, canvas)
         boxes = clipped(whole, canvas)
         if self.outlines and outlines and not warp.keeps_boxes_upright:
@@ -154,7 +155,7 @@ class Objects:
 
     def _mapped(
         self,
-        mapping: Affine | Homography,
+        mapping: ScaleShift | Homography,
         whole: Array,
         boxes: Array,
         outlines: Outlines | None,

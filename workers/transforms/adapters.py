@@ -231,16 +231,16 @@ class _Albumentations:
         """A Compose that takes our form of targets. It keeps the limits of the user's own `bbox_params`."""
         import albumentations as library
 
-        own, options = copy.deepcopy(self._transform), {}  # a Compose changes the transforms that it holds
-        is_compose = type(own) is library.Compose
+        transform_copy, options = copy.deepcopy(self._transform), {}  # a Compose changes the transforms that it holds
+        is_compose = type(transform_copy) is library.Compose
         if "bboxes" in kinds:
-            theirs = vars(own.processors["bboxes"].params) if is_compose and "bboxes" in own.processors else {}
+            theirs = vars(transform_copy.processors["bboxes"].params) if is_compose and "bboxes" in transform_copy.processors else {}
             limits = {key: value for key, value in theirs.items() if key.startswith(("min_", "max_"))}
             options["bbox_params"] = library.BboxParams("pascal_voc", ["rows"], clip=True, **limits)
         if "keypoints" in kinds:
             options["keypoint_params"] = library.KeypointParams("xy", remove_invisible=False)
         more = {name: name.partition(":")[0] for name in kinds if ":" in name}
-        steps, chance = (own.transforms, own.p) if is_compose else ([own], 1)
+        steps, chance = (transform_copy.transforms, transform_copy.p) if is_compose else ([transform_copy], 1)
         return library.Compose(steps, p=chance, additional_targets=more, **options)
 
     def __call__(self, image: Array, target: Target) -> tuple[Array, Any]:

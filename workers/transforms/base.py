@@ -69,8 +69,8 @@ class BuiltInTransform(Settings, Transform, frozen=True, tag_field="type", kw_on
         return True
 
     @property
-    def turns(self) -> bool:
-        """Whether it may turn boxes, which are then fitted to their outlines."""
+    def rotates_boxes(self) -> bool:
+        """Whether it may rotate boxes, which are then fitted to their outlines."""
         return False
 
     @property

@@ -75,8 +75,8 @@ class IouCrop(BuiltInTransform, frozen=True, tag="iou_crop"):
         starts = ((size - sides) * tries[1]).astype(np.int64)
         crops, centres = np.hstack([starts, starts + sides])[:, None], (boxes[:, :2] + boxes[:, 2:]) / 2
         holds = ((crops[..., :2] < centres) & (centres < crops[..., 2:])).all(axis=-1)
-        shared, own = areas(clipped(boxes, crops)), areas(boxes)
-        fits = (holds & (shared >= least * (own + sides.prod(axis=1)[:, None] - shared))).any(axis=1)
+        shared, box_areas = areas(clipped(boxes, crops)), areas(boxes)
+        fits = (holds & (shared >= least * (box_areas + sides.prod(axis=1)[:, None] - shared))).any(axis=1)
         fits &= (self.ratio[0] * sides[:, 1] <= sides[:, 0]) & (sides[:, 0] <= self.ratio[1] * sides[:, 1])
         return (crops[fits.argmax(), 0], np.flatnonzero(holds[fits.argmax()])) if fits.any() else None
 
@@ -84,8 +84,8 @@ class IouCrop(BuiltInTransform, frozen=True, tag="iou_crop"):
         draft = draft.placed(lambda same: same)
         sizes, affine, objects = draft.geometry.size, draft.geometry.affine(), draft.placed_objects()
         crops, waiting = np.hstack([0 * sizes, sizes]), {row: one for row, one in enumerate(objects) if one is not None}
-        for turn in range(_ROUNDS):
-            uniform = draws.child(turn).uniform(1 + 4 * _TRIES)
+        for attempt in range(_ROUNDS):
+            uniform = draws.child(attempt).uniform(1 + 4 * _TRIES)
             for row, one in list(waiting.items()):
                 if found := self._crop(one.columns["boxes"], sizes[row], uniform[row]):
                     crops[row], objects[row] = found[0], replace(waiting.pop(row).only(found[1]), frame=affine[row])

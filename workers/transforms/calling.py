@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prefetch.sampling.draws import Draws
-from prefetch.shard.geometry import Affine
+from prefetch.shard.geometry import ScaleShift
 from prefetch.system.arrays import Array
 from prefetch.system.user_code import seed_globals
 from prefetch.workers.faults import BadSampleError, UserCodeError
@@ -50,7 +50,7 @@ def _call(adapter: Adapter, name: str, sample: RenderedSample) -> RenderedSample
         untouched = {extra: value for extra, value in sample.extras.items() if returned[1].get(extra) is value}
         mover = f"{name}, which may move pixels (if it does not, give it moves_pixels: false)"
         refuse_extras_left_behind(untouched, old_size, mover)
-    stretch = Affine(np.divide(new_size, old_size), np.zeros(2)).matrices()
+    stretch = ScaleShift(np.divide(new_size, old_size), np.zeros(2)).matrices()
     return result._replace(history=stretch @ sample.history if is_in_place else np.full((3, 3), np.nan))
 
 

@@ -18,7 +18,7 @@ from prefetch.system.settings import Chance
 from prefetch.workers.faults import UserCodeError
 from prefetch.workers.index.table import Label
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Blend, Paste, Place, Step
+from prefetch.workers.pixels.program import Blend, Paste, Placement, Step
 from prefetch.workers.targets.covering import covered, union
 from prefetch.workers.targets.objects import Objects
 from prefetch.workers.transforms.base import BuiltInTransform, Context
@@ -112,14 +112,14 @@ class CopyPaste(_Mixing, frozen=True, tag="copy_paste"):
     def mixed(self, draft: Draft, partners: Draft, draws: Draws) -> Draft:
         steps: list[tuple[Step, ...]] = [()] * len(draft)
         objects = list(draft.objects)
-        for row, (own, theirs) in enumerate(zip(draft.objects, partners.objects, strict=True)):
+        for row, (ours, theirs) in enumerate(zip(draft.objects, partners.objects, strict=True)):
             if theirs is None or not theirs.has_masks:
                 raise UserCodeError("copy_paste needs masks. Add them to the source's targets")
             chosen = (draws[np.array([row])].uniform(len(theirs))[0] < self.share) & (theirs.columns["iscrowd"] == 0)
             theirs = theirs.only(np.flatnonzero(chosen)).with_drawn_masks()
             if cover := union(theirs.patches() or []):
                 program = partners.program(row)
-                program = program._replace(steps=(*program.steps, Place.cropping(cover.rectangle)))
+                program = program._replace(steps=(*program.steps, Placement.cropping(cover.rectangle)))
                 steps[row] = (Paste(program, cover.rectangle, cover.pixels),)
-                objects[row] = Objects.joined([None if own is None else covered(own, cover), theirs])
+                objects[row] = Objects.joined([None if ours is None else covered(ours, cover), theirs])
         return replace(draft.then(steps), objects=objects)

@@ -12,7 +12,7 @@ from prefetch.shard.geometry import CUBIC, LINEAR, NEAREST, Geometry, Homography
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance, Size
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Keep
+from prefetch.workers.pixels.program import Memoize
 from prefetch.workers.transforms.base import BuiltInTransform, Context, Level, Zoom, between, check_ranges, width_height
 from prefetch.workers.transforms.chain import Materialize
 from prefetch.workers.transforms.geometric import scaled
@@ -48,7 +48,7 @@ class Mosaic(BuiltInTransform, frozen=True, tag="mosaic"):
         check_spans(degrees=self.degrees, shear=self.shear, perspective=self.perspective)
 
     @property
-    def turns(self) -> bool:
+    def rotates_boxes(self) -> bool:
         return bool(np.any(self.degrees) or np.any(self.shear) or np.any(self.perspective))
 
     def check_place(self, earlier: Sequence[Any], in_view: bool) -> None:
@@ -69,7 +69,7 @@ class Mosaic(BuiltInTransform, frozen=True, tag="mosaic"):
             kept = np.minimum(self._fitted(draft.geometry.size, 1), draft.geometry.size)
             draft = replace(draft, geometry=draft.geometry.resized(kept, self.interpolation)).narrowed()
             draft = draft.then(
-                (Keep(position, self.recent, f"{self.size} {self.interpolation}"),)
+                (Memoize(position, self.recent, f"{self.size} {self.interpolation}"),)
                 for position in draft.positions.tolist()
             )
         sheet_start, sheet_size = rounded(centre - size * zoom), rounded(2 * size * zoom)
@@ -85,12 +85,12 @@ class Mosaic(BuiltInTransform, frozen=True, tag="mosaic"):
         assert partners
         others = partners.draw(draws.child(1), 3)
         # The sample itself takes the corner that faces the middle, so that it always shows.
-        own = (meeting < (shown[:, :2] + shown[:, 2:]) / 2).astype(np.int64)
-        corners = own[:, None] ^ _CORNERS[1:]
+        quadrant = (meeting < (shown[:, :2] + shown[:, 2:]) / 2).astype(np.int64)
+        corners = quadrant[:, None] ^ _CORNERS[1:]
         rows, tiles = np.nonzero(
             np.where(corners, (meeting < shown[:, 2:])[:, None], (meeting > shown[:, :2])[:, None]).all(axis=2)
         )
-        draft = self._tile(draft, own, layout).flattened()
+        draft = self._tile(draft, quadrant, layout).flattened()
         if not len(rows):
             return draft
         keys = draws[rows].child(2 + tiles)
@@ -105,7 +105,7 @@ class Mosaic(BuiltInTransform, frozen=True, tag="mosaic"):
         size, uniform = np.tile(width_height(self.size), (len(draft), 1)), draws.child(0).uniform(5)
         zoom, whole = between(self.scale, uniform[:, :1]), np.hstack([0 * size, size])
         centre = size * (0.5 + self.translate * (2 * uniform[:, 1:3] - 1))
-        if not self.turns:
+        if not self.rotates_boxes:
             layout = _Layout(zoom, centre, rounded(centre + size * zoom * (uniform[:, 3:] - 0.5)), size)
             return self._laid_out(draft, layout, whole, draws, context)
         # The tiles are laid on the sheet itself, which is then warped as a whole.

@@ -10,7 +10,7 @@ from msgspec import Meta
 from prefetch.sampling.draws import Draws
 from prefetch.system.settings import Chance, Positive
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Blank, Tone
+from prefetch.workers.pixels.program import Blank, ColourOp
 from prefetch.workers.transforms.base import BuiltInTransform, Context, Level, between, check_ranges, random_rectangles
 
 _UNCHANGED = np.array([1.0, 1.0, 1.0, 0.0])
@@ -20,7 +20,7 @@ Sigma = Annotated[float, Meta(gt=0, le=100)]
 
 
 class ColorJitter(BuiltInTransform, frozen=True, tag="color_jitter"):
-    """Each gain is drawn from 1 - strength to 1 + strength, and the hue turns by up to `hue` of a full circle."""
+    """Each gain is drawn from 1 - strength to 1 + strength, and the hue shifts by up to `hue` of a full circle."""
 
     moves: ClassVar[bool] = False
     draws_its_chance: ClassVar[bool] = True
@@ -37,15 +37,15 @@ class ColorJitter(BuiltInTransform, frozen=True, tag="color_jitter"):
         uniform = draws.uniform(5)
         values = between(np.array([low, _UNCHANGED + strengths]), uniform[:, :4])
         chosen = (uniform[:, 4] < self.chance) & strengths.any()
-        return draft.where(chosen, lambda rows, part: part.narrowed().then(map(self._tones, values[rows].tolist())))
+        return draft.where(chosen, lambda rows, part: part.narrowed().then(map(self._colour_ops, values[rows].tolist())))
 
-    def _tones(self, values: list[float]) -> list[Tone]:
+    def _colour_ops(self, values: list[float]) -> list[ColourOp]:
         brightness, contrast, saturation, hue = values
         if self.space == "hsv":
-            gains, turns = (1.0, contrast, 1.0), (hue, saturation, brightness)
+            gains, hsv_changes = (1.0, contrast, 1.0), (hue, saturation, brightness)
         else:
-            gains, turns = (brightness, contrast, saturation), (hue, 1, 1)
-        return [Tone("enhance", gains)] * (gains != (1, 1, 1)) + [Tone("hsv", turns)] * (turns != (0, 1, 1))
+            gains, hsv_changes = (brightness, contrast, saturation), (hue, 1, 1)
+        return [ColourOp("enhance", gains)] * (gains != (1, 1, 1)) + [ColourOp("hsv", hsv_changes)] * (hsv_changes != (0, 1, 1))
 
 
 class Erase(BuiltInTransform, frozen=True, tag="erase"):
@@ -71,15 +71,15 @@ class Erase(BuiltInTransform, frozen=True, tag="erase"):
 
 
 class _OfTheCanvas(BuiltInTransform, frozen=True):
-    """One tone for each sample, which changes any fill too."""
+    """One operation for each sample, which changes any fill too."""
 
     moves: ClassVar[bool] = False
 
-    def tones(self, draws: Draws) -> list[Tone]:
+    def colour_ops(self, draws: Draws) -> list[ColourOp]:
         raise NotImplementedError
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
-        return draft.flattened().then((tone,) for tone in self.tones(draws))
+        return draft.flattened().then((operation,) for operation in self.colour_ops(draws))
 
 
 class Blur(_OfTheCanvas, frozen=True, tag="blur"):
@@ -97,9 +97,9 @@ class Blur(_OfTheCanvas, frozen=True, tag="blur"):
     def is_random(self) -> bool:
         return bool(np.ptp(self.sigma))
 
-    def tones(self, draws: Draws) -> list[Tone]:
+    def colour_ops(self, draws: Draws) -> list[ColourOp]:
         sigmas = between(np.resize(self.sigma, 2), draws.uniform(1)[:, 0]).tolist()
-        return [Tone("blur", (sigma, self.kernel // 2 if self.kernel else math.ceil(4 * sigma))) for sigma in sigmas]
+        return [ColourOp("blur", (sigma, self.kernel // 2 if self.kernel else math.ceil(4 * sigma))) for sigma in sigmas]
 
 
 class Grayscale(_OfTheCanvas, frozen=True, tag="grayscale"):
@@ -109,8 +109,8 @@ class Grayscale(_OfTheCanvas, frozen=True, tag="grayscale"):
     def is_random(self) -> bool:
         return False
 
-    def tones(self, draws: Draws) -> list[Tone]:
-        return [Tone("grayscale")] * len(draws.keys)
+    def colour_ops(self, draws: Draws) -> list[ColourOp]:
+        return [ColourOp("grayscale")] * len(draws.keys)
 
 
 class Solarize(_OfTheCanvas, frozen=True, tag="solarize"):
@@ -122,12 +122,12 @@ class Solarize(_OfTheCanvas, frozen=True, tag="solarize"):
     def is_random(self) -> bool:
         return False
 
-    def tones(self, draws: Draws) -> list[Tone]:
-        return [Tone("solarize", (self.threshold,))] * len(draws.keys)
+    def colour_ops(self, draws: Draws) -> list[ColourOp]:
+        return [ColourOp("solarize", (self.threshold,))] * len(draws.keys)
 
 
 class ShuffleChannels(_OfTheCanvas, frozen=True, tag="shuffle_channels"):
     """Puts red, green and blue into a random order."""
 
-    def tones(self, draws: Draws) -> list[Tone]:
-        return [Tone("channels", order) for order in draws.uniform(3).argsort(axis=1).tolist()]
+    def colour_ops(self, draws: Draws) -> list[ColourOp]:
+        return [ColourOp("channels", order) for order in draws.uniform(3).argsort(axis=1).tolist()]

@@ -1,4 +1,4 @@
-"""Transforms that turn, shear or tilt the picture."""
+"""Transforms that rotate, shear or tilt the picture."""
 
 from typing import Annotated, Literal
 
@@ -52,18 +52,18 @@ def rotations(degrees: Array, zoom: Array | float = 1) -> Array:
 
 
 def distortions(degrees: Span, shear: Span, perspective: Span, zoom: Array, draws: Draws) -> Array:
-    """About the origin: a tilt, then shears along x and y as in torchvision, then the turn and the zoom."""
+    """About the origin: a tilt, then shears along x and y as in torchvision, then the rotation and the zoom."""
     uniform, count = draws.uniform(5).T, len(zoom)
     along_x, along_y = -np.tan(np.radians(between(span(shear), uniform[1:3])))
     tilt = between(span(perspective), uniform[3:])
-    turns = rotations(between(span(degrees), uniform[0]), zoom)
+    rotation = rotations(between(span(degrees), uniform[0]), zoom)
     return np.asarray(
-        turns @ matrices(count, yx=along_y) @ matrices(count, xy=along_x) @ matrices(count, wx=tilt[0], wy=tilt[1])
+        rotation @ matrices(count, yx=along_y) @ matrices(count, xy=along_x) @ matrices(count, wx=tilt[0], wy=tilt[1])
     )
 
 
 class Affine(BuiltInTransform, frozen=True, tag="affine"):
-    """Turns, zooms, shears and tilts the picture about its middle, and shifts it. Its size stays."""
+    """Rotates, zooms, shears and tilts the picture about its middle, and shifts it. Its size stays."""
 
     degrees: Span = 0.0  # counter-clockwise
     translate: Span = 0.0  # a share of the width and of the height
@@ -87,7 +87,7 @@ class Affine(BuiltInTransform, frozen=True, tag="affine"):
             )
 
     @property
-    def turns(self) -> bool:
+    def rotates_boxes(self) -> bool:
         return bool(np.any(self.degrees) or np.any(self.shear) or np.any(self.perspective))
 
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
@@ -103,7 +103,7 @@ class Affine(BuiltInTransform, frozen=True, tag="affine"):
 
 
 class Rotate90(BuiltInTransform, frozen=True, tag="rotate90"):
-    """Turns the picture counter-clockwise by a number of quarters that is drawn from `quarters`. No pixel is lost."""
+    """Rotates the image counter-clockwise by a number of quarters that is drawn from `quarters`. No pixel is lost."""
 
     quarters: Annotated[tuple[Annotated[int, Meta(ge=-3, le=3)], ...], Meta(min_length=1)] = (0, 1, 2, 3)
 
@@ -114,12 +114,12 @@ class Rotate90(BuiltInTransform, frozen=True, tag="rotate90"):
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
         quarters = np.array(self.quarters)[draws.integers(len(self.quarters))[:, 0]]
 
-        def turned(rows: Array, part: Draft) -> Draft:
+        def rotated(rows: Array, part: Draft) -> Draft:
             old = part.geometry.size
             new = np.where(quarters[rows, None] % 2, old[:, ::-1], old)
             return part.warped(shifts(new / 2) @ rotations(90 * quarters[rows]) @ shifts(-old / 2), new, NEAREST, [0])
 
-        return draft.where(quarters != 0, turned)
+        return draft.where(quarters != 0, rotated)
 
     def shape(self, size: Array | None) -> Array | None:
         sizes = set() if size is None else {tuple(size[:: -1 if quarters % 2 else 1]) for quarters in self.quarters}

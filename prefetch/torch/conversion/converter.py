@@ -21,7 +21,7 @@ from prefetch.torch.conversion.fast_path import FastPath, first_sample
 from prefetch.torch.dataloader import Collate, DataLoader
 from prefetch.torch.device_stage import Device, values_on_device
 from prefetch.torch.offload.painting import Finish
-from prefetch.torch.requests import Requests
+from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.data_warnings import DataWarnings
 from prefetch.trainer.ranks import Ranks
 
@@ -31,7 +31,7 @@ _DECIDED_BY_A_BATCH_SAMPLER = ("batch_size", "shuffle", "sampler", "drop_last")
 _NOT_OFFLOADED = ["  Nothing is offloaded, since your own code gets the finished samples. The batch is only moved."]
 _OF_OBJECTS = [
     "  Objects with nothing left in the image are dropped, and an image without any has empty boxes and labels.",
-    "  After a turn, a box fits its object's mask, if there is one.",
+    "  After a rotation, a box fits its object's mask, if there is one.",
 ]
 
 
@@ -44,9 +44,9 @@ class _Conversion:
         self._said: list[str] = []
         self.warnings = DataWarnings()
 
-    def requests(self) -> Requests | None:
+    def sampled_stream(self) -> SampledStream | None:
         path = self.fast_path()
-        return path.requests(self.warnings) if path else None
+        return path.sampled_stream(self.warnings) if path else None
 
     def fast_path(self) -> FastPath | None:
         try:
@@ -108,10 +108,10 @@ def convert(
     conversion = _Conversion(loader.dataset, collate, loader.batch_sampler is not None, offload)
     path = conversion.fast_path()
     if path:
-        path.requests(conversion.warnings)  # to refuse now what cannot be served
+        path.sampled_stream(conversion.warnings)  # to refuse now what cannot be served
     if write_config:
         _write(Path(write_config).absolute(), loader, path)
-    return rebuilt(loader, Collate(collate, conversion.requests, on_device))
+    return rebuilt(loader, Collate(collate, conversion.sampled_stream, on_device))
 
 
 def rebuilt(loader: torch.utils.data.DataLoader[T], collate: Callable[..., Any]) -> DataLoader[T]:

@@ -18,10 +18,10 @@ from prefetch.shard.unfinished import Offload
 from prefetch.system.pickling import Pickled
 from prefetch.torch.conversion.chain import Translation, called, like
 from prefetch.torch.conversion.datasets import KnownDataset, UnknownDatasetError
-from prefetch.torch.requests import Requests
+from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.data_warnings import DataWarnings
 from prefetch.workers.assembly.collating import collated
-from prefetch.workers.index.census import Census
+from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.sources.inherited import Collation
@@ -44,7 +44,7 @@ class _Arrays(BuiltInSource, frozen=True, kw_only=True):
     def stated(self) -> dict[str, str]:
         return {"type": "arrays"}
 
-    def scan(self, census: Census) -> Table:
+    def scan(self, scan_log: ScanLog) -> Table:
         count = len(self.labels)
         return Table(count, labels=self.labels, sizes=np.broadcast_to(self.pixels.shape[2:0:-1], (count, 2)))
 
@@ -76,10 +76,10 @@ class FastPath:
     collate: Callable[[list[Any]], Any]
     offload: Offload | None = None
 
-    def requests(self, warnings: DataWarnings) -> Requests:
-        requests = Requests.for_stream(_config(self.known, self.translation), "train", warnings)
+    def sampled_stream(self, warnings: DataWarnings) -> SampledStream:
+        sampled_stream = SampledStream.for_stream(_config(self.known, self.translation), "train", warnings)
         collation = Collation(self._collated, keeps_images=self.is_plain)
-        return replace(requests, collation=collation, offload=self.offload if self.is_plain else None)
+        return replace(sampled_stream, collation=collation, offload=self.offload if self.is_plain else None)
 
     @property
     def is_plain(self) -> bool:

@@ -139,7 +139,7 @@ def _affine(step: Any, form: Form) -> Entries:
         not step.center and not getattr(step, "expand", False) and not getattr(step, "shear", None) and across == down
     )
     low, high = step.degrees
-    degrees = [low, high] if type(step).__name__ == "RandomRotation" else [-high, -low]  # the other turns clockwise
+    degrees = [low, high] if type(step).__name__ == "RandomRotation" else [-high, -low]  # the other rotates clockwise
     ranges = {"degrees": degrees, "translate": across, "scale": list(getattr(step, "scale", None) or (1, 1))}
     return [{"type": "affine", **ranges, "fill": _colour(step.fill), "interpolation": _warping(step.interpolation)}]
 

@@ -1,4 +1,4 @@
-"""What each `Tone` means, on (H, W, 3) float64 from 0 to 255. The caller rounds and clips the result."""
+"""What each `ColourOp` means, on (H, W, 3) float64 from 0 to 255. The caller rounds and clips the result."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view

@@ -1,4 +1,4 @@
-"""The functions that a `Tone` step names. Each takes (H, W, C) uint8, RGB or grey, and leaves it as it is."""
+"""The functions that a `ColourOp` step names. Each takes (H, W, C) uint8, RGB or grey, and leaves it as it is."""
 
 import math
 

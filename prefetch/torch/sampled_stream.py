@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from prefetch.config.streams import Config, Stream
 from prefetch.ipc import serialize
-from prefetch.ipc.protocol import Want
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.shard.contents import Shard
 from prefetch.shard.unfinished import Offload
 from prefetch.system.inputs import Surroundings
 from prefetch.system.listing_bar import ListingBar
 from prefetch.system.user_code import globals_kept
-from prefetch.torch.epoch import Task
+from prefetch.torch.epoch import SampledKeys
 from prefetch.trainer.data_warnings import DataWarnings
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.indexing.prepare import prepare
@@ -22,7 +22,7 @@ from prefetch.workers.sources.python import UserDataset
 
 
 @dataclass(frozen=True)
-class Requests:
+class SampledStream:
     """A stream that is indexed in the trainer, and the way to ask it for the samples that a sampler names."""
 
     stream: Stream
@@ -46,10 +46,10 @@ class Requests:
         stream = Stream(InheritedSource(name, given=dataset), batch_size=1)
         return cls.for_stream(Config({"data": stream}, reference=None), "data", DataWarnings())
 
-    def wants(self, tasks: Iterable[Task], loader_epoch: int) -> Iterator[Want]:
+    def requests(self, tasks: Iterable[SampledKeys], loader_epoch: int) -> Iterator[ShardRequest]:
         if isinstance(self.stream.source, InheritedSource):  # whose keys may be of any type
             for step, keys in tasks:
-                yield Want(loader_epoch, step, [serialize.dump(keys).tobytes()])
+                yield ShardRequest(loader_epoch, step, [serialize.dump(keys).tobytes()])
             return
         epoch = self.training_epoch() if self.training_epoch else loader_epoch
         epoch_draws, count = Draws.keyed(0, loader_epoch, Topic.TRANSFORMS), self.index.info.samples
@@ -57,7 +57,7 @@ class Requests:
             indices = [int(key) % count if key < 0 else int(key) for key in keys]
             # The seed that the batch's first sample has in a dataset that runs as it is. Checkpoints rely on it.
             seed = epoch_draws.child(step).child(0).child(key_number(keys[0]) if keys else 0).keys[0]
-            yield Want(epoch, step, indices, offload=self.offload, seed=int(seed))
+            yield ShardRequest(epoch, step, indices, offload=self.offload, seed=int(seed))
 
     def reported(self, shard: Shard) -> Shard:
         """The same shard, once its warnings have been given."""

@@ -61,10 +61,10 @@ def folder_and_name(path: str | Path) -> tuple[str, str]:
     return str(path).rpartition("/")[::2] if is_url(path) else os.path.split(path)
 
 
-class Census:
-    def __init__(self, recorder: Recorder, boxes_will_turn: bool = False, stores_beside: bool = False) -> None:
+class ScanLog:
+    def __init__(self, recorder: Recorder, boxes_will_rotate: bool = False, stores_beside: bool = False) -> None:
         self.recorder = recorder
-        self.boxes_will_turn = boxes_will_turn  # so that outlines are worth reading, to fit the boxes to
+        self.boxes_will_rotate = boxes_will_rotate  # so that outlines are worth reading, to fit the boxes to
         self.stores_beside = stores_beside  # whether the index is also to be stored beside the data
         self.stored: list[Path] = []  # the saved indexes that serve the stream
         self.inputs = Inputs()  # a change to these calls for a new index
@@ -73,9 +73,9 @@ class Census:
         self.notes: list[str] = []  # warnings that are no count
         self._listings: dict[str, _Listing] = {}
 
-    def fresh(self) -> "Census":
+    def fresh(self) -> "ScanLog":
         """An empty record for the same stream."""
-        return Census(self.recorder, self.boxes_will_turn)
+        return ScanLog(self.recorder, self.boxes_will_rotate)
 
     def count(self, what: str, example: object, number: int = 1) -> None:
         """Counts something that is normal, for `prefetchd check` to list. `what` is in the plural."""
