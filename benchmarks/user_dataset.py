@@ -12,7 +12,7 @@ from benchmarks.detect import normalise_into
 from benchmarks.race import Referee
 from benchmarks.report import standings
 
-_PEER, _STAND_IN = "PyTorch's DataLoader", "prefetch.torch.DataLoader"
+_PEER, _DROP_IN = "PyTorch's DataLoader", "prefetch.torch.DataLoader"
 
 
 class Photos:
@@ -59,6 +59,6 @@ def user_dataset(referee: Referee, folder: Path) -> None:
         ("32x32 float32 with no work, batches of 256", (Numbers, {}, 256), 1),
     ]:
         print(f"{title}:\n")
-        contenders = {name: partial(_through_dataloader, *work, name != _PEER) for name in (_PEER, _STAND_IN)}
+        contenders = {name: partial(_through_dataloader, *work, name != _PEER) for name in (_PEER, _DROP_IN)}
         rates = referee.race(contenders | {"python source": partial(_as_source, *work)})
-        standings(rates, {_PEER: target}, min(_STAND_IN, "python source", key=rates.__getitem__))
+        standings(rates, {_PEER: target}, min(_DROP_IN, "python source", key=rates.__getitem__))

@@ -6,7 +6,7 @@ import numpy as np
 
 from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, Homography
 from prefetch.system.arrays import Array
-from prefetch.workers.pixels.program import PICK, Blank, Blend, Paste, Placement, Program, ColourOp, Warp, within
+from prefetch.workers.pixels.program import PICK, Blank, Blend, ColourOp, Paste, Placement, Program, Warp, within
 from tests import reference_colour_ops
 
 

@@ -53,7 +53,7 @@ def test_the_order_and_its_tables_for_a_seed_are_fixed(people, order):
     assert (steps[0][0], fingerprint(steps)) == ORDERS[order]
 
 
-def test_aspect_groups_and_stand_ins_for_a_seed_are_fixed(own_photos, tmp_path):
+def test_aspect_groups_and_substitutes_for_a_seed_are_fixed(own_photos, tmp_path):
     (tmp_path / "photos/a/01.jpg").write_bytes(b"")
     order = {"type": "shuffle", "group_by_aspect": True}
     with pytest.warns(UserWarning, match="stands in"):

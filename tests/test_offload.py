@@ -38,7 +38,7 @@ torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
 from prefetch.torch import Loader, SplitLoader, convert  # noqa: E402
-from prefetch.workers.pixels.program import Placement, ColourOp  # noqa: E402
+from prefetch.workers.pixels.program import ColourOp, Placement  # noqa: E402
 from tests import reference  # noqa: E402
 
 pytestmark = pytest.mark.slow

@@ -85,7 +85,7 @@ def test_a_wrong_sample_is_named_with_its_cause(fields, message):
         whole(own([Sample(**{"image": noise(9, 9, 3)} | fields)]))
 
 
-def test_a_damaged_file_gets_a_stand_in_and_an_edited_one_is_not_served_from_the_cache(tmp_path):
+def test_a_damaged_file_gets_a_substitute_and_an_edited_one_is_not_served_from_the_cache(tmp_path):
     files = [tmp_path / f"{number}.png" for number in range(2)]
     files[1].write_bytes(b"")
     for transforms in ([], [{"type": "materialize"}]):

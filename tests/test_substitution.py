@@ -16,7 +16,7 @@ def spoil(source, *numbers):
         path.write_bytes(path.read_bytes()[:-200])
 
 
-def test_a_stand_in_is_marked_repeatable_of_the_same_aspect_and_logged_once(own_photos):
+def test_a_substitute_is_marked_repeatable_of_the_same_aspect_and_logged_once(own_photos):
     settings = config(own_photos, 7, workers=2, on_error="substitute", **AUGMENTED)
     with Loader(settings | {"runtime": {"workers": 0}}) as loader:
         sound = list(loader.steps(12))
@@ -30,7 +30,7 @@ def test_a_stand_in_is_marked_repeatable_of_the_same_aspect_and_logged_once(own_
         assert all(index % 3 == 0 and index != 3 for index in batch.indices[bad])
 
 
-def test_a_stand_in_has_the_same_identity(own_photos):
+def test_a_substitute_has_the_same_identity(own_photos):
     spoil(own_photos, 8, 9)
     with Loader(config(own_photos, 8, order={"type": "identity"}, on_error="substitute")) as loader:
         batches = list(loader.steps(20))

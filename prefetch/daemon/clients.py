@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from prefetch.ipc.protocol import MAX_MESSAGE, Hello, Reply, ClientMessage, encode, client_message_decoder
+from prefetch.ipc.protocol import MAX_MESSAGE, ClientMessage, Hello, Reply, client_message_decoder, encode
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 

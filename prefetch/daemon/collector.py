@@ -19,7 +19,7 @@ from prefetch.daemon.lateness import LONGEST_REST, is_late, is_overdue, rest_aft
 from prefetch.daemon.state import Crew, Lane, Phase, SessionState, Slot, Work, WorkerState
 from prefetch.daemon.tuner import FIRST_DEPTH
 from prefetch.ipc.arena import FIRST_SHARD_SLOT
-from prefetch.ipc.protocol import Failure, Ready, Refused, Assignment
+from prefetch.ipc.protocol import Assignment, Failure, Ready, Refused
 
 _STRIKES_A_SAMPLE = 3
 _STRIKES_A_SHARD = 10

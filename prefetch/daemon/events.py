@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from prefetch.ipc.protocol import Failure, Ready, Refused, Assignment, ShardRequest
+from prefetch.ipc.protocol import Assignment, Failure, Ready, Refused, ShardRequest
 
 SessionId = int
 WorkerId = bytes

@@ -13,10 +13,10 @@ from prefetch.errors import ConfigError, DaemonError
 from prefetch.ipc.discovery import clear, dial, locked, runtime_folder
 from prefetch.ipc.protocol import (
     MAX_MESSAGE,
+    ClientMessage,
     GetStatus,
     Refused,
     Reply,
-    ClientMessage,
     StatusReply,
     Stop,
     encode,

@@ -246,12 +246,12 @@ class Stranger(Message, frozen=True):
     """The daemon does not know this connection, or has given up on it. The worker has to apply again."""
 
 
-Request = Hello | Ask | Leave | Hold | Ping | GetStatus | Scale | GetTimelines | Stop
+ClientMessage = Hello | Ask | Leave | Hold | Ping | GetStatus | Scale | GetTimelines | Stop
 Reply = Welcome | Ready | Refused | Pong | Notice | Timeline | StatusReply
 Report = Idle | Done | NoRoom | Failure | Apply
 Instruction = Assignment | Brief | Accepted | Stranger | Failure
 
-request_decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+client_message_decoder: msgspec.msgpack.Decoder[ClientMessage] = msgspec.msgpack.Decoder(ClientMessage)
 reply_decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 report_decoder: msgspec.msgpack.Decoder[Report] = msgspec.msgpack.Decoder(Report)
 instruction_decoder: msgspec.msgpack.Decoder[Instruction] = msgspec.msgpack.Decoder(Instruction)

@@ -86,7 +86,10 @@ def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, scale: float
         if seen:
             pen.circle((x * scale, y * scale), 2.5, "white", "black")
     row_labels = np.empty(0) if batch.labels is None else _array(batch.labels[i : i + 1])[0]
-    caption = [f"{names.get(label, label)}:" for label in (np.flatnonzero(row_labels) if row_labels.ndim else row_labels[None]).tolist()]
+    caption = [
+        f"{names.get(label, label)}:"
+        for label in (np.flatnonzero(row_labels) if row_labels.ndim else row_labels[None]).tolist()
+    ]
     if batch.soft_labels is not None:
         shares = _array(batch.soft_labels[i])
         caption = [

@@ -10,12 +10,12 @@ from urllib.parse import quote, urlencode
 
 from prefetch.system.retries import PassingError
 from prefetch.system.storage_client import (
-    StorageClient,
     Content,
     Entries,
     Headers,
     Span,
     Stamp,
+    StorageClient,
     checked_size,
     range_header,
     status_error,

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from prefetch.errors import ConfigError
 from prefetch.system.retries import PassingError
-from prefetch.system.storage_client import StorageClient, Content, Entries, Span, Stamp, missing, version_of
+from prefetch.system.storage_client import Content, Entries, Span, Stamp, StorageClient, missing, version_of
 
 _heads: dict[str, str] = {}  # the commit that each branch was at when it was last looked up
 _commits: dict[str, list[str]] = {}  # all that this process's indexes have of each branch

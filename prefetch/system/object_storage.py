@@ -13,7 +13,7 @@ from typing import TypeVar
 from prefetch.errors import ConfigError, SampleError
 from prefetch.system.hub import Hub
 from prefetch.system.retries import PassingError
-from prefetch.system.storage_client import StorageClient, Entries, refused, status_error, unlikely_to_pass
+from prefetch.system.storage_client import Entries, StorageClient, refused, status_error, unlikely_to_pass
 from prefetch.system.storage_client import Stamp as Stamp
 from prefetch.system.storage_client import missing as missing
 from prefetch.system.storage_client import number_of as number_of

@@ -23,11 +23,11 @@ from urllib3 import BaseHTTPResponse as Response
 from prefetch.errors import ConfigError
 from prefetch.system.retries import PassingError
 from prefetch.system.storage_client import (
-    StorageClient,
     Content,
     Headers,
     Span,
     Stamp,
+    StorageClient,
     checked_size,
     missing,
     range_header,

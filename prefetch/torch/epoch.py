@@ -27,7 +27,9 @@ def checksum(keys: list[Any], earlier: int) -> int:
 class Epoch:
     """As with PyTorch's iterator, a batch that fails is passed over, and the next call gives the one after it."""
 
-    def __init__(self, tasks: Iterator[SampledKeys], make: Make, length: Callable[[], int], record: dict[str, Any]) -> None:
+    def __init__(
+        self, tasks: Iterator[SampledKeys], make: Make, length: Callable[[], int], record: dict[str, Any]
+    ) -> None:
         """It keeps the counts in `record` up to date."""
         self.on_loop: Callable[[], None] = lambda: None  # is called once this is known to be more than a look
         self._tasks, self._make, self._length, self._record = tasks, make, length, record

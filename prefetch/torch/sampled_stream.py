@@ -33,7 +33,7 @@ class SampledStream:
     training_epoch: Callable[[], int] | None = None  # by default, the epoch as the DataLoader counts it
 
     @classmethod
-    def for_stream(cls, config: Config, name: str, warnings: DataWarnings) -> "Requests":
+    def for_stream(cls, config: Config, name: str, warnings: DataWarnings) -> "SampledStream":
         with globals_kept(), ListingBar() as bar:
             index = prepare(config, Surroundings.here(), Recorder(bar.show), [name])[name]
         for note in index.info.notes:
@@ -41,7 +41,7 @@ class SampledStream:
         return cls(config.streams[name], index, warnings)
 
     @classmethod
-    def for_dataset(cls, dataset: UserDataset, name: str) -> "Requests":
+    def for_dataset(cls, dataset: UserDataset, name: str) -> "SampledStream":
         """For a dataset that runs as it is."""
         stream = Stream(InheritedSource(name, given=dataset), batch_size=1)
         return cls.for_stream(Config({"data": stream}, reference=None), "data", DataWarnings())

@@ -22,8 +22,8 @@ from prefetch.ipc.protocol import (
     Ready,
     Refused,
     Reply,
-    StatusReply,
     ShardRequest,
+    StatusReply,
     Welcome,
 )
 from prefetch.ipc.status import Status
@@ -95,7 +95,9 @@ class Session:
             self._replies[reply.ticket] = reply
         return reply
 
-    def ask(self, request: ShardRequest | None, taken: int | None = None, waited: float = 0.0, local_only: bool = False) -> int:
+    def ask(
+        self, request: ShardRequest | None, taken: int | None = None, waited: float = 0.0, local_only: bool = False
+    ) -> int:
         """Gives the request's ticket."""
         released, self._released = self._released + self._leases.ended(), []
         ticket = next(self._tickets)  # never used twice, whenever an interrupt comes

@@ -68,7 +68,10 @@ class Offloader:
                 tables.append(self._table(draft, self._sketched(draft, name, sketcher)))
 
         pixels = memory.empty((sketcher.tile_bytes,), np.uint8)
-        jobs = {group: list(group_jobs) for group, group_jobs in groupby(sorted(sketcher.jobs), lambda job: job.row // at_once)}
+        jobs = {
+            group: list(group_jobs)
+            for group, group_jobs in groupby(sorted(sketcher.jobs), lambda job: job.row // at_once)
+        }
         for first in range(0, len(wanted[0][0]), at_once):
             for draft, name, start in stacks:
                 width, height = draft.geometry.size.max(axis=0).tolist()

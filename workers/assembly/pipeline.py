@@ -57,7 +57,9 @@ class Pipeline:
         self._storage = Storage(recorder, self._caches.get, downloads_packs=bool(self._window))
         self._stages = Stages(stream, index, self._storage, shared or WorkerMemory.private(workers=1))
 
-    def make_shard(self, request: ShardRequest, rank: int, world_size: int, memory: Memory, is_traced: bool = False) -> Shard:
+    def make_shard(
+        self, request: ShardRequest, rank: int, world_size: int, memory: Memory, is_traced: bool = False
+    ) -> Shard:
         """Afterwards the recorder has this shard's figures."""
         self.recorder.begin_shard(is_traced)
         task = self._planner.task(request, rank, world_size)

@@ -7,11 +7,11 @@ import numpy as np
 
 from prefetch.config.streams import Stream
 from prefetch.ipc.serialize import Memory
-from prefetch.workers.indexing.build import StreamIndex
 from prefetch.system.arrays import Array
 from prefetch.workers.assembly.offloading import ImageStack, Offloader
 from prefetch.workers.assembly.transforming import ViewDraft
 from prefetch.workers.faults import SampleFailure, UserCodeError
+from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Blend, Memoize, Paste, Program
 from prefetch.workers.pixels.render import Renderer, require_within_limit

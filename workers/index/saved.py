@@ -183,7 +183,9 @@ class SavedIndex:
         with ExitStack() as stack:
             with suppress(OSError):  # the run goes on without a cache folder
                 stack.enter_context(
-                    self._folder.turn(self._name, scan_log.recorder.progress, lambda: scan_log.recorder.progress.entries)
+                    self._folder.turn(
+                        self._name, scan_log.recorder.progress, lambda: scan_log.recorder.progress.entries
+                    )
                 )
             result = self._local_if_current(local_file)
             if result is None:

@@ -189,7 +189,9 @@ def build_index(
             info.schedule(1)  # to refuse now what no number of ranks can use
         code_inputs = reduce(or_, [scan.code_inputs.get(code, Inputs()) for code in (None, *cached_code(stream))])
         cache_key = _cache_key(stream, info, scan) if stream.cache else ""
-        return StreamIndex(info, table, population, scan.scan_log.pinned, code_inputs, scan.read_for_a_sample, cache_key)
+        return StreamIndex(
+            info, table, population, scan.scan_log.pinned, code_inputs, scan.read_for_a_sample, cache_key
+        )
 
     wanted = list(names or config.streams)
     sources = {name: source_of(stream) for name, stream in config.streams.items()}

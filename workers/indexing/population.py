@@ -17,10 +17,10 @@ from prefetch.system.object_storage import is_url
 from prefetch.workers.faults import SampleFailure
 from prefetch.workers.index.table import Table, texts
 from prefetch.workers.indexing.statistics import picture_sizes
+from prefetch.workers.pixels.planes import inferred_settings
 from prefetch.workers.reading.base import Storage
 from prefetch.workers.reading.dataset_reader import DatasetReader
 from prefetch.workers.reading.opening import open_source
-from prefetch.workers.pixels.planes import inferred_settings
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.storage.unpacked import unpack_folder

@@ -44,7 +44,9 @@ class PlainJpeg(NamedTuple):
                     is_plain = height and width and sampling and channels == data[offset + 4]
                     components = data[frame + 5 : frame + 5 + 3 * channels]  # a name, a sampling and a table for each
                     is_usual = components[1::3] in _USUAL_SAMPLINGS and components[::3] != b"RGB" and not is_rgb
-                    return cls((width, height), may_have_orientation, frame, 8 * sampling, is_usual) if is_plain else None
+                    return (
+                        cls((width, height), may_have_orientation, frame, 8 * sampling, is_usual) if is_plain else None
+                    )
                 if marker == _FRAME:
                     frame = offset + 5
                 elif marker not in _SKIPPED or data.startswith(b"MPF", offset + 4):  # several pictures in one file

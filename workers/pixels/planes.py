@@ -11,7 +11,7 @@ from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.pixels import formats, jpeg
 from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
-from prefetch.workers.pixels.decode import MAX_PIXELS, Header, decoding, read_header, oriented, unoriented
+from prefetch.workers.pixels.decode import MAX_PIXELS, Header, decoding, oriented, read_header, unoriented
 from prefetch.workers.pixels.program import Decoded, Plane
 from prefetch.workers.targets.map_survey import Style, Survey, levels_in, style_of
 from prefetch.workers.targets.maps import Map

@@ -7,15 +7,16 @@ from typing import Protocol
 import cv2
 import numpy as np
 
-from prefetch.shard.geometry import ANTIALIAS, LINEAR, ScaleShift, Homography
+from prefetch.shard.geometry import ANTIALIAS, LINEAR, Homography, ScaleShift
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError, SampleFailure, SampleRef
-from prefetch.workers.pixels import small, colour_ops
+from prefetch.workers.pixels import colour_ops, small
 from prefetch.workers.pixels.decode import MAX_PIXELS
 from prefetch.workers.pixels.draft import Draft, RenderedSample
 from prefetch.workers.pixels.program import (
     Blank,
     Blend,
+    ColourOp,
     Decoded,
     Memoize,
     Paste,
@@ -24,7 +25,6 @@ from prefetch.workers.pixels.program import (
     Plane,
     Program,
     Step,
-    ColourOp,
     Warp,
     places,
     within,

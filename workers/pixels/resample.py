@@ -66,7 +66,9 @@ def warped(pixels: Array, warp: Warp) -> Array:
     if not pixels.size:
         return np.full((*warp.size[::-1], pixels.shape[2]), warp.fill[: pixels.shape[2]], pixels.dtype)
     # OpenCV counts from the centre of the first pixel.
-    before, after = (ScaleShift(np.ones(2), shift).matrices() for shift in (np.add(warp.crop[:2], 0.5), np.full(2, -0.5)))
+    before, after = (
+        ScaleShift(np.ones(2), shift).matrices() for shift in (np.add(warp.crop[:2], 0.5), np.full(2, -0.5))
+    )
     matrix = after @ warp.matrix @ before
     flags = {CUBIC: cv2.INTER_CUBIC, NEAREST: cv2.INTER_NEAREST, PICK: cv2.INTER_NEAREST}.get(
         warp.interpolation, cv2.INTER_LINEAR

@@ -16,7 +16,7 @@ from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC
 from prefetch.shard.unfinished import BICUBIC, BOTH_TRACKS, COLOUR, POINT, RESIZED, TRIANGLE, WARPED, Layer
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import SampleRef
-from prefetch.workers.pixels.program import Blank, Blend, Memoize, Paste, Placement, Program, Rectangle, ColourOp, Warp
+from prefetch.workers.pixels.program import Blank, Blend, ColourOp, Memoize, Paste, Placement, Program, Rectangle, Warp
 from prefetch.workers.pixels.render import Renderer, with_one_resampling
 
 # A sample's whole JPEG file, if the device may decode it.

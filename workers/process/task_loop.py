@@ -13,7 +13,7 @@ import zmq
 from prefetch.config.streams import Config
 from prefetch.errors import SampleError
 from prefetch.ipc.arena import FIRST_SHARD_SLOT, Arena, NoRoomError
-from prefetch.ipc.protocol import Done, Failure, Idle, NoRoom, Span, Assignment, encode, instruction_decoder
+from prefetch.ipc.protocol import Assignment, Done, Failure, Idle, NoRoom, Span, encode, instruction_decoder
 from prefetch.system.resources import RunQueue
 from prefetch.workers.assembly.pipeline import Pipeline
 from prefetch.workers.indexing.build import StreamIndex
@@ -126,7 +126,9 @@ class TaskLoop:
             writer = self._outbox.arena.writer(slot, self._outbox.sizes.get(slot, 0))
         else:
             writer = self._arena.writer(slot, task.reserved, task.spare)
-        shard = self._pipelines[task.stream].make_shard(task.request, task.rank, task.world_size, writer, task.is_traced)
+        shard = self._pipelines[task.stream].make_shard(
+            task.request, task.rank, task.world_size, writer, task.is_traced
+        )
         shard.variables = list(self.variables)
         if self._remote and shard.bad_samples:
             raise SampleError(f"{next(iter(shard.bad_samples))} is bad on another machine, so it is read again here.")

@@ -15,8 +15,8 @@ from prefetch.workers.pixels.draft import RenderedSample
 from prefetch.workers.pixels.program import Decoded, Plane
 from prefetch.workers.storage.files import current_state
 from prefetch.workers.targets.mask_shapes import Bitmap
-from prefetch.workers.targets.outlines import Outlines
 from prefetch.workers.targets.objects import Objects
+from prefetch.workers.targets.outlines import Outlines
 from prefetch.workers.transforms.chain import Chain, all_within, final_size
 
 Record = tuple[Any, ...]

@@ -1,7 +1,6 @@
 """What every source is: typed settings that can list their samples and read them."""
 
 import os
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, cast
@@ -17,14 +16,12 @@ from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.system.object_storage import Stamp, is_url
 from prefetch.system.settings import Chance, Count, Given, Natural, Seed, Settings, default, values_of
-from prefetch.workers.index.scan_log import ScanLog, folded
-from prefetch.workers.index.table import Table, on_disk
+from prefetch.workers.index.scan_log import ScanLog
+from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.files import ReadRows
 from prefetch.workers.storage.packs import local_copy
 from prefetch.workers.targets.maps import Map
-from prefetch.workers.sources.file_names import IMAGE_SUFFIXES, is_image, stem_of, ByStem, images_under, folder_cuts, found_under, clean_path
-
 
 
 class Subset(Settings, frozen=True):
@@ -141,17 +138,3 @@ class Labelled(BuiltInSource, frozen=True, kw_only=True):
 
     def files(self) -> list[Path]:
         return list(self.lookup.values())
-
-
-
-
-
-
-
-
-
-
-
-
-
-

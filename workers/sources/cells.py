@@ -105,7 +105,8 @@ class Cells:
             except (ValueError, RecursionError):
                 raise ConfigError(f"{self.place(row)}: {self.name} is {text!r:.60}, and no list of numbers.") from None
         nested = [
-            cell if isinstance(cell, list) and all(isinstance(item, list) for item in cell) else [cell] for cell in lists
+            cell if isinstance(cell, list) and all(isinstance(item, list) for item in cell) else [cell]
+            for cell in lists
         ]
         return Cells(self.name, pyarrow().array(nested), self.place)
 

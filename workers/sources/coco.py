@@ -19,8 +19,8 @@ from prefetch.system.resources import give_back_free_memory
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.scan_log import ScanLog, require_folder
 from prefetch.workers.index.table import Ragged, Table, id_column, text_column
-from prefetch.workers.sources.file_names import clean_path, found_under
 from prefetch.workers.sources.detection import NO_OUTLINE, ROTATED, Detection, around_rotated, with_objects
+from prefetch.workers.sources.file_names import clean_path, found_under
 from prefetch.workers.sources.text_files import decoded_text
 from prefetch.workers.storage.packs import local_copy
 from prefetch.workers.targets.keypoints import mirrored

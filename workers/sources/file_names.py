@@ -2,26 +2,12 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, cast
-import msgspec
-import numpy as np
-from prefetch.config.parts import SourcePart
-from prefetch.config.streams import Stream
-from prefetch.errors import ConfigError
-from prefetch.sampling.draws import Draws
-from prefetch.shard.sample import Sample
-from prefetch.system.arrays import Array
-from prefetch.system.object_storage import Stamp, is_url
-from prefetch.system.settings import Chance, Count, Given, Natural, Seed, Settings, default, values_of
-from prefetch.workers.index.scan_log import ScanLog, folded
-from prefetch.workers.index.table import Table, on_disk
-from prefetch.workers.recorder import Recorder
-from prefetch.workers.storage.files import ReadRows
-from prefetch.workers.storage.packs import local_copy
-from prefetch.workers.targets.maps import Map
 
+from prefetch.errors import ConfigError
+from prefetch.workers.index.scan_log import ScanLog, folded
+from prefetch.workers.index.table import on_disk
 
 IMAGE_SUFFIXES = (
     "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2",
@@ -78,7 +64,9 @@ def found_under(root: Path, names: list[str], scan_log: ScanLog) -> list[str]:
     for folder, folder_names in by_folder.items():
         scan_log.recorder.progress()
         starts = folder_cuts(folder)
-        found = (start for start in starts if any(scan_log.exists(on_disk(root, name[start:])) for name in folder_names[:8]))
+        found = (
+            start for start in starts if any(scan_log.exists(on_disk(root, name[start:])) for name in folder_names[:8])
+        )
         cuts[folder] = next(found, None)
     if 0 in cuts.values():  # the names fit this root, so the others are missing, and no other file may take their place
         return names

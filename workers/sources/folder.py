@@ -11,8 +11,8 @@ from prefetch.system.settings import AnyPath
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table, text_column
 from prefetch.workers.sources.base import Labelled
-from prefetch.workers.sources.file_names import images_under
 from prefetch.workers.sources.class_folders import labels_by_folder
+from prefetch.workers.sources.file_names import images_under
 
 _IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
 

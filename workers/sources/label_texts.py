@@ -63,7 +63,8 @@ def labels_of(
     def refusal(labels: Iterable[str], problem: str) -> ConfigError:
         row = rows_of(labels)[0]
         return ConfigError(
-            f"{place(row)}: the label {distinct[codes[row]]!r:.80} {problem}. If every label is the name of one class, set class_names: true."
+            f"{place(row)}: the label {distinct[codes[row]]!r:.80} {problem}. "
+            "If every label is the name of one class, set class_names: true."
         )
 
     if not any(distinct):

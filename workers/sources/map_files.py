@@ -72,7 +72,9 @@ def _paired(images: list[str], paths: list[str], folder: Path, settings: Map, sc
                 file for file in files.get(wanted) or files.get(f"/{folded(wanted)}", []) if f"{folder}/{file}" != path
             ]
             if len(paired_files) > 1:
-                raise ConfigError(f"{folder} has {paired_files[0]} and {paired_files[1]}, and either could be the map of {path}.")
+                raise ConfigError(
+                    f"{folder} has {paired_files[0]} and {paired_files[1]}, and either could be the map of {path}."
+                )
             paired.append(paired_files[0] if paired_files else "")
         if any(paired):
             break

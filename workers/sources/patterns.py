@@ -109,7 +109,9 @@ def _require_one_save(files: list[str]) -> None:
 def files_of(path: Path, is_wanted: Callable[[str], bool], kind: str, scan_log: ScanLog) -> dict[str, Stamp]:
     """With their stamps. `is_wanted` tells the files of that `kind` among others."""
     if not _BRACES.search(str(path)) and not _WILD.search(path.name) and path.is_dir():
-        names = list(filter(is_wanted, scan_log.listing(path)[1])) or list(filter(is_wanted, scan_log.files_under(path)))
+        names = list(filter(is_wanted, scan_log.listing(path)[1])) or list(
+            filter(is_wanted, scan_log.files_under(path))
+        )
         _require_one_split(path, names)
         files: Iterable[str] = [f"{path}/{name}" for name in names]
     else:

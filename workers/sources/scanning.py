@@ -10,8 +10,8 @@ from prefetch.system.object_storage import can_be_listed, is_url
 from prefetch.system.paths import path_of
 from prefetch.system.settings import stated
 from prefetch.system.url_secrets import without_secrets
-from prefetch.workers.index.scan_log import ScanLog, folder_and_name, summary
 from prefetch.workers.index.saved import SavedIndex
+from prefetch.workers.index.scan_log import ScanLog, folder_and_name, summary
 from prefetch.workers.index.table import Table, Versions, on_disk, texts
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.sources.keypoint_flip import with_keypoint_flip

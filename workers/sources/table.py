@@ -18,9 +18,9 @@ from prefetch.system.threads import overlapped
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Packs, Table, text_column
 from prefetch.workers.sources.base import Labelled
-from prefetch.workers.sources.file_names import ByStem, clean_path, found_under, is_image, stem_of
 from prefetch.workers.sources.cells import Cells
 from prefetch.workers.sources.detection import are_most, with_objects
+from prefetch.workers.sources.file_names import ByStem, clean_path, found_under, is_image, stem_of
 from prefetch.workers.sources.label_texts import coded, labels_of
 from prefetch.workers.sources.patterns import files_of
 from prefetch.workers.sources.table_files import TableRows, about_table, is_table, read_rows
@@ -158,7 +158,9 @@ class TableSource(Labelled, frozen=True, tag="table"):
             for name, wanted in self.where.items():
                 kept = selection[name].matches(wanted if isinstance(wanted, tuple) else [wanted])
                 if not kept.all():
-                    scan_log.count("rows that where leaves out", selection.place(int(kept.argmin())), int((~kept).sum()))
+                    scan_log.count(
+                        "rows that where leaves out", selection.place(int(kept.argmin())), int((~kept).sum())
+                    )
                 selection.rows = selection.rows[kept]
             return self._table(selection, scan_log) if len(selection.rows) else Table(0)
 
@@ -219,7 +221,9 @@ class TableSource(Labelled, frozen=True, tag="table"):
             raise ConfigError(f"{selection.place(row)} has no number for {names[column]}.")
         return {"label_rows": rows, "classes": names}
 
-    def _with_boxes(self, table: Table, boxes: Boxes, selection: _Selection, image_of: Array, scan_log: ScanLog) -> Table:
+    def _with_boxes(
+        self, table: Table, boxes: Boxes, selection: _Selection, image_of: Array, scan_log: ScanLog
+    ) -> Table:
         rows, is_box, corners = boxes.read([selection[name] for name in boxes.names])
         found: dict[str, Any] = {}
         if isinstance(self.label, str):

@@ -18,9 +18,9 @@ from prefetch.system.threads import in_threads
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Pack, Packs, Table, text_column, texts
 from prefetch.workers.sources.base import Labelled
-from prefetch.workers.sources.file_names import is_image, stem_of
 from prefetch.workers.sources.cells import MISSING_NUMBER
 from prefetch.workers.sources.class_folders import labels_by_folder
+from prefetch.workers.sources.file_names import is_image, stem_of
 from prefetch.workers.sources.label_texts import coded, labels_of
 from prefetch.workers.sources.patterns import files_of
 from prefetch.workers.sources.tar_members import member_spans
@@ -89,8 +89,8 @@ class Tar(Labelled, frozen=True, tag="tar"):
         keys, suffixes = Counter(map(_key, fields)), set(map(_suffix, fields))
         is_regular = 1 < len(suffixes) <= 8 and len(keys) > 1 and len(keys) * len(suffixes) == len(fields)
         if twice := [key for key, count in keys.items() if count > 1 and (is_regular or key in keys_of_others)]:
-            suffixes = [_suffix(name) for name in images if _key(name) == twice[0]]
-            raise ConfigError(f"{path}: {twice[0]} has several images. Set image to one of {', '.join(suffixes[:8])}.")
+            choices = [_suffix(name) for name in images if _key(name) == twice[0]]
+            raise ConfigError(f"{path}: {twice[0]} has several images. Set image to one of {', '.join(choices[:8])}.")
         return images
 
     def _shard(self, parent: ScanLog, file: tuple[str, Stamp]) -> _Shard:

@@ -13,8 +13,8 @@ from prefetch.errors import ConfigError
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table, id_column, text_column
-from prefetch.workers.sources.file_names import ByStem, clean_path, is_image, stem_of
 from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated, with_objects
+from prefetch.workers.sources.file_names import ByStem, clean_path, is_image, stem_of
 from prefetch.workers.sources.label_texts import coded, named_labels
 from prefetch.workers.sources.text_files import numbered_lines, read_text
 

@@ -16,8 +16,8 @@ from prefetch.system.settings import AnyPath
 from prefetch.workers.index.scan_log import ScanLog, folded
 from prefetch.workers.index.table import Ragged, Table, id_column, text_column
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.file_names import clean_path, found_under, images_under, stem_of
 from prefetch.workers.sources.detection import NO_OUTLINE, Detection, with_objects
+from prefetch.workers.sources.file_names import clean_path, found_under, images_under, stem_of
 from prefetch.workers.sources.text_files import read_lines
 from prefetch.workers.sources.yolo_labels import CLASS_LISTS, Found, LabelFiles, classes_in, read_objects
 from prefetch.workers.targets.mask_shapes import polygon_row
@@ -165,7 +165,9 @@ class Yolo(Detection, frozen=True, tag="yolo"):
         names = self._names(description, scan_log)
         paths, label_files = self._images(description, scan_log)
         if list(names) == list(range(1, len(names) + 1)) and self._counts_from_zero(description, len(names), scan_log):
-            scan_log.notes.append("The keys of `names` count from 1 and the label files from 0, so 0 is the first name.")
+            scan_log.notes.append(
+                "The keys of `names` count from 1 and the label files from 0, so 0 is the first name."
+            )
             numbers = list(range(len(names)))
         else:
             numbers = list(names)

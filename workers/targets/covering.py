@@ -7,8 +7,8 @@ import numpy as np
 from prefetch.shard.geometry import clipped
 from prefetch.shard.masks import Patch
 from prefetch.workers.targets.mask_shapes import Bitmap
-from prefetch.workers.targets.outlines import Outlines
 from prefetch.workers.targets.objects import Objects
+from prefetch.workers.targets.outlines import Outlines
 
 _HIDDEN, _SEEN = 1, 2  # a keypoint's visibility, as in COCO
 

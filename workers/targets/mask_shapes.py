@@ -5,17 +5,13 @@ runs:      1, then int32 bits: height, width, and COCO's column-major run length
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch.shard.geometry import ScaleShift, Homography, clipped
+from prefetch.shard.geometry import Homography, ScaleShift
 from prefetch.shard.masks import Patch
 from prefetch.system.arrays import Array
-from prefetch.workers.faults import BadSampleError
-from prefetch.workers.index.table import Ragged
 
 POLYGONS, RUNS = 0, 1
 NOTHING = Patch(0, 0, np.zeros((0, 0), np.uint8))
@@ -79,10 +75,6 @@ class Polygons(NamedTuple):
         for ring in rings[1:]:
             pixels |= _filled(ring - start, width, height)
         return Patch(int(start[0]), int(start[1]), pixels)
-
-
-
-
 
 
 def _filled(ring: Array, width: int, height: int) -> Array:
@@ -161,8 +153,6 @@ class Bitmap(NamedTuple):
 Outline = Polygons | Bitmap
 
 
-
-
 def outline_of(mask: Any, size: Array) -> Outline:
     """From what users give for one object: a bitmap of this (width, height), a polygon, or a list of polygons."""
     shape = (int(size[1]), int(size[0]))
@@ -177,5 +167,3 @@ def outline_of(mask: Any, size: Array) -> Outline:
 
 def paint_runs(lengths: Array) -> Array:
     return np.repeat((np.arange(len(lengths)) % 2).astype(np.uint8), lengths)
-
-

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.shard.geometry import ScaleShift, Homography, areas, clipped, corners_of, twice
+from prefetch.shard.geometry import Homography, ScaleShift, areas, clipped, corners_of, twice
 from prefetch.shard.masks import PackedMasks, Patch
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array

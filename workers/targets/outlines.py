@@ -3,14 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
 import numpy as np
-from prefetch.shard.geometry import ScaleShift, Homography, clipped
+
+from prefetch.shard.geometry import Homography, ScaleShift, clipped
 from prefetch.shard.masks import Patch
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.index.table import Ragged
-from prefetch.workers.targets.mask_shapes import NOTHING, EVERYWHERE, STILL, polygon_row, runs_row, _expand_runs, pixel_range, Polygons, _filled, Bitmap, Outline, outline_of, paint_runs
+from prefetch.workers.targets.mask_shapes import (
+    EVERYWHERE,
+    RUNS,
+    STILL,
+    Bitmap,
+    Outline,
+    Polygons,
+    paint_runs,
+)
 
 
 class _Vertices(NamedTuple):

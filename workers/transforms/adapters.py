@@ -91,7 +91,7 @@ def _moves_nothing(step: Any) -> bool:
 
 
 def _fills_masks_with_zero(step: Any) -> bool:
-    """Whether the user has chosen that, where it can be told from the library's default. Any other fill stays anyway."""
+    """Whether the user has chosen that, where it can be told from the library's default. Other fills stay anyway."""
     if isinstance(fills := getattr(step, "fill", None), dict):
         return any(getattr(kind, "__name__", "") == "Mask" and fill == 0 for kind, fill in fills.items())
     return getattr(step, "fill_mask", None) == 0 and not hasattr(step, "border_mode")  # a dropout
@@ -234,7 +234,11 @@ class _Albumentations:
         transform_copy, options = copy.deepcopy(self._transform), {}  # a Compose changes the transforms that it holds
         is_compose = type(transform_copy) is library.Compose
         if "bboxes" in kinds:
-            theirs = vars(transform_copy.processors["bboxes"].params) if is_compose and "bboxes" in transform_copy.processors else {}
+            theirs = (
+                vars(transform_copy.processors["bboxes"].params)
+                if is_compose and "bboxes" in transform_copy.processors
+                else {}
+            )
             limits = {key: value for key, value in theirs.items() if key.startswith(("min_", "max_"))}
             options["bbox_params"] = library.BboxParams("pascal_voc", ["rows"], clip=True, **limits)
         if "keypoints" in kinds:

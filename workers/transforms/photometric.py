@@ -37,7 +37,9 @@ class ColorJitter(BuiltInTransform, frozen=True, tag="color_jitter"):
         uniform = draws.uniform(5)
         values = between(np.array([low, _UNCHANGED + strengths]), uniform[:, :4])
         chosen = (uniform[:, 4] < self.chance) & strengths.any()
-        return draft.where(chosen, lambda rows, part: part.narrowed().then(map(self._colour_ops, values[rows].tolist())))
+        return draft.where(
+            chosen, lambda rows, part: part.narrowed().then(map(self._colour_ops, values[rows].tolist()))
+        )
 
     def _colour_ops(self, values: list[float]) -> list[ColourOp]:
         brightness, contrast, saturation, hue = values
@@ -45,7 +47,9 @@ class ColorJitter(BuiltInTransform, frozen=True, tag="color_jitter"):
             gains, hsv_changes = (1.0, contrast, 1.0), (hue, saturation, brightness)
         else:
             gains, hsv_changes = (brightness, contrast, saturation), (hue, 1, 1)
-        return [ColourOp("enhance", gains)] * (gains != (1, 1, 1)) + [ColourOp("hsv", hsv_changes)] * (hsv_changes != (0, 1, 1))
+        return [ColourOp("enhance", gains)] * (gains != (1, 1, 1)) + [ColourOp("hsv", hsv_changes)] * (
+            hsv_changes != (0, 1, 1)
+        )
 
 
 class Erase(BuiltInTransform, frozen=True, tag="erase"):
@@ -99,7 +103,9 @@ class Blur(_OfTheCanvas, frozen=True, tag="blur"):
 
     def colour_ops(self, draws: Draws) -> list[ColourOp]:
         sigmas = between(np.resize(self.sigma, 2), draws.uniform(1)[:, 0]).tolist()
-        return [ColourOp("blur", (sigma, self.kernel // 2 if self.kernel else math.ceil(4 * sigma))) for sigma in sigmas]
+        return [
+            ColourOp("blur", (sigma, self.kernel // 2 if self.kernel else math.ceil(4 * sigma))) for sigma in sigmas
+        ]
 
 
 class Grayscale(_OfTheCanvas, frozen=True, tag="grayscale"):

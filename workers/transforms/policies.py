@@ -48,7 +48,9 @@ TORCHVISION: dict[str, Operation] = _shared(0.3, 30, 0.9) | {
     "translate_x": lambda s, w, h: Move(x=int(150 / 331 * w * s)),
     "translate_y": lambda s, w, h: Move(y=int(150 / 331 * h * s)),
     "posterize": lambda s, w, h: ColourOp("posterize", (round(8 - 4 * abs(s)),)),
-    "solarize": lambda s, w, h: ColourOp("solarize", (round(255 * (1 - abs(s)), 6),)),  # 68 must not be 68.00000000000001
+    "solarize": lambda s, w, h: ColourOp(
+        "solarize", (round(255 * (1 - abs(s)), 6),)
+    ),  # 68 must not be 68.00000000000001
 }
 TRIVIAL: dict[str, Operation] = (
     TORCHVISION
@@ -71,7 +73,9 @@ TIMM: dict[str, Operation] = _shared(0.3, 30, 0.9) | {
 _IMAGENET_MEAN = (124, 116, 104)
 
 
-def with_operations(draft: Draft, operations: Sequence[ColourOp | Move | None], interpolation: str, fill: Colour) -> Draft:
+def with_operations(
+    draft: Draft, operations: Sequence[ColourOp | Move | None], interpolation: str, fill: Colour
+) -> Draft:
     """Applies one to each row of a flattened draft."""
 
     def moved(rows: Array, part: Draft) -> Draft:
