@@ -27,7 +27,7 @@ from prefetch.config.loading import load_config
 from prefetch.errors import DaemonError
 from prefetch.ipc.connection import Connection, running_daemons
 from prefetch.ipc.protocol import Pong, Scale
-from tests.kit import config, fingerprint, saved, wait_for
+from tests.kit import config, fingerprint, picture_keepers, saved, wait_for
 from tests.packed import shards, with_images
 
 RANKS = 2
@@ -41,7 +41,7 @@ TRANSFORMS = [
 
 
 def write_config(demo, folder):
-    """A weighted mix of the demo's COCO set, a Parquet table with boxes, and compressed tars. Nothing is tuned."""
+    """A weighted mix of the demo's COCO set, a Parquet table with boxes, and compressed tars."""
     files = sorted((demo.parent / "val").iterdir())
     rows = [(file.name, "disc", file.read_bytes()) for file in files]
     table = with_images(rows).append_column("box", pa.array([[n, 9, 60, 70] for n in range(len(rows))]))
@@ -57,14 +57,16 @@ def write_config(demo, folder):
         "tars": shards(folder / "tars", rows, 10, "tgz") | {"part": [0, 0.8]},
     }
     order = {"type": "weighted", "by": "source"}
-    return saved(config({"type": "mix", "sources": sources}, 8, "auto", order=order, transforms=TRANSFORMS), folder)
+    runtime = {"picture_cache_gb": 0.02}  # too little for the set, so that there are hits and misses
+    source = {"type": "mix", "sources": sources}
+    return saved(config(source, 8, "auto", runtime, order=order, transforms=TRANSFORMS), folder)
 
 
 def train(file, rank, taken, wrong, longest_wait, hurry):
     """Goes on from `taken[rank]`, as from a checkpoint. It holds each batch for some steps before it checks it."""
     place = {"rank": rank, "world_size": RANKS}
     loader = prefetch.Loader(file, **place)
-    oracle = prefetch.Loader(load_config(file, ["runtime.workers=0"]), **place)
+    oracle = prefetch.Loader(load_config(file, ["runtime.workers=0", "runtime.picture_cache_gb=0"]), **place)
     epoch, step = divmod(taken[rank], len(loader))
     for one in (loader, oracle):
         one.load_state_dict(one.state_dict() | {"epoch": epoch, "step": step})
@@ -162,6 +164,12 @@ class Chaos:
     def delete_unpacked_files(self):
         shutil.rmtree(Path(os.environ["PREFETCH_CACHE_DIR"], "unpacked"), ignore_errors=True)
 
+    def kill_picture_keeper(self):
+        """The cache then fills anew, and a worker is killed meanwhile."""
+        wait_for(picture_keepers)[0].kill()
+        wait_for(lambda: self.daemon()[1]["picture_cache_mb"])
+        self.kill_worker()
+
     def go_on(self):
         """Until each rank has taken more steps than can have been prefetched."""
         goals = [count + 10 for count in self.taken]
@@ -175,7 +183,7 @@ class Chaos:
     def footprint(self):
         report = self.daemon()[1]
         daemon, trainer = psutil.Process(report["pid"]), psutil.Process(self.trainers[0].pid)
-        figures = {"shared_mb": report["shared_mb"], "depth": report["depth"]}
+        figures = {key: report[key] for key in ("shared_mb", "picture_cache_mb", "depth")}
         for name, process in (("daemon", daemon), ("trainer", trainer)):
             memory = process.memory_info()
             figures |= {f"{name}_mb": (memory.rss - memory.shared) / 1e6, f"{name}_descriptors": process.num_fds()}
@@ -185,7 +193,7 @@ class Chaos:
         """Rank 0 is never killed, and the daemon only in the first half, so that a leak would show in both."""
         self.go_on()
         mild = [self.kill_worker, self.kill_worker, self.segfault_worker, self.stop_worker, self.kill_trainer]
-        mild += [self.suspend_everything, self.change_pace, self.delete_unpacked_files]
+        mild += [self.suspend_everything, self.change_pace, self.delete_unpacked_files, self.kill_picture_keeper]
         faults, waits, footprints = Counter(), {}, []
         start = time.monotonic()
         while not faults or time.monotonic() - start < seconds:

@@ -111,8 +111,8 @@ def take(loader, steps):
 
 
 def undisturbed(settings, steps, stream=None, **ranks):
-    """What `workers: 0` gives."""
-    with prefetch.Loader(settings | {"runtime": {"workers": 0}}, stream, **ranks) as loader:
+    """What `workers: 0` gives, without the picture cache."""
+    with prefetch.Loader(settings | {"runtime": {"workers": 0, "picture_cache_gb": 0}}, stream, **ranks) as loader:
         return take(loader, steps)
 
 
@@ -139,6 +139,16 @@ def kill_tree(pid):
 
 def worker_pids(loader):
     return [worker["pid"] for worker in loader.stats()["workers"]]
+
+
+def picture_keepers():
+    """The processes that keep a picture cache for this test."""
+    folder, found = os.environ["PREFETCH_RUNTIME_DIR"], []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_keeper = process.cmdline()[2:4] == ["-m", "prefetch.daemon.picture_keeper"]
+            found += [process] * (is_keeper and process.environ().get("PREFETCH_RUNTIME_DIR") == folder)
+    return found
 
 
 def wait_for_full_queues(loader):

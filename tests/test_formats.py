@@ -107,8 +107,8 @@ def test_a_jpeg_that_is_decoded_only_down_to_a_row_has_the_same_pixels_there(sub
     complete = encoded.pixels(reduction)
     for rows in range(1, 151):
         needed = -(-rows // reduction)
-        assert np.array_equal(encoded.pixels(reduction, rows)[:needed], complete[:needed])
-    assert len(encoded.pixels(reduction, 20)) < len(complete) / 2 and not capfd.readouterr().err
+        assert np.array_equal(encoded.pixels(reduction, [0, 0, 1, rows])[:needed], complete[:needed])
+    assert len(encoded.pixels(reduction, [0, 0, 1, 20])) < len(complete) / 2 and not capfd.readouterr().err
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
@@ -116,9 +116,9 @@ def test_a_jpeg_that_is_cut_short_is_an_error_even_below_the_rows_in_use(options
     file = io.BytesIO()
     Image.fromarray(noise(150, 70, 3)).save(file, "JPEG", **options)
     intact = Encoded.of(file.getvalue(), True, Recorder())
-    assert np.array_equal(intact.pixels(1, 8)[:8], intact.pixels()[:8]) and not capfd.readouterr().err
+    assert np.array_equal(intact.pixels(1, [0, 0, 1, 8])[:8], intact.pixels()[:8]) and not capfd.readouterr().err
     with pytest.raises(BadSampleError, match="cut short"):
-        Encoded.of(file.getvalue()[:-500], True, Recorder()).pixels(1, 8)
+        Encoded.of(file.getvalue()[:-500], True, Recorder()).pixels(1, [0, 0, 1, 8])
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])

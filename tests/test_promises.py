@@ -210,6 +210,16 @@ def test_a_cache_changes_no_byte_and_then_serves_everything(settings, tmp_path):
     assert figures["cache_hits"] and not figures["cache_misses"]
 
 
+def test_the_picture_cache_changes_no_byte(settings):
+    with Loader(settings | {"runtime": {"workers": 0, "picture_cache_gb": 1}}) as loader:
+        start, expected = loader.state_dict(), undisturbed(settings, STEPS)
+        assert take(loader, STEPS) == expected
+        decodes = loader.stats()["streams"]["train"]["decodes"]
+        loader.load_state_dict(start)
+        assert take(loader, STEPS) == expected
+        assert loader.stats()["streams"]["train"]["decodes"] == decodes
+
+
 def test_preview_draws_the_batch_that_a_loader_gives(settings, tmp_path):
     arguments = "--epoch", 1, "--rank", 1, "--world-size", 2, "--out", tmp_path / "p.png"
     assert cli("preview", saved(settings, tmp_path), *arguments).code == 0

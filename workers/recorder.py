@@ -17,6 +17,7 @@ class Recorder:
         self.stopwatch = Stopwatch(keeps_spans=is_traced)
         self.counts: defaultdict[str, float] = defaultdict(int)
         self.warnings: list[str] = []
+        self.times_warned = 0
 
     def working_on(self, stage: str, sample: SampleRef | None = None) -> "_Work":
         """For a `with` block. Its time goes to `stage`, and an exception leaves it as a failure of `sample`."""
@@ -28,6 +29,7 @@ class Recorder:
         return self.stopwatch.sample
 
     def warn(self, text: str) -> None:
+        self.times_warned += 1
         if text not in self.warnings:
             self.warnings.append(text)
 

@@ -45,6 +45,9 @@ class Harness:
             raise ConfigError("runtime.backend is threads, and only the daemon can be measured. Set it to auto.")
         key, name = secrets.token_hex(8), config.stream_name(stream)
         config = msgspec.structs.replace(config, name=f"{config.name}-{key[:4]}")  # keeps the real name unambiguous
+        if config.runtime.picture_cache_gb == "auto":  # while it fills, no two measurements can be compared
+            runtime = msgspec.structs.replace(config.runtime, picture_cache_gb=0)
+            config = msgspec.structs.replace(config, runtime=runtime)
         with ExitStack() as stack:
             self._feeds = [
                 stack.enter_context(closing(DaemonFeed.private(config, key, name, rank, ranks)))

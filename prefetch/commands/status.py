@@ -53,14 +53,18 @@ def _parts(report: Status) -> Iterator[RenderableType]:
     yield Text.assemble(
         (printable(report["name"]), "bold"),
         f"  process {report['pid']}, {report['state']}, up {report['uptime_s']:.0f} s, "
-        f"{report['shared_mb']:.0f} MB shared, depth {report['depth']}, {report['restarts']} restarts",
+        f"{report['shared_mb']:.0f} MB shared, {report['picture_cache_mb']:,.0f} MB in the picture cache, "
+        f"depth {report['depth']}, {report['restarts']} restarts",
     )
     yield Text(printable(report["verdict"]["text"]), "green" if report["verdict"]["code"] == "trainer" else "yellow")
     for change in report["changes"][-3:]:
         yield Text(printable(change), "dim")
     if report["remote_trouble"]:
         yield Text(printable(report["remote_trouble"]), "red")
-    yield table(["stream", "images/s", "padding", "cache hits", "bad samples"], map(_stream_row, streams.items()))
+    yield table(
+        ["stream", "images/s", "padding", "picture cache hits", "disk cache hits", "bad samples"],
+        map(_stream_row, streams.items()),
+    )
     yield table(
         ["ms an image", *STAGES],
         ([name, *(f"{ms:.2f}" for ms in stream["stage_ms"].values())] for name, stream in streams.items()),
@@ -79,9 +83,15 @@ def _parts(report: Status) -> Iterator[RenderableType]:
 
 def _stream_row(item: tuple[str, StreamStatus]) -> list[object]:
     name, stream = item
-    lookups = stream["cache_hits"] + stream["cache_misses"]
-    hits = f"{stream['cache_hits'] / lookups:.0%}" if lookups else "-"
-    return [name, f"{stream['images_per_s']:,.0f}", f"{stream['padding_waste']:.0%}", hits, stream["bad_samples"]]
+    hits = [
+        _share(stream["picture_cache_hits"], stream["picture_cache_misses"]),
+        _share(stream["cache_hits"], stream["cache_misses"]),
+    ]
+    return [name, f"{stream['images_per_s']:,.0f}", f"{stream['padding_waste']:.0%}", *hits, stream["bad_samples"]]
+
+
+def _share(hits: int, misses: int) -> str:
+    return f"{hits / (hits + misses):.0%}" if hits + misses else "-"
 
 
 def _rank_row(stream: str, rank: RankStatus) -> list[object]:

@@ -13,6 +13,7 @@ Address = Annotated[str, Meta(pattern=r"^[\w.-]+:\d{1,5}$")]  # host:port
 MAX_WORKERS = 1024
 MAX_DEPTH = 256
 Depth = Annotated[int, Meta(ge=1, le=MAX_DEPTH)]
+PictureCacheGb = Annotated[float, Meta(ge=0, le=1e6)] | Literal["auto"]
 START_PATIENCE = 30.0  # seconds that a process may take to start, however tight runtime.timeout is
 
 
@@ -40,6 +41,7 @@ class Runtime(Settings, frozen=True):
     metrics: Annotated[int, Meta(ge=1, le=65535)] | Address | None = None  # Prometheus: a loopback port, or host:port
     remote: Remote | None = None
     backend: Literal["auto", "daemon", "threads"] = "auto"  # `auto` is the daemon on Linux, and threads elsewhere
+    picture_cache_gb: PictureCacheGb = "auto"
 
 
 class Normalize(Settings, frozen=True):

@@ -72,6 +72,11 @@ class Stream(Settings, frozen=True):
     def resolved_tail(self) -> Tail:
         return self.tail or ("short" if isinstance(self.order, Sequential) else "drop")
 
+    @property
+    def is_for_training(self) -> bool:
+        """If so, its samples will be read again. A sequential stream may be for one pass of inference."""
+        return not isinstance(self.order, Sequential)
+
     def user_code(self) -> list[UserCode]:
         return [code for part in (self.source, *self.every_transform().values()) for code in part.user_code()]
 

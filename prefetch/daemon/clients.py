@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import msgspec
 
 from prefetch.ipc.protocol import MAX_MESSAGE, ClientMessage, Hello, Reply, client_message_decoder, encode
+from prefetch.system.meter import Waiting
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
@@ -28,6 +29,7 @@ class Client:
         self.hello: Hello | None = None
         self.holds_daemon = False
         self.took_at = 0.0  # when it last took a shard
+        self.waiting = Waiting()
         self._connection, self._poller = connection, poller
         self._outbox: deque[tuple[bytes, Sequence[int]]] = deque()
         self.is_congested = False

@@ -34,6 +34,7 @@ class Collector:
         self.depth = FIRST_DEPTH if runtime.depth == "auto" else runtime.depth
         self.late_shards = 0
         self.is_traced = False
+        self.awaited_streams: set[str] = set()  # those for which training has lately waited
         self._now = self._trimmed_at = 0.0
         self._runtime = runtime
         self._crew = Crew()
@@ -324,7 +325,8 @@ class Collector:
         spare = 0 if work.last_resort else 2 * len(self.sessions)
         lane, slot = work.lane, work.slot
         place = lane.stream, work.request, lane.rank, lane.world_size
-        return Assignment(*place, slot.number, slot.reserved, spare, work.audit is not None, self.is_traced)
+        flags = work.audit is not None, self.is_traced, lane.stream in self.awaited_streams
+        return Assignment(*place, slot.number, slot.reserved, spare, *flags)
 
     def _announce(self, work: Work, session: SessionState, ticket: int) -> None:
         assert work.slot

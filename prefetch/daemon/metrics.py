@@ -15,6 +15,7 @@ _DAEMON: Metrics = {
     "late_shards": ("late_shards_total", 1, "Shards that another worker made sooner"),
     "depth": ("depth", 1, "Batches kept ready for each rank"),
     "shared_mb": ("shared_bytes", 1e6, "Shared memory in slots"),
+    "picture_cache_mb": ("picture_cache_bytes", 1e6, "Memory in the picture cache"),
     "remote_mb_per_s": ("remote_bytes_per_second", 1e6, "Taken in over TCP"),
 }
 _WORKER: Metrics = {
@@ -28,6 +29,8 @@ _STREAM: Metrics = {
     "padding_waste": ("padding_ratio", 1, "Share of pixels that are padding"),
     "cache_hits": ("cache_hits_total", 1, "Records found in the cache"),
     "cache_misses": ("cache_misses_total", 1, "Records missing from the cache"),
+    "picture_cache_hits": ("picture_cache_hits_total", 1, "Images found in the picture cache"),
+    "picture_cache_misses": ("picture_cache_misses_total", 1, "Images missing from the picture cache"),
     "bad_samples": ("bad_samples_total", 1, "Substitutes used"),
 }
 _STAGE: Metrics = {"ms": ("stage_seconds", 1e-3, "Time an image")}

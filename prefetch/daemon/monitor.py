@@ -10,6 +10,7 @@ from prefetch.daemon.local_workers import LocalWorkers
 from prefetch.daemon.remote_workers import RemoteWorkers
 from prefetch.daemon.tuner import Tuner
 from prefetch.daemon.verdict import verdict
+from prefetch.ipc.picture_lease import picture_cache_size
 from prefetch.ipc.protocol import Ask, Done, Launch, Timeline
 from prefetch.ipc.status import RankStatus, Status, StreamStatus, WorkerKind, WorkerStatus
 from prefetch.system.meter import STAGES, Meter
@@ -75,6 +76,11 @@ class Monitor:
         if self.tracers:
             self._trace_rank(session, now, ask.waited, ask.finishing)
         self._clients[session].took_at = now
+        self._clients[session].waiting.note_step(ask.waited, now)
+        sessions = self._collector.sessions.items()
+        self._collector.awaited_streams = {
+            one.lane.stream for id_, one in sessions if self._clients[id_].waiting.matters
+        }
 
     def tick(self, now: float) -> None:
         for meter in (*self.streams.values(), *self.sessions.values(), *self.workers.values()):
@@ -108,6 +114,7 @@ class Monitor:
             "late_shards": self._collector.late_shards,
             "cores": self._cores,
             "shared_mb": self._collector.reserved / 1e6,
+            "picture_cache_mb": picture_cache_size() / 1e6,
             "remote_mb_per_s": sum(self.workers[id_].rates(now)["bytes"] for id_ in guests) / 1e6,
             "remote_trouble": remote_workers.trouble if remote_workers else "",
             "restarts": self._local_workers.restarts,

@@ -1,7 +1,8 @@
 """Turns a status report into one sentence: what limits training, and what to try."""
 
 from prefetch.config.sections import MAX_DEPTH
-from prefetch.ipc.status import FED, Status, StreamStatus, Verdict
+from prefetch.ipc.status import Status, StreamStatus, Verdict
+from prefetch.system.meter import FED
 
 _SATURATED = 0.75
 _UNUSED = 0.5
@@ -69,6 +70,12 @@ def _judge(report: Status) -> tuple[str, str]:
         remedy = f"try `prefetchd scale {report['pid']} {report['cores']}`"
         remedy = "more are added as memory allows" if "workers" in report["adapts"] else remedy
         return "cpu", f"{waits} because workers are short of CPU: {remedy}."
+    if stream["picture_cache_lacks_room"] and stream["stage_ms"]["decode"] > sum(stream["stage_ms"].values()) / 4:
+        return "memory", (
+            f"{waits} while workers decode the same images in each epoch. They take about "
+            f"{stream['decoded_set_mb'] / 1000:.3g} GB decoded, and the picture cache holds "
+            f"{report['picture_cache_mb'] / 1000:.3g} GB: more memory or a higher runtime.picture_cache_gb would help."
+        )
     return "cpu", (
         f"{waits} because workers are short of CPU and all {report['cores']} cores are in use: {_offloading(stream)}"
         "`prefetchd tune` measures cheaper settings."

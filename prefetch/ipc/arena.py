@@ -33,6 +33,7 @@ _MARGIN = 32 << 20  # left for the processes' own needs
 _MFD_CLOEXEC_AND_SEALING = 3
 _F_ADD_SEALS, _SEAL_SIZE = 1033, 7
 _MADV_POPULATE_WRITE = 23
+_PUNCH_HOLE = 3
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
@@ -41,6 +42,18 @@ def _libc() -> ctypes.CDLL:
     library = ctypes.CDLL(None, use_errno=True)
     library.mmap.restype = ctypes.c_void_p
     return library
+
+
+def new_memfd(name: str) -> int:
+    fd = int(_libc().memfd_create(name.encode(), _MFD_CLOEXEC_AND_SEALING))
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return fd
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    """Gives these bytes' pages back to the system, in every process. They then read as zeros."""
+    _libc().fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length))
 
 
 class NoRoomError(Exception):
@@ -60,9 +73,7 @@ class Arena:
 
     @classmethod
     def create(cls) -> "Arena":
-        fd = _libc().memfd_create(b"prefetchd", _MFD_CLOEXEC_AND_SEALING)
-        if fd < 0:
-            raise OSError(ctypes.get_errno(), "memfd_create failed")
+        fd = new_memfd("prefetchd")
         try:
             os.ftruncate(fd, _SLOTS * _STRIDE)
         except OSError as error:
@@ -168,8 +179,7 @@ class Arena:
     def free(self, slot: int) -> None:
         """Gives the slot's pages back to the system, in every process."""
         self._mappings.pop(slot, None)
-        punch_hole = 3
-        _libc().fallocate(self.fileno(), punch_hole, ctypes.c_int64(slot * _STRIDE), ctypes.c_int64(_STRIDE))
+        punch_hole(self.fileno(), slot * _STRIDE, _STRIDE)
 
     def close(self) -> None:
         """Views stay valid: a mapping lives as long as they do."""

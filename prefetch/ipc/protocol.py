@@ -202,6 +202,7 @@ class Assignment(Message, frozen=True):
     spare: int  # see `Arena.reserve`
     is_audited: bool = False  # whether the answer needs a digest
     is_traced: bool = False  # whether it needs spans
+    is_awaited: bool = False  # whether training has lately waited for this stream
 
 
 class Idle(Message, frozen=True):

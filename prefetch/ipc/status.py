@@ -4,8 +4,6 @@ from typing import Literal, NotRequired, TypedDict
 
 from prefetch.system.meter import StreamFigures
 
-FED = 0.05  # a trainer that waits for less than this share of its time is fed
-
 
 class Verdict(TypedDict):
     code: str
@@ -57,6 +55,7 @@ class Status(TypedDict):
     late_shards: int  # that another worker has made sooner
     cores: int
     shared_mb: float
+    picture_cache_mb: float  # for all of this user's jobs together
     remote_mb_per_s: float
     remote_trouble: str
     restarts: int

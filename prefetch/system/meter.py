@@ -7,9 +7,11 @@ from typing import TypedDict
 
 STAGES = ("read", "decode", "transform", "write", "transport")
 OFFLOADS = ("normalize", "resize", "decode")
+FED = 0.05  # a trainer that waits for less than this share of its time is fed
 
 _SECONDS = 5
 _SLOWEST = 5
+_STEPS = 32
 
 Counts = defaultdict[str, float]
 
@@ -29,12 +31,29 @@ class StreamFigures(TypedDict):
     decodes: int
     cache_hits: int
     cache_misses: int
+    picture_cache_hits: int
+    picture_cache_misses: int
+    picture_cache_lacks_room: bool  # whether it has lately had to turn pictures away
+    decoded_set_mb: float  # an estimate of what all the stream's images take when they are decoded, or 0
     dropped_boxes: int
     bad_samples: int
     slowest: list[SlowSample]
     offload: str | None  # the level that trainers ask for
     device_share: dict[str, float]  # of the images, for each stage
     kept_in_workers: list[str]  # the steps that the device cannot run
+
+
+class Waiting:
+    """Tells from a trainer's last few steps whether it waits for data. One slow step does not count."""
+
+    def __init__(self) -> None:
+        self.matters = False
+        self._steps: deque[tuple[float, float]] = deque(maxlen=_STEPS)  # when each began, and how long it was awaited
+
+    def note_step(self, waited: float, now: float) -> None:
+        self._steps.append((now, waited))
+        waits = sorted(seconds for _, seconds in list(self._steps)[1:])
+        self.matters = sum(waits[:-1]) > FED * (now - self._steps[0][0])
 
 
 class Meter:
@@ -84,6 +103,10 @@ class Meter:
             "decodes": int(totals["decodes"]),
             "cache_hits": int(totals["cache.hits"]),
             "cache_misses": int(totals["cache.misses"]),
+            "picture_cache_hits": int(totals["pictures.hits"]),
+            "picture_cache_misses": int(totals["pictures.misses"]),
+            "picture_cache_lacks_room": recent["pictures.refused"] > 0,
+            "decoded_set_mb": recent["pictures.set_bytes"] / (recent["samples"] or 1) / 1e6,
             "dropped_boxes": int(totals["boxes.dropped"]),
             "bad_samples": int(totals["bad_samples"]),
             "offload": next((level for level in OFFLOADS[::-1] if recent[f"offload.{level}"]), None),

@@ -11,15 +11,21 @@ from pathlib import Path
 import psutil
 
 
-def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup and its ancestors: a limit on any of them binds."""
+def own_cgroups(root: Path = Path("/")) -> str:
+    """The kernel's list of this process's cgroups."""
     with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-                cgroup = Path(path.lstrip("/"))
-                yield from (mount / folder for folder in (cgroup, *cgroup.parents))
+        return (root / "proc/self/cgroup").read_text()
+    return ""
+
+
+def _cgroup_folders(controller: str, root: Path, cgroups: str | None = None) -> Iterator[Path]:
+    """A process's cgroup and its ancestors: a limit on any of them binds."""
+    for line in (own_cgroups(root) if cgroups is None else cgroups).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            cgroup = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (cgroup, *cgroup.parents))
 
 
 def _words(*files: Path) -> list[str]:
@@ -37,10 +43,10 @@ def usable_cores(root: Path = Path("/")) -> int:
     return cores
 
 
-def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be taken, counting the file cache that the kernel would give up."""
+def available_memory(root: Path = Path("/"), cgroups: str | None = None) -> int:
+    """Bytes that this process, or one in `cgroups`, can still take. File cache that the kernel would give up counts."""
     available = int(psutil.virtual_memory().available)
-    for folder in _cgroup_folders("memory", root):
+    for folder in _cgroup_folders("memory", root, cgroups):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),

@@ -16,6 +16,7 @@ from torch.utils.data._utils import collate, worker
 from prefetch.config.sections import MAX_DEPTH, Runtime
 from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DataWarning, SampleError
+from prefetch.ipc.picture_lease import keep_for_this_process
 from prefetch.shard.contents import Shard
 from prefetch.system.user_code import globals_kept, seed_globals
 from prefetch.torch import accelerate_hook, epoch_state
@@ -87,7 +88,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         self._workers: _Workers | None = None  # if they are persistent
         self._latest: weakref.ref[Epoch] | None = None
         self._record: dict[str, Any] = {}  # of the latest epoch
-        self._resuming = False
+        self._resuming = self._has_begun = False
         self._look: dict[str, Any] = {}  # the checkpoint and the call sites, while a resumed epoch was only looked at
 
     def __getstate__(self) -> dict[str, Any]:
@@ -223,9 +224,13 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             return None
         sampled_stream = sampled_stream or SampledStream.for_dataset(self._user_dataset(holder.function), name)
         setup = WorkerSetup(name, partial(_set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn))
-        stream = InheritedStream.of(sampled_stream.stream, sampled_stream.index, setup, sampled_stream.collation)
+        is_read_again, self._has_begun = self._has_begun or not _is_in_order(self), True
+        index, collation = sampled_stream.index, sampled_stream.collation
+        stream = InheritedStream.of(sampled_stream.stream, index, setup, collation, is_read_again)
         depth = min(max(((self.prefetch_factor or 2) - 1) * self.num_workers, 1), MAX_DEPTH)
-        runtime = Runtime(self.num_workers, depth, timeout=self.timeout or _NO_LIMIT)
+        runtime = Runtime(
+            self.num_workers, depth, timeout=self.timeout or _NO_LIMIT, picture_cache_gb=sampled_stream.picture_cache_gb
+        )
         config = Config({sampled_stream.index.info.name: stream}, runtime, "DataLoader", None)
         return _Workers(_open_feed(config), sampled_stream, self.persistent_workers)
 
@@ -250,7 +255,15 @@ class _Workers:
             self.close()
 
 
+def _is_in_order(loader: DataLoader[Any]) -> bool:
+    """As for evaluation or inference."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader._index_sampler)
+    return isinstance(sampler, torch.utils.data.SequentialSampler) or getattr(sampler, "shuffle", True) is False
+
+
 def _open_feed(config: Config) -> Feed:
+    if config.runtime.picture_cache_gb and sys.platform == "linux":
+        keep_for_this_process()
     if not config.runtime.workers:
         return open_feed(config, None)
     from prefetch.torch.forked_daemon import forked_feed  # late, since it needs Linux

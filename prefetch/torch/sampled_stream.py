@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from prefetch.config.sections import PictureCacheGb
 from prefetch.config.streams import Config, Stream
 from prefetch.ipc import serialize
 from prefetch.ipc.protocol import ShardRequest
@@ -31,6 +32,7 @@ class SampledStream:
     collation: Collation | None = None
     offload: Offload | None = None
     training_epoch: Callable[[], int] | None = None  # by default, the epoch as the DataLoader counts it
+    picture_cache_gb: PictureCacheGb = 0
 
     @classmethod
     def for_stream(cls, config: Config, name: str, warnings: DataWarnings) -> "SampledStream":
@@ -38,7 +40,7 @@ class SampledStream:
             index = prepare(config, Surroundings.here(), Recorder(bar.show), [name])[name]
         for note in index.info.notes:
             warnings.warn(note)
-        return cls(config.streams[name], index, warnings)
+        return cls(config.streams[name], index, warnings, picture_cache_gb=config.runtime.picture_cache_gb)
 
     @classmethod
     def for_dataset(cls, dataset: UserDataset, name: str) -> "SampledStream":

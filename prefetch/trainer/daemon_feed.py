@@ -35,7 +35,9 @@ def launch_of(config: Config, key: str, here: Surroundings, stays: bool, log: Pa
     address = runtime_folder() / f"{key if stays else digest(key, config.runtime)}.sock"
     brief, modules = b"", set()
     if config.runtime.remote:
-        brief = msgspec.json.encode({"streams": config.streams, "reference": config.reference}, enc_hook=str)
+        runtime = {"picture_cache_gb": config.runtime.picture_cache_gb}
+        content = {"streams": config.streams, "reference": config.reference, "runtime": runtime}
+        brief = msgspec.json.encode(content, enc_hook=str)
         modules = {str(root) for s in config.streams.values() for code in s.user_code() for root in code.roots()}
     log = log or address.with_suffix(".log")
     return Launch(

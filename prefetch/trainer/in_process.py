@@ -9,12 +9,13 @@ from contextlib import nullcontext
 from functools import partial
 
 from prefetch.config.streams import Config
+from prefetch.ipc.picture_lease import picture_cache_size
 from prefetch.ipc.protocol import ShardRequest
-from prefetch.ipc.status import FED, Status, Verdict
+from prefetch.ipc.status import Status, Verdict
 from prefetch.shard.contents import Shard
 from prefetch.system.inputs import Surroundings
 from prefetch.system.listing_bar import ListingBar
-from prefetch.system.meter import Meter
+from prefetch.system.meter import FED, Meter, Waiting
 from prefetch.system.resources import usable_cores
 from prefetch.system.user_code import globals_kept
 from prefetch.version import VERSION
@@ -27,30 +28,32 @@ from prefetch.workers.storage.recent import WorkerMemory
 
 _DEPTH = 2
 
+_Maker = Callable[[ShardRequest, bool], MeasuredShard]  # it is also told whether training waits
+
 
 class InProcessFeed:
     def __init__(self, config: Config, stream: str, rank: int, world_size: int) -> None:
         runtime, settings, here = config.runtime, config.streams[stream], Surroundings.here()
         self._name, self._started = config.name, time.monotonic()
-        self._meter = Meter(self._started)
+        self._meter, self._waiting = Meter(self._started), Waiting()
         self._threads = usable_cores() if runtime.workers == "auto" else runtime.workers
         self._depth = self._threads and (_DEPTH if runtime.depth == "auto" else runtime.depth)
         self._has_helpers = runs_helpers = bool(self._threads and settings.user_code())
         seeds_globals = settings.user_code() or isinstance(settings, InheritedStream)
         self._guard = globals_kept if seeds_globals else nullcontext
-        self._process, self._idle = os.getpid(), list[Callable[[ShardRequest], MeasuredShard]]()
+        self._process, self._idle = os.getpid(), list[_Maker]()
         with globals_kept(), ListingBar() as bar:
             index = prepare(config, here, Recorder(bar.show), [stream])[stream]
             shared = WorkerMemory.private(max(self._threads, 1))
 
-            def new_maker() -> Callable[[ShardRequest], MeasuredShard]:
+            def new_maker() -> _Maker:
                 if runs_helpers:
-                    return Helper(settings, index, rank, world_size, here)
-                pipeline = Pipeline(settings, index, Recorder(), shared)
+                    return Helper(settings, index, rank, world_size, runtime.picture_cache_gb, here)
+                pipeline = Pipeline(settings, index, Recorder(), shared, runtime.picture_cache_gb)
                 return partial(pipeline.make_on_the_heap, rank=rank, world_size=world_size)
 
             self._new_maker = new_maker
-            self._makers: list[Callable[[ShardRequest], MeasuredShard]] = [self._new_maker()]
+            self._makers: list[_Maker] = [self._new_maker()]
             self._idle += self._makers
         self.info = index.info
         if self._threads and (unused := [key for key in ("remote", "metrics") if getattr(runtime, key)]):
@@ -62,24 +65,26 @@ class InProcessFeed:
         except IndexError:
             self._makers.append(maker := self._new_maker())
         try:
-            return maker(request)
+            return maker(request, self._waiting.matters)
         finally:
             self._idle.append(maker)
 
-    def _counted(self, made: MeasuredShard) -> Shard:
+    def _counted(self, made: MeasuredShard, asked_at: float) -> Shard:
+        now = time.monotonic()
         self._meter.add(made.figures, made.slowest)
-        self._meter.tick(time.monotonic())
+        self._meter.totals["waited"] += now - asked_at
+        self._meter.tick(now)
+        self._waiting.note_step(now - asked_at, now)
         return made.shard
 
     def _in_this_thread(self, request: ShardRequest) -> Shard:
+        asked_at = time.monotonic()
         with self._guard():
-            return self._counted(self._make(request))
+            return self._counted(self._make(request), asked_at)
 
     def _taken(self, started: Future[MeasuredShard]) -> Shard:
-        start = time.perf_counter()
-        made = started.result()
-        self._meter.totals["waited"] += time.perf_counter() - start
-        return self._counted(made)
+        asked_at = time.monotonic()
+        return self._counted(started.result(), asked_at)
 
     def shards(self, requests: Iterable[ShardRequest]) -> Generator[Shard, None, None]:
         if self._process != os.getpid():  # a fork lacks its parent's threads, and must not talk to its helpers
@@ -135,6 +140,7 @@ class InProcessFeed:
             "late_shards": 0,
             "cores": usable_cores(),
             "shared_mb": 0.0,
+            "picture_cache_mb": picture_cache_size() / 1e6,
             "remote_mb_per_s": 0.0,
             "remote_trouble": "",
             "restarts": 0,

@@ -74,6 +74,7 @@ def fill_cache(stages: Stages, task: Task, substitutes: Substitutes, memory: Mem
     for row in range(len(draft)):
         image = draft.picture(row)
         with stages.recorder.working_on("decode", draft.sample(row)):
-            for reduction in _REDUCTIONS if reduces and image.reducible else (1,):
-                image.pixels(reduction)
+            for reduction in _REDUCTIONS if reduces else (1,):
+                if reduction <= image.most_reduction:
+                    image.pixels(reduction)
     return Shard(None, len(draft))

@@ -42,11 +42,14 @@ class Offloader:
     def _jpeg_of(self, program: Program) -> bytes | None:
         """A GPU's decoder does not notice damage. So a worker decodes each file once, at the smallest size."""
         image, sample = program.picture, program.sample
-        if not (isinstance(image, Encoded) and image.plain and image.plain.is_usual):
+        if (
+            not (isinstance(image, Encoded) and image.plain and image.plain.is_usual)
+            or image.header.applied_orientation != 1
+        ):
             return None
         if not self.checked_jpegs.has(sample.index, image.data):
             with self.recorder.working_on("decode", sample):
-                image.pixels(8)
+                image.decoded(8)
             if any(warning.startswith(sample.location) for warning in self.recorder.warnings):
                 return None  # decoders differ on a doubtful file
             self.checked_jpegs.add(sample.index, image.data)

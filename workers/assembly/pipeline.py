@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prefetch.config.sections import PictureCacheGb
 from prefetch.config.streams import Stream
 from prefetch.errors import SampleError
 from prefetch.ipc.protocol import ShardRequest
@@ -28,6 +29,7 @@ from prefetch.workers.assembly.tasks import Planner, Task
 from prefetch.workers.faults import SampleFailure, SampleRef, is_explained
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.indexing.stream_caches import StreamCaches
+from prefetch.workers.pixels.picture_cache import PictureCache
 from prefetch.workers.reading.base import Storage
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.python import PythonSource
@@ -48,20 +50,33 @@ class MeasuredShard(NamedTuple):
 
 class Pipeline:
     def __init__(
-        self, stream: Stream, index: StreamIndex, recorder: Recorder, shared: WorkerMemory | None = None
+        self,
+        stream: Stream,
+        index: StreamIndex,
+        recorder: Recorder,
+        shared: WorkerMemory | None = None,
+        picture_cache_gb: PictureCacheGb = 0,
     ) -> None:
         _require_unchanged(index.info.pinned)
         self.recorder, self._stream, self._index = recorder, stream, index
         self._window = getattr(stream.order, "window", None)
         self._planner, self._caches = Planner(stream, index), StreamCaches(stream, index, recorder)
-        self._storage = Storage(recorder, self._caches.get, downloads_packs=bool(self._window))
+        self._pictures = PictureCache(recorder, picture_cache_gb, index.info.samples, index.info.data_hash)
+        self._storage = Storage(recorder, self._caches.get, bool(self._window), self._pictures)
         self._stages = Stages(stream, index, self._storage, shared or WorkerMemory.private(workers=1))
 
     def make_shard(
-        self, request: ShardRequest, rank: int, world_size: int, memory: Memory, is_traced: bool = False
+        self,
+        request: ShardRequest,
+        rank: int,
+        world_size: int,
+        memory: Memory,
+        is_traced: bool = False,
+        is_awaited: bool = False,
     ) -> Shard:
-        """Afterwards the recorder has this shard's figures."""
+        """`is_awaited` tells whether training waits for this stream. Afterwards the recorder has its figures."""
         self.recorder.begin_shard(is_traced)
+        self._open_picture_cache(request, is_awaited)
         task = self._planner.task(request, rank, world_size)
         substitutes = Substitutes(self._stream, self._index, task.epoch)
         self._unpack_ahead(task)
@@ -76,16 +91,23 @@ class Pipeline:
         if request.job == "cache":
             self._caches.require_stored()
         self.recorder.counts.update(samples=shard.samples, bad_samples=len(substitutes.bad))
+        self._pictures.end_shard()
         shard.notes = self.recorder.warnings
         shard.bad_samples = {failure.sample.location: failure.reason for failure in substitutes.bad.values()}
         return shard
 
-    def make_on_the_heap(self, request: ShardRequest, rank: int, world_size: int) -> MeasuredShard:
+    def make_on_the_heap(self, request: ShardRequest, is_awaited: bool, rank: int, world_size: int) -> MeasuredShard:
         """For the backends that have no daemon."""
         cpu = time.thread_time()
-        shard = self.make_shard(request, rank, world_size, Memory())
+        shard = self.make_shard(request, rank, world_size, Memory(), is_awaited=is_awaited)
         figures = self.recorder.figures() | {"cpu": time.thread_time() - cpu}
         return MeasuredShard(shard, figures, self.recorder.stopwatch.slowest())
+
+    def _open_picture_cache(self, request: ShardRequest, is_awaited: bool) -> None:
+        """A check has to decode. A cache of pixels on disk decodes each file only once, so it needs no other."""
+        has_pixels_on_disk = self._stream.cache and self._stream.cache.holds == "decoded"
+        is_read_again = request.epoch > 0 or self._stream.is_for_training
+        self._pictures.begin_shard(request.job == "batch", not has_pixels_on_disk, is_awaited and is_read_again)
 
     def _run_with_retries(self, job: _Job, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:
         """After a bad sample or a passing I/O error, the whole shard is made again."""

@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
@@ -17,6 +17,8 @@ from prefetch.workers.pixels import jpeg
 from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
 from prefetch.workers.pixels.formats import stored_pixels
 from prefetch.workers.pixels.jpeg import PlainJpeg
+from prefetch.workers.pixels.picture_cache import PictureCache
+from prefetch.workers.pixels.program import Rectangle, within
 from prefetch.workers.pixels.quiet import quietly
 from prefetch.workers.recorder import Recorder
 
@@ -34,6 +36,9 @@ _UPRIGHT: dict[int, Callable[[Array], Array]] = {
     8: lambda pixels: cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE),
 }
 
+# The orientations that mirror each axis of the upright image. Those from 5 on also swap the axes.
+_MIRRORED = ((2, 3, 6, 7), (3, 4, 7, 8))
+
 
 class Header(NamedTuple):
     size: tuple[int, int]  # width and height, as delivered
@@ -46,6 +51,12 @@ class Header(NamedTuple):
     @property
     def stored_size(self) -> tuple[int, int]:
         return self.size[::-1] if self.applied_orientation >= 5 else self.size
+
+    @property
+    def most_reduction(self) -> int:
+        """A JPEG's last, partial pixel must not move to the front, so a reduction has to divide a mirrored side."""
+        sides = [side for side, those in zip(self.size, _MIRRORED, strict=True) if self.applied_orientation in those]
+        return math.gcd(8, *sides) if self.format == "JPEG" else 1
 
 
 def _stated(file: BinaryIO) -> tuple[str, int, int, object, bool, bool]:
@@ -136,6 +147,14 @@ def unoriented(pixels: Array, orientation: int) -> Array:
     return oriented(pixels, {6: 8, 8: 6}.get(orientation, orientation))  # every other orientation undoes itself
 
 
+def _stored_rectangle(rectangle: Rectangle, upright_size: tuple[int, int], orientation: int) -> list[int]:
+    """Where a rectangle of the upright image lies in the stored one."""
+    (x1, y1, x2, y2), (width, height) = rectangle, upright_size
+    x1, x2 = (width - x2, width - x1) if orientation in _MIRRORED[0] else (x1, x2)
+    y1, y2 = (height - y2, height - y1) if orientation in _MIRRORED[1] else (y1, y2)
+    return [y1, x1, y2, x2] if orientation >= 5 else [x1, y1, x2, y2]
+
+
 @dataclass(frozen=True)
 class Encoded:
     data: bytes
@@ -143,42 +162,80 @@ class Encoded:
     plain: PlainJpeg | None
     recorder: Recorder
     background: Background = "white"
+    cache: PictureCache | None = None
 
     @classmethod
-    def of(cls, data: bytes, upright: bool, recorder: Recorder, background: Background = "white") -> "Encoded":
+    def of(
+        cls,
+        data: bytes,
+        upright: bool,
+        recorder: Recorder,
+        background: Background = "white",
+        cache: PictureCache | None = None,
+    ) -> "Encoded":
         plain = PlainJpeg.of(data)
         if plain and not plain.may_have_orientation and math.prod(plain.size) <= MAX_PIXELS:
-            return cls(data, Header(plain.size), plain, recorder)
+            return cls(data, Header(plain.size), plain, recorder, background, cache)
         header = read_header(io.BytesIO(data), upright)
         if header.has_more_frames:
             recorder.warn(f"{recorder.location} has several pages or frames, and only the first is used.")
-        return cls(data, header, plain if header.applied_orientation == 1 else None, recorder, background)
+        return cls(data, header, plain, recorder, background, cache)
 
     @property
     def size(self) -> tuple[int, int]:
         return self.header.size
 
     @property
-    def reducible(self) -> bool:
-        """A turned picture is not reduced, since its last, partial row would move to the front."""
-        return self.header.format == "JPEG" and self.header.applied_orientation == 1
+    def most_reduction(self) -> int:
+        return self.header.most_reduction
 
     @property
     def orientation(self) -> int:
         return self.header.orientation
 
-    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
+    def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
+        if not (self.cache and self.cache.is_in_use):
+            return self.decoded(reduction, needed)
+        background = self.header.format != "JPEG" and self.background
+        key = self.cache.key(self.data, "image", self.header.applied_orientation, background, reduction)
+        rows = slice(*jpeg.reduced_rectangle(needed, reduction)[1::2]) if needed else slice(None)
+        if hit := self.cache.get(key, rows):
+            return hit.pixels
+        if self.cache.has_room(3 * math.prod(jpeg.reduced(self.size, reduction))):
+            times_warned = self.recorder.times_warned
+            with suppress(BadSampleError):  # the damage may lie outside what is needed
+                whole = self.decoded(reduction)
+                if self.recorder.times_warned == times_warned:  # a doubtful file is decoded, and named, each time
+                    self.cache.put(key, whole)
+                    return whole
+        return self.decoded(reduction, needed)
+
+    def decoded(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
+        """As `pixels`, but never from the picture cache."""
         self.recorder.counts["decodes"] += 1
-        if self.plain and rows and (top := self.plain.top(self.data, rows, reduction)) is not None:
-            return top
+        size, orientation = jpeg.reduced(self.size, reduction), self.header.applied_orientation
+        if self.plain and needed:
+            shown = jpeg.reduced_rectangle(needed, reduction)
+            stored = _stored_rectangle(shown, size, orientation)
+            top = self.plain.top(self.data, stored[3] * reduction, reduction)
+            if orientation != 1 and stored[0] < stored[2] and stored[1] < stored[3]:
+                part = within(self._whole(reduction) if top is None else top, stored)
+                pixels = np.empty((*size[::-1], 3), np.uint8)
+                within(pixels, shown)[...] = oriented(part, orientation)
+                return pixels
+            if orientation == 1 and top is not None:
+                return top
+        return oriented(self._whole(reduction), orientation)
+
+    def _whole(self, reduction: int) -> Array:
+        """RGB, not yet upright."""
         with decoding():
             pixels = self._as_stored(reduction)
         if pixels.shape[2] == 1:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-        pixels = oriented(np.ascontiguousarray(pixels), self.header.applied_orientation)
-        if pixels.shape[1::-1] != jpeg.reduced(self.size, reduction):
-            raise BadSampleError(f"its header says {self.size}, and its pixels are {pixels.shape[1::-1]}")
-        return pixels
+        if pixels.shape[1::-1] != jpeg.reduced(self.header.stored_size, reduction):
+            raise BadSampleError(f"its header says {self.header.stored_size}, and its pixels are {pixels.shape[1::-1]}")
+        return np.ascontiguousarray(pixels)
 
     def _as_stored(self, reduction: int) -> Array:
         if self.header.format == "JPEG":

@@ -4,6 +4,7 @@ import io
 import math
 import re
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +79,12 @@ class PlainJpeg(NamedTuple):
 
 def reduced(size: tuple[int, int], reduction: int) -> tuple[int, int]:
     return math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
+
+
+def reduced_rectangle(rectangle: Sequence[int], reduction: int) -> list[int]:
+    """The whole pixels that cover it."""
+    x1, y1, x2, y2 = rectangle
+    return [x1 // reduction, y1 // reduction, *reduced((x2, y2), reduction)]
 
 
 def decode(data: bytes, size: tuple[int, int], reduction: int) -> tuple[Array, str]:

@@ -12,10 +12,12 @@ from prefetch.workers.faults import BadSampleError
 from prefetch.workers.pixels import formats, jpeg
 from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
 from prefetch.workers.pixels.decode import MAX_PIXELS, Header, decoding, oriented, read_header, unoriented
+from prefetch.workers.pixels.picture_cache import PictureCache
 from prefetch.workers.pixels.program import Decoded, Plane
 from prefetch.workers.targets.map_survey import Style, Survey, levels_in, style_of
 from prefetch.workers.targets.maps import Map
 
+_NPY_START = b"\x93NUMPY"
 _COLOUR_NOISE = 32  # by how much the channels of a grey picture may differ after lossy compression
 
 
@@ -33,13 +35,28 @@ class StoredMap(NamedTuple):
             return cls(_checked(np.asarray(given)))
         try:
             with decoding():
-                if not given.startswith(b"\x93NUMPY"):
+                if not given.startswith(_NPY_START):
                     header = read_header(io.BytesIO(given), upright=False)
                     return _from_file(given, header)._replace(orientation=header.orientation)
                 values = np.load(io.BytesIO(given), allow_pickle=False)
         except BadSampleError as error:
             raise BadSampleError(f"cannot be used: {error}") from None
         return cls(_checked(values))
+
+    @classmethod
+    def through(cls, cache: PictureCache | None, given: Any) -> "StoredMap":
+        """The same, with a file's values from the picture cache if that has them."""
+        if not (cache and cache.is_in_use and isinstance(given, bytes)) or given.startswith(_NPY_START):
+            return cls.of(given)
+        key = cache.key(given, "map")
+        if hit := cache.get(key):
+            palette = np.frombuffer(hit.note, np.uint8, offset=2).reshape(-1, 4)
+            return cls(hit.pixels, palette if len(palette) else None, bool(hit.note[0]), hit.note[1])
+        stored = cls.of(given)
+        if cache.has_room(stored.values.nbytes):
+            colours = b"" if stored.palette is None else stored.palette.tobytes()
+            cache.put(key, stored.values, bytes([stored.is_lossy, stored.orientation]) + colours)
+        return stored
 
     def coloured(self) -> Array:
         return self.values if self.palette is None else self.palette[self.values[..., 0]]

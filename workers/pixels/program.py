@@ -25,23 +25,26 @@ class Picture(Protocol):
         """Width and height."""
 
     @property
-    def reducible(self) -> bool:
-        """Whether `pixels` takes a reduction of 2, 4 or 8."""
+    def most_reduction(self) -> int:
+        """The largest that `pixels` takes, of 1, 2, 4 and 8."""
 
-    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
-        """(H, W, C), for an image uint8 RGB or grey. Never write to it. What lies below `rows` may be missing."""
+    def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
+        """(H, W, C), for an image uint8 RGB or grey. Never write to it.
+
+        What lies outside `needed`, a rectangle of the unreduced image, may be missing or unset.
+        """
 
 
 @dataclass(frozen=True)
 class Decoded:
     array: Array
-    reducible = False
+    most_reduction = 1
 
     @property
     def size(self) -> tuple[int, int]:
         return self.array.shape[1], self.array.shape[0]
 
-    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
+    def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
         return self.array
 
 
@@ -90,11 +93,11 @@ class Placement(NamedTuple):
 
     def reduction(self, picture: Picture) -> int:
         """By how much the decoder may shrink the picture."""
-        if self.interpolation not in (ANTIALIAS, CUBIC) or not picture.reducible:
+        if self.interpolation not in (ANTIALIAS, CUBIC) or picture.most_reduction == 1:
             return 1
         ratio = min(side / extent for side, extent in zip(self.crop_size, self.extent, strict=True))
         margin = 1.5 if self.interpolation == CUBIC else 1.25
-        return next(reduction for reduction in (8, 4, 2, 1) if ratio >= margin * reduction or reduction == 1)
+        return min(next((one for one in (8, 4, 2) if ratio >= margin * one), 1), picture.most_reduction)
 
     def for_plane(self, plane: Plane) -> "Placement":
         return self if plane.kind == "image" else self._replace(interpolation=PICK, fill=plane.fill, frames=[])

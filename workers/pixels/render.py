@@ -24,6 +24,7 @@ from prefetch.workers.pixels.program import (
     Placement,
     Plane,
     Program,
+    Rectangle,
     Step,
     Warp,
     places,
@@ -105,14 +106,14 @@ class Renderer:
             self._recent.put(keep, program.sample.index, pixels)
         return pixels
 
-    def _decode(self, sample: SampleRef, picture: Picture, reduction: int, rows: int | None) -> Array:
+    def _decode(self, sample: SampleRef, picture: Picture, reduction: int, needed: Rectangle | None) -> Array:
         if isinstance(picture, Decoded):
             return picture.array
         for earlier, its_reduction, pixels in self._decoded:
             if earlier is picture and its_reduction == reduction:
                 return pixels
         with self.recorder.working_on("decode", sample):
-            pixels = picture.pixels(reduction, None if self._has_copies else rows)
+            pixels = picture.pixels(reduction, None if self._has_copies else needed)
         if self._has_copies:
             self._decoded.append((picture, reduction, pixels))
         return pixels
@@ -123,7 +124,7 @@ class Renderer:
             return self.run(program, name), 1
         picture = program.plane(name).picture
         reduction = place.reduction(picture)
-        return self._decode(program.sample, picture, reduction, place.crop[3]).view(), reduction
+        return self._decode(program.sample, picture, reduction, place.crop).view(), reduction
 
     def _canvas(self, program: Program, name: str | None, place: Placement) -> Array:
         program, place = with_one_resampling(program, place)

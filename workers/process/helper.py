@@ -16,6 +16,7 @@ from contextlib import suppress
 import cv2
 import numpy as np
 
+from prefetch.config.sections import PictureCacheGb
 from prefetch.config.streams import Stream
 from prefetch.errors import DaemonError, SampleError
 from prefetch.ipc import serialize
@@ -40,8 +41,16 @@ def _end(process: subprocess.Popen[bytes], parent: int) -> None:
 
 
 class Helper:
-    def __init__(self, stream: Stream, index: StreamIndex, rank: int, world_size: int, here: Surroundings) -> None:
-        self._setting, self._here = (stream, index, rank, world_size), here
+    def __init__(
+        self,
+        stream: Stream,
+        index: StreamIndex,
+        rank: int,
+        world_size: int,
+        picture_cache_gb: PictureCacheGb,
+        here: Surroundings,
+    ) -> None:
+        self._setting, self._here = (stream, index, rank, world_size, picture_cache_gb), here
         self._process: subprocess.Popen[bytes] | None = None
         self._end: Callable[[], object] = lambda: None
         self._is_closed = False
@@ -51,11 +60,11 @@ class Helper:
         self._is_closed = True
         self._end()
 
-    def __call__(self, request: ShardRequest) -> MeasuredShard:
+    def __call__(self, request: ShardRequest, is_awaited: bool) -> MeasuredShard:
         for _ in range(_TRIES):
             if self._is_closed:
                 raise DaemonError("The Loader is closed.")
-            messages: list[object] = [request]
+            messages: list[object] = [(request, is_awaited)]
             if self._process is None:
                 command, variables = python_command(__name__), child_environment(self._here)
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -83,12 +92,12 @@ def main() -> None:
     tasks, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # the user's code may print
     with suppress(EOFError, BrokenPipeError):
-        (stream, index, rank, world_size), pipeline = pickle.load(tasks), None
-        while request := pickle.load(tasks):
+        (stream, index, rank, world_size, picture_cache_gb), pipeline = pickle.load(tasks), None
+        while task := pickle.load(tasks):
             answer: bytearray | Failure
             try:
-                pipeline = pipeline or Pipeline(stream, index, Recorder())
-                answer = bytearray(serialize.dump(pipeline.make_on_the_heap(request, rank, world_size)))
+                pipeline = pipeline or Pipeline(stream, index, Recorder(), picture_cache_gb=picture_cache_gb)
+                answer = bytearray(serialize.dump(pipeline.make_on_the_heap(task[0], task[1], rank, world_size)))
             except Exception as error:
                 answer = Failure.of(error)
             pickle.dump(answer, answers, protocol=5)

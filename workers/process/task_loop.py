@@ -120,14 +120,18 @@ class TaskLoop:
             stream, index = self._config.streams[task.stream], self._index()[task.stream]
             recent = SharedPictures(self._arena, list(self._config.streams).index(task.stream))
             self._pipelines[task.stream] = Pipeline(
-                stream, index, recorder, WorkerMemory(recent, self._workers, self._arena)
+                stream,
+                index,
+                recorder,
+                WorkerMemory(recent, self._workers, self._arena),
+                self._config.runtime.picture_cache_gb,
             )
         if self._outbox:
             writer = self._outbox.arena.writer(slot, self._outbox.sizes.get(slot, 0))
         else:
             writer = self._arena.writer(slot, task.reserved, task.spare)
         shard = self._pipelines[task.stream].make_shard(
-            task.request, task.rank, task.world_size, writer, task.is_traced
+            task.request, task.rank, task.world_size, writer, task.is_traced, task.is_awaited
         )
         shard.variables = list(self.variables)
         if self._remote and shard.bad_samples:

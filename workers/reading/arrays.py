@@ -9,7 +9,7 @@ from prefetch.workers.faults import SampleFailure, SampleRef
 from prefetch.workers.pixels.decode import delivered
 from prefetch.workers.reading.base import MAIN_CACHE, Storage
 from prefetch.workers.sources.base import BuiltInSource
-from prefetch.workers.storage.files import ReadRows
+from prefetch.workers.storage.files import CompressedRows, ReadRows
 
 _PIXELS = 1  # the kind of their records
 
@@ -18,6 +18,7 @@ class ImageArray:
     def __init__(self, source: BuiltInSource, read_rows: ReadRows, first_used: Array, storage: Storage) -> None:
         self._source, self._read_rows, self._first_used, self._storage = source, read_rows, first_used, storage
         self._origin = source.origin()
+        self._opened_as = read_rows.identity() if isinstance(read_rows, CompressedRows) else None
 
     @cached_property
     def has_alpha(self) -> bool:
@@ -27,13 +28,29 @@ class ImageArray:
         """(N, H, W, C) uint8."""
         cache = self._storage.cache(MAIN_CACHE)
         if cache is None or not len(indices):
-            return self._uncached(indices)
+            return self._through_picture_cache(indices)
         hits = {index: cache.get(index, _PIXELS, None, was_right=self._was_read_right) for index in indices.tolist()}
         found = {index: hit[0] for index, hit in hits.items() if hit}
         if missing := sorted(hits.keys() - found.keys()):
             for index, pixels in zip(missing, self._uncached(np.array(missing)), strict=True):
                 cache.put(index, _PIXELS, None, pixels)
                 found[index] = pixels
+        return np.stack([found[index] for index in indices.tolist()])
+
+    def _through_picture_cache(self, indices: Array) -> Array:
+        pictures, rows, recorder = self._storage.pictures, self._read_rows, self._storage.recorder
+        is_wanted = pictures and pictures.is_in_use and len(indices)
+        if not (pictures and is_wanted and isinstance(rows, CompressedRows) and rows.identity() == self._opened_as):
+            return self._uncached(indices)
+        keys = {index: pictures.key(self._opened_as, "row", index) for index in indices.tolist()}
+        with recorder.working_on("decode"):
+            found = {index: hit.pixels for index, key in keys.items() if (hit := pictures.get(key))}
+        if missing := sorted(keys.keys() - found.keys()):
+            found |= zip(missing, self._uncached(np.array(missing)), strict=True)
+            is_sound = not recorder.times_warned and rows.identity() == self._opened_as
+            for index in missing:
+                if pictures.has_room(found[index].nbytes) and is_sound:
+                    pictures.put(keys[index], found[index])
         return np.stack([found[index] for index in indices.tolist()])
 
     def _was_read_right(self, pixels: Array) -> bool:
@@ -50,5 +67,5 @@ class ImageArray:
 
     def _rows(self, indices: Array, blamed: SampleRef) -> Array:
         recorder = self._storage.recorder
-        with recorder.working_on("read", blamed):
+        with recorder.working_on("decode" if self._opened_as else "read", blamed):
             return delivered(np.asarray(self._read_rows(indices)), self._source.alpha, recorder)

@@ -8,6 +8,7 @@ from prefetch.system.arrays import Array
 from prefetch.workers.faults import SampleRef
 from prefetch.workers.index.table import Packs, Table
 from prefetch.workers.pixels.draft import Draft, Pictures
+from prefetch.workers.pixels.picture_cache import PictureCache
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.cache import CacheFile
 from prefetch.workers.storage.packs import PackReader
@@ -29,6 +30,7 @@ class Storage:
     recorder: Recorder
     cache: Callable[[str], CacheFile | None] = no_cache  # opens the stream's cache file for a purpose, if it has one
     downloads_packs: bool = False  # whether a plain tar in object storage is fetched whole
+    pictures: PictureCache | None = None
     ahead: ReadAhead = field(default_factory=ReadAhead)
     _pack_readers: list[PackReader] = field(default_factory=list)
 

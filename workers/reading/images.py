@@ -8,7 +8,7 @@ import numpy as np
 
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels.decode import Encoded, Header
-from prefetch.workers.pixels.program import Picture
+from prefetch.workers.pixels.program import Picture, Rectangle
 from prefetch.workers.reading.base import ENCODED_CACHE, Storage
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.storage.cache import CacheFile
@@ -46,7 +46,7 @@ class ImageFiles:
         recorder = self._storage.recorder
         with recorder.working_on("read"):
             data = self._data(index, file, stamp)
-        return Encoded.of(data, self._source.exif == "apply", recorder, self._source.alpha)
+        return Encoded.of(data, self._source.exif == "apply", recorder, self._source.alpha, self._storage.pictures)
 
     def _data(self, index: int, file: StoredFile, stamp: object) -> bytes:
         pixel_cache, file_cache = self._caches()
@@ -66,19 +66,19 @@ class _CachedImage:
         self._open_file, self._cache, self._index, self._stamp = open_file, cache, index, stamp
         hit = cache.get(index, 0, stamp)
         record: tuple[Any, ...] = hit[0] if hit else ()
-        if len(record) == 2 and record[1]:  # format 1 has only the size, and whether it is a JPEG that is not turned
-            record = (*record, 1, True)
+        if len(record) == 2 and record[1]:  # format 1 has only the size, and whether it is a JPEG that is upright
+            record = (record[0], 8, 1, True)
         if len(record) < 4:
             encoded = self._encoded
-            record = encoded.size, encoded.reducible, encoded.orientation, was_decoded_right(encoded.header)
+            record = encoded.size, encoded.most_reduction, encoded.orientation, was_decoded_right(encoded.header)
             cache.put(index, 0, stamp, record)
-        self.size, self.reducible, self.orientation, self._was_decoded_right = record
+        self.size, self.most_reduction, self.orientation, self._was_decoded_right = record
 
     @cached_property
     def _encoded(self) -> Encoded:
         return self._open_file()
 
-    def pixels(self, reduction: int = 1, rows: int | None = None) -> Array:
+    def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
         kind = reduction.bit_length()
         if hit := self._cache.get(self._index, kind, self._stamp, was_right=lambda pixels: self._was_decoded_right):
             return np.asarray(hit[0])

@@ -77,7 +77,8 @@ class MapFiles:
     def _decoded(self, name: str, given: Any, image: Picture) -> Plane:
         settings, upright = self._source.maps.get(name), self._source.exif == "apply"
         with self._storage.recorder.working_on("decode"):
-            stored = aligned(StoredMap.of(given), settings, image.size, _orientation(image), upright)
+            stored = StoredMap.through(self._storage.pictures, given)
+            stored = aligned(stored, settings, image.size, _orientation(image), upright)
             return plane_in_set(stored, settings, self._source.alpha, partial(self._survey, name))
 
     def _survey(self, name: str) -> Survey:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.arrays import KeyedArrays
 from prefetch.workers.sources.hdf5_storage import check_storage, load_filters, open_hdf5
-from prefetch.workers.storage.files import ReadRows
+from prefetch.workers.storage.files import CompressedRows, ReadRows
 
 _WASTEFUL = 8  # images in a compressed chunk
 
@@ -87,4 +88,7 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
                 rows[row] = images[indices[row]]
             return self.pictures(rows)
 
-        return read
+        if not _is_compressed(images):
+            return read
+        form = [images.name, self.layout, self.channels, self.value_range, self.alpha]
+        return CompressedRows(read, Path(images.file.filename), str(form))

@@ -69,14 +69,21 @@ class InheritedStream(Stream, frozen=True, kw_only=True, weakref=True, eq=False)
     index: Any  # its StreamIndex, which the trainer has built
     setup: WorkerSetup
     collation: Collation | None
+    is_read_again: bool  # whether its sampler shuffles, or its loader has been through an epoch
+
+    @property
+    def is_for_training(self) -> bool:
+        return self.is_read_again
 
     @classmethod
-    def of(cls, stream: Stream, index: Any, setup: WorkerSetup, collation: Collation | None) -> "InheritedStream":
+    def of(
+        cls, stream: Stream, index: Any, setup: WorkerSetup, collation: Collation | None, is_read_again: bool
+    ) -> "InheritedStream":
         settings = msgspec.structs.asdict(stream)
         if isinstance(source := stream.source, InheritedSource):
             dataset = replace(source.given, seed=setup.seed_globals)
             settings["source"] = msgspec.structs.replace(source, given=dataset)
-        return cls(**settings, index=index, setup=setup, collation=collation)
+        return cls(**settings, index=index, setup=setup, collation=collation, is_read_again=is_read_again)
 
     def __reduce__(self) -> tuple[Any, ...]:
         _BY_ADDRESS[id(self)] = self

@@ -4,7 +4,8 @@ import io
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO, ClassVar
+from pathlib import Path
+from typing import BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -117,3 +118,19 @@ class GivenBytes(StoredFile):
 
     def stamp(self) -> object:
         return zlib.crc32(self.data)
+
+
+class CompressedRows(NamedTuple):
+    """A `ReadRows` whose rows of pixels have to be decompressed, and so are worth keeping in the picture cache."""
+
+    read_rows: ReadRows
+    path: Path  # the one file that holds them
+    array: str  # which array of that file, and how it is read
+
+    def __call__(self, indices: Array) -> Sequence[bytes] | Array:
+        return self.read_rows(indices)
+
+    def identity(self) -> bytes:
+        """No program can set a file's time of change, so this shows a rewrite that keeps its size and its time."""
+        status = self.path.stat()
+        return str([status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns, self.array]).encode()
