@@ -15,7 +15,8 @@ from prefetch.errors import ConfigError
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.unfinished import Offload
 from prefetch.torch.batch import Batch
-from prefetch.torch.conversion.converter import convert, rebuilt
+from prefetch.torch.conversion.converter import convert
+from prefetch.torch.conversion.loaders import rebuilt
 from prefetch.torch.dataloader import Collate, DataLoader
 from prefetch.torch.device_stage import Device, Shards, values_on_device
 from prefetch.torch.offload.painting import Finish
@@ -143,4 +144,4 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             collation = Collation(_inputs, keeps_images=True)
         epoch = self._epoch_counter.current
         sampled_stream = replace(dataset._sampled_stream, collation=collation, offload=offload, training_epoch=epoch)
-        return rebuilt(loader, Collate(loader.collate_fn, lambda: sampled_stream, on_device))
+        return rebuilt(loader, Collate(loader.collate_fn, lambda _: sampled_stream, on_device))

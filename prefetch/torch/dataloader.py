@@ -4,9 +4,11 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -41,14 +43,19 @@ class Collate:
     def __init__(
         self,
         function: Callable[..., Any],
-        sampled_stream: Callable[[], SampledStream | None] | None = None,
+        sampled_stream: Callable[["DataLoader[Any]"], SampledStream] | None = None,
         on_device: Callable[[Shards], Generator[Any, None, None]] | None = None,
     ) -> None:
-        """`sampled_stream` is asked before each epoch for the stream that takes the dataset's place, if one does."""
+        """`sampled_stream` is asked before each epoch for the stream that is to serve the loader."""
         self.function, self.sampled_stream, self.on_device = function, sampled_stream, on_device
 
     def __call__(self, samples: Any) -> Any:
         return self.function(samples)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """timm asks whether the collate function is its own, before it switches MixUp off."""
+        return Collate if isinstance(self.function, FunctionType) else type(self.function)
 
     def __eq__(self, other: object) -> bool:
         return bool(self.function == getattr(other, "function", other))
@@ -75,13 +82,16 @@ class DataLoader(torch.utils.data.DataLoader[T]):
 
     def __init__(self, dataset: torch.utils.data.Dataset[T], *arguments: Any, **options: Any) -> None:
         super().__init__(dataset, *arguments, **options)
-        self._is_iterable = isinstance(dataset, torch.utils.data.IterableDataset)
+        self._set_up()
+
+    def _set_up(self) -> None:
+        self._is_iterable = isinstance(self.dataset, torch.utils.data.IterableDataset)
         if self._is_iterable:
             warnings.warn(
-                f"{type(dataset).__name__} is an IterableDataset, so PyTorch's own workers run it. A worker that dies "
+                f"{type(self.dataset).__name__} is an IterableDataset, so PyTorch's own workers run it. A worker that dies "
                 "is not replaced, the batches depend on num_workers, and state_dict() cannot resume it.",
                 DataWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
         elif not isinstance(self.collate_fn, Collate):
             self.collate_fn = Collate(self.collate_fn)
@@ -146,6 +156,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         epoch.on_loop = self._look.clear
         return epoch
 
+    def _get_iterator(self) -> Any:
+        """Subclasses that never end, such as Ultralytics', call this."""
+        return super()._get_iterator() if self._is_iterable else self._next_epoch()
+
     def _next_epoch(self) -> Epoch:
         earlier, resuming, self._resuming = self._record, self._resuming, False
         if resuming:
@@ -202,7 +216,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         if workers:
             make = partial(workers.shards, record["epoch"])
         else:
-            make = partial(_in_this_process, self._user_dataset(holder.function))
+            make = partial(_in_this_process, self._user_dataset())
         deliver = holder.on_device or partial(values_on_host, pins=self.pin_memory)
         epoch = Epoch(tasks, lambda remaining: deliver(make(remaining)), self.__len__, record)
         if holder.on_device and self._workers:  # two iterators cannot both pin the slots of the same workers
@@ -211,22 +225,35 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             self._latest = weakref.ref(epoch)
         return epoch
 
-    def _user_dataset(self, function: Callable[..., Any]) -> UserDataset:
+    def _user_dataset(self) -> UserDataset:
+        dataset: Any = self.dataset
+        function = self.collate_fn.function if isinstance(self.collate_fn, Collate) else self.collate_fn
         if not self._auto_collation:
-            return UserDataset(0, self.dataset.__getitem__, lambda samples: function(samples[0]))
-        return UserDataset(0, self.dataset.__getitem__, function, getattr(self.dataset, "__getitems__", None))
+            return UserDataset(0, dataset.__getitem__, lambda samples: function(samples[0]))
+        return UserDataset(0, dataset.__getitem__, function, getattr(dataset, "__getitems__", None))
+
+    def _plain_stream(self) -> SampledStream:
+        """The stream in which the dataset runs as it is."""
+        count = 0
+        with suppress(TypeError, NotImplementedError):  # a sampler of the user's own needs no length
+            count = len(self.dataset)  # type: ignore[arg-type]
+        return SampledStream.for_dataset(replace(self._user_dataset(), count=count), type(self.dataset).__name__)
 
     def _start_workers(self, holder: Collate, seed: int) -> "_Workers | None":
         """None if the dataset runs as it is and there are no workers, so that the loop itself calls it."""
-        name = type(self.dataset).__name__
-        sampled_stream = holder.sampled_stream() if holder.sampled_stream and self._auto_collation else None
-        if not sampled_stream and not self.num_workers:
+        if not holder.sampled_stream and not self.num_workers:
             return None
-        sampled_stream = sampled_stream or SampledStream.for_dataset(self._user_dataset(holder.function), name)
-        setup = WorkerSetup(name, partial(_set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn))
+        sampled_stream = holder.sampled_stream(self) if holder.sampled_stream else self._plain_stream()
+        initialize = partial(set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn)
         is_read_again, self._has_begun = self._has_begun or not _is_in_order(self), True
-        index, collation = sampled_stream.index, sampled_stream.collation
-        stream = InheritedStream.of(sampled_stream.stream, index, setup, collation, is_read_again)
+        stream = InheritedStream.of(
+            sampled_stream.stream,
+            WorkerSetup(type(self.dataset).__name__, initialize),
+            index=sampled_stream.index,
+            collation=sampled_stream.collation,
+            make_batch=sampled_stream.make_batch,
+            is_read_again=is_read_again,
+        )
         depth = min(max(((self.prefetch_factor or 2) - 1) * self.num_workers, 1), MAX_DEPTH)
         runtime = Runtime(
             self.num_workers, depth, timeout=self.timeout or _NO_LIMIT, picture_cache_gb=sampled_stream.picture_cache_gb
@@ -279,7 +306,7 @@ def _counted(batches: Iterator[Any], record: dict[str, Any]) -> Iterator[Any]:
     record["_iterator_finished"] = True
 
 
-def _set_up_worker(dataset: Any, workers: int, seed: int, init: Callable[[int], None] | None, number: int) -> None:
+def set_up_worker(dataset: Any, workers: int, seed: int, init: Callable[[int], None] | None, number: int) -> None:
     if not workers:  # the trainer makes the batches, and PyTorch would not call `init`
         seed_globals(seed)
         return

@@ -1,7 +1,7 @@
 """What a DataLoader asks of its feed: it turns each of the sampler's batches into a request for a stream."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from prefetch.config.sections import PictureCacheGb
 from prefetch.config.streams import Config, Stream
@@ -15,6 +15,7 @@ from prefetch.system.listing_bar import ListingBar
 from prefetch.system.user_code import globals_kept
 from prefetch.torch.epoch import SampledKeys
 from prefetch.trainer.data_warnings import DataWarnings
+from prefetch.workers.assembly.collating import DatasetJob
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.indexing.prepare import prepare
 from prefetch.workers.recorder import Recorder
@@ -32,6 +33,7 @@ class SampledStream:
     collation: Collation | None = None
     offload: Offload | None = None
     training_epoch: Callable[[], int] | None = None  # by default, the epoch as the DataLoader counts it
+    make_batch: Callable[[DatasetJob], Shard] | None = None
     picture_cache_gb: PictureCacheGb = 0
 
     @classmethod
@@ -46,12 +48,14 @@ class SampledStream:
     def for_dataset(cls, dataset: UserDataset, name: str) -> "SampledStream":
         """For a dataset that runs as it is."""
         stream = Stream(InheritedSource(name, given=dataset), batch_size=1)
-        return cls.for_stream(Config({"data": stream}, reference=None), "data", DataWarnings())
+        plain = cls.for_stream(Config({"data": stream}, reference=None), "data", DataWarnings())
+        info = replace(plain.index.info, samples=max(dataset.count, 1), data_hash=f"{name} {dataset.count}")
+        return replace(plain, index=replace(plain.index, info=info), picture_cache_gb=0)
 
     def requests(self, tasks: Iterable[SampledKeys], loader_epoch: int) -> Iterator[ShardRequest]:
         if isinstance(self.stream.source, InheritedSource):  # whose keys may be of any type
             for step, keys in tasks:
-                yield ShardRequest(loader_epoch, step, [serialize.dump(keys).tobytes()])
+                yield ShardRequest(loader_epoch, step, [serialize.dump(keys).tobytes()], offload=self.offload)
             return
         epoch = self.training_epoch() if self.training_epoch else loader_epoch
         epoch_draws, count = Draws.keyed(0, loader_epoch, Topic.TRANSFORMS), self.index.info.samples

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,26 @@ from prefetch.shard.contents import Shard
 from prefetch.shard.legend import Legend
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
+from prefetch.workers.assembly.offloading import Offloader
 from prefetch.workers.faults import SampleFailure, UserCodeError
+from prefetch.workers.pixels.picture_cache import PictureCache
+from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.reading.dataset_reader import DatasetReader
+from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.inherited import Collation
+
+
+class DatasetJob(NamedTuple):
+    """One batch of a converted DataLoader, and what there is to make it with."""
+
+    run_dataset: Callable[[], Shard]  # as it is written, and then its collate function
+    keys: list[Any]
+    seed: int  # of its first sample
+    seed_globals: Callable[[int], None]
+    recorder: Recorder
+    pictures: PictureCache
+    memory: Memory
+    offloader_for: Callable[[PixelWriter], Offloader] | None
 
 
 def collate_items(reader: DatasetReader, indices: Array, seeds: Array, memory: Memory) -> Shard:

@@ -47,12 +47,12 @@ class Offloader:
             or image.header.applied_orientation != 1
         ):
             return None
-        if not self.checked_jpegs.has(sample.index, image.data):
+        if not self.checked_jpegs.has(image.data):
             with self.recorder.working_on("decode", sample):
                 image.decoded(8)
             if any(warning.startswith(sample.location) for warning in self.recorder.warnings):
                 return None  # decoders differ on a doubtful file
-            self.checked_jpegs.add(sample.index, image.data)
+            self.checked_jpegs.add(image.data)
         return image.data
 
     def prepare(

@@ -1,11 +1,13 @@
 """The way of a sample: read, transform, render, pack. Start with `Stages.make`."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from prefetch.config.streams import Stream
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.contents import Shard
-from prefetch.workers.assembly.collating import collate_batch, collate_items
+from prefetch.shard.unfinished import Offload
+from prefetch.system.arrays import Array
+from prefetch.workers.assembly.collating import DatasetJob, collate_batch, collate_items
 from prefetch.workers.assembly.offloading import Offloader
 from prefetch.workers.assembly.packing import pack
 from prefetch.workers.assembly.partners import RecentPartners, TaskPartners
@@ -39,7 +41,7 @@ class Stages:
         """Makes a task's shard in `memory`."""
         indices, seeds = substitutes.resolve(task.rows.samples), task.rows.draws.keys
         if isinstance(self.reader, DatasetReader) and not self.index.table.gives_samples:
-            return collate_items(self.reader, indices, seeds, memory)  # such a dataset does all the work itself
+            return self._run_dataset(self.reader, task, indices, memory)  # such a dataset does all the work itself
         context, renderer = self._tools_for(task, substitutes)
         pixel_memory = Memory() if self._collation and not self._collation.keeps_images else memory
 
@@ -48,7 +50,8 @@ class Stages:
         # Transforms draw their parameters, move the targets, and add steps to each sample's program.
         views = transform(draft, task, self.stream, context)
         # The programs run: they decode what shows, and write it into memory.
-        pixels = render(views, self.stream, self.index, renderer, self._offloader_for(task), pixel_memory)
+        offloader = task.offload and self._offloader(task.offload, self._writer)
+        pixels = render(views, self.stream, self.index, renderer, offloader, pixel_memory)
         # The pixels, labels, targets and names become a Batch.
         shard = pack(views, pixels, task, self.stream, self.index.table, self.recorder)
         # For a DataLoader, the Batch takes the structure that the user's loop expects.
@@ -60,9 +63,19 @@ class Stages:
         renderer = Renderer(self._writer, self.recorder, recent, has_copies)
         return Context(task.epoch, task.step_draws, renderer, TaskPartners(task, self.reader, substitutes)), renderer
 
-    def _offloader_for(self, task: Task) -> Offloader | None:
-        return task.offload and Offloader(task.offload, self._writer, self._checked_jpegs, self.recorder)
+    def _run_dataset(self, reader: DatasetReader, task: Task, indices: Array, memory: Memory) -> Shard:
+        """Under `convert`, the decoders and transforms that it calls are answered by ours."""
+        seeds, pictures = task.rows.draws.keys, reader.storage.pictures
+        run = partial(collate_items, reader, indices, seeds, memory)
+        if not (isinstance(self.stream, InheritedStream) and self.stream.make_batch and pictures and len(indices)):
+            return run()
+        offloader_for = partial(self._offloader, task.offload) if task.offload else None
+        tools = self.recorder, pictures, memory, offloader_for
+        return self.stream.make_batch(DatasetJob(run, indices.tolist(), int(seeds[0]), reader.dataset.seed, *tools))
+
+    def _offloader(self, level: Offload, writer: PixelWriter) -> Offloader:
+        return Offloader(level, writer, self._checked_jpegs, self.recorder)
 
     @cached_property
     def _checked_jpegs(self) -> CheckedJpegs:
-        return CheckedJpegs(self._arena, f"{self.index.info.name} {self.index.info.data_hash}")
+        return CheckedJpegs(self._arena)

@@ -47,6 +47,25 @@ def hsv(pixels: Array, hue: float, saturation: float, value: float) -> Array:
     return cv2.cvtColor(converted, back)
 
 
+def linear(pixels: Array, gain: float, offset: float) -> Array:
+    """It rounds down, as Albumentations does."""
+    return _looked_up(pixels, np.floor(_LEVELS * gain + offset))
+
+
+def shift_hsv(pixels: Array, hue: float, saturation: float, value: float) -> Array:
+    """Adds to each, in OpenCV's units. What is grey stays grey."""
+    table = np.column_stack([(_LEVELS + hue) % 180, (_LEVELS + saturation) * (_LEVELS > 0), _LEVELS + value])
+    rgb = pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
+    return cv2.cvtColor(_looked_up(cv2.cvtColor(rgb, cv2.COLOR_RGB2HSV), np.floor(table)), cv2.COLOR_HSV2RGB)
+
+
+def fill_rectangles(pixels: Array, red: int, green: int, blue: int, *corners: int) -> Array:
+    result = np.array(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), order="C")
+    for x1, y1, x2, y2 in np.reshape(corners, (-1, 4)).tolist():
+        result[y1:y2, x1:x2] = red, green, blue
+    return result
+
+
 def _looked_up(pixels: Array, table: Array) -> Array:
     """`table` is (256,), or (256, C) for each channel by itself."""
     return np.atleast_3d(cv2.LUT(pixels, _table(table)[None]))

@@ -16,6 +16,7 @@ from prefetch.errors import ConfigError
 from prefetch.ipc import serialize
 from prefetch.sampling.draws import Draws
 from prefetch.shard.batch import Batch
+from prefetch.shard.contents import Shard
 from prefetch.system.arrays import Array, as_list
 from prefetch.system.user_code import UserCode, seed_globals
 from prefetch.workers.index.scan_log import ScanLog
@@ -69,6 +70,7 @@ class InheritedStream(Stream, frozen=True, kw_only=True, weakref=True, eq=False)
     index: Any  # its StreamIndex, which the trainer has built
     setup: WorkerSetup
     collation: Collation | None
+    make_batch: Callable[[Any], Shard] | None  # under `convert`, it takes each `DatasetJob`
     is_read_again: bool  # whether its sampler shuffles, or its loader has been through an epoch
 
     @property
@@ -76,14 +78,12 @@ class InheritedStream(Stream, frozen=True, kw_only=True, weakref=True, eq=False)
         return self.is_read_again
 
     @classmethod
-    def of(
-        cls, stream: Stream, index: Any, setup: WorkerSetup, collation: Collation | None, is_read_again: bool
-    ) -> "InheritedStream":
+    def of(cls, stream: Stream, setup: WorkerSetup, **added: Any) -> "InheritedStream":
         settings = msgspec.structs.asdict(stream)
         if isinstance(source := stream.source, InheritedSource):
             dataset = replace(source.given, seed=setup.seed_globals)
             settings["source"] = msgspec.structs.replace(source, given=dataset)
-        return cls(**settings, index=index, setup=setup, collation=collation, is_read_again=is_read_again)
+        return cls(**settings, setup=setup, **added)
 
     def __reduce__(self) -> tuple[Any, ...]:
         _BY_ADDRESS[id(self)] = self

@@ -3,10 +3,11 @@
 import mmap
 from functools import cache
 
-from prefetch.ipc.arena import CHECKED_JPEGS_SLOT, Arena
-from prefetch.system.arrays import crc32
+import xxhash
 
-_BYTES = 1 << 27  # four for each sample, of which only those in use take memory
+from prefetch.ipc.arena import CHECKED_JPEGS_SLOT, Arena
+
+_BYTES = 1 << 26  # four for each file. Of two that share an entry, each is checked again after the other.
 
 
 @cache
@@ -16,19 +17,18 @@ def memory_for_forks() -> memoryview:
 
 
 class CheckedJpegs:
-    def __init__(self, arena: Arena | None, stream_name: str) -> None:
+    def __init__(self, arena: Arena | None) -> None:
         self._marks = (arena.view(CHECKED_JPEGS_SLOT, _BYTES) if arena else memory_for_forks()).cast("I")
-        self._first = crc32(stream_name.encode())
 
-    def has(self, index: int, data: bytes) -> bool:
-        return self._marks[self._entry(index)] == _mark(index, data)
+    def has(self, data: bytes) -> bool:
+        entry, mark = self._place(data)
+        return self._marks[entry] == mark
 
-    def add(self, index: int, data: bytes) -> None:
-        self._marks[self._entry(index)] = _mark(index, data)
+    def add(self, data: bytes) -> None:
+        entry, mark = self._place(data)
+        self._marks[entry] = mark
 
-    def _entry(self, index: int) -> int:
-        return (self._first + index) % len(self._marks)
-
-
-def _mark(index: int, data: bytes) -> int:
-    return crc32(data, index) | 1
+    def _place(self, data: bytes) -> tuple[int, int]:
+        """Two parts of a hash of the file."""
+        entry, mark = divmod(xxhash.xxh3_128_intdigest(data), 1 << 32)
+        return entry % len(self._marks), mark | 1

@@ -97,8 +97,8 @@ def all_within(transforms: Iterable[TransformPart]) -> Iterator[BuiltInTransform
         yield from all_within(transform.inner)
 
 
-def apply_all(chain: Chain, draft: Draft, draws: Draws, context: Context) -> Draft:
-    for place, transform in enumerate(chain):
+def apply_all(chain: Chain, draft: Draft, draws: Draws, context: Context, first_place: int = 0) -> Draft:
+    for place, transform in enumerate(chain, first_place):
         if len(draft) and transform.applies_in(context.epoch):
             if transform.moves and any(draft.extras):
                 for extras, size in zip(draft.extras, draft.geometry.size.tolist(), strict=True):

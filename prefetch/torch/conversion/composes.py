@@ -1,0 +1,260 @@
+"""Our answer to a `Compose` of torchvision or Albumentations. Its steps run in order, each by us or by its library."""
+
+import enum
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils._pytree import tree_leaves
+
+from prefetch.system.arrays import Array
+from prefetch.torch.conversion import agreement
+from prefetch.torch.conversion.attempt import Attempt, answering_for
+from prefetch.torch.conversion.chain import Chain, Form, Limits, tv_image_class
+from prefetch.torch.conversion.deferred import Deferred, Painter, has_one_size
+from prefetch.torch.conversion.pillow_images import pending_image, picture_of
+from prefetch.torch.conversion.steps import library_of
+from prefetch.workers.pixels.program import Decoded, Picture
+
+_PLAIN_VALUES = (int, float, str, type(None), enum.Enum, torch.dtype, type)
+_NO_SETTINGS = {"params", "processors", "random_generator", "py_random", "seed", "training", "invalid_args"}
+_MOST_CHAINS = 256
+_chains: dict[object, Chain] = {}  # by the description of their steps, so that a changed step is noticed
+
+
+def described(value: Any) -> object:
+    """A step's settings, as a key. The user's own steps are known only by their class, since we never look into them."""
+    if isinstance(value, _PLAIN_VALUES):
+        return value
+    if isinstance(value, list | tuple | torch.nn.ModuleList):
+        return tuple(map(described, value))
+    if isinstance(value, dict):
+        return tuple((key, described(item)) for key, item in value.items())
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return described(value.tolist())
+    if not library_of(value):
+        return type(value)
+    held = vars(value)
+    settings = [item for name, item in held.items() if name[0] != "_" and name not in _NO_SETTINGS]
+    return type(value), described(settings), described(held.get("_modules")), bool(held.get("_forward_hooks"))
+
+
+def flattened(steps: Sequence[Any]) -> Iterator[Any]:
+    for step in steps:
+        is_compose = library_of(step) and type(step).__name__ == "Compose" and getattr(step, "p", 1) == 1
+        yield from flattened(step.transforms) if is_compose else [step]
+
+
+def name_of(step: Any) -> str:
+    return str(getattr(step, "__name__", type(step).__name__))
+
+
+class _Call:
+    """One call of a Compose. A subclass knows how its library hands the image from step to step."""
+
+    def __init__(self, attempt: Attempt, steps: Sequence[Any], must_not_draw: bool = False) -> None:
+        self._attempt, self._steps = attempt, list(flattened(steps))
+        self._must_not_draw = must_not_draw or attempt.findings.repeats_draws
+        self._number, attempt.compose_calls = attempt.compose_calls, attempt.compose_calls + 1
+
+    def image_in(self, value: Any) -> tuple[Any, bool]:
+        """The image, or None if it is unclear which that is, and whether anything has to move along with it."""
+        return value, False
+
+    def with_image(self, value: Any, image: Any, steps: Sequence[Any]) -> Any:
+        """`value` after we have done `steps`, which gave `image`."""
+        return image
+
+    def call(self, step: Any, value: Any) -> Any:
+        return step(value)
+
+    def run(self, value: Any) -> Any:
+        attempt, steps = self._attempt, self._steps
+        descriptions, outcomes, place = tuple(map(self._described, steps)), list[str](), 0
+        while (start := len(outcomes)) < len(steps):
+            image, has_targets = self.image_in(value)
+            form = Form.of(image) if library_of(steps[start]) else None
+            chain = form and self._chain(descriptions, start, form, Limits(has_targets, self._must_not_draw))
+            own = steps[start : start + len(chain.outcomes)] if chain else []
+            difference = self._difference(own, chain, form, image) if own and chain and form else ""
+            if own and chain and form and not difference:
+                is_last = start + len(own) == len(steps)
+                value = self.with_image(value, self._result(chain, place, form, image, is_last), own)
+                outcomes += chain.outcomes
+                place += len(chain.transforms)
+                attempt.has_drawn |= chain.is_random
+            else:
+                with attempt.timing("transform", name_of(steps[start])):
+                    value = self.call(steps[start], value)
+                maker = f"left to {library_of(steps[start])}" if library_of(steps[start]) else "your own code"
+                outcomes.append(f"{maker}: {difference}" if difference else maker)
+                place += 1
+        if attempt.is_trial:
+            attempt.outcomes[tuple(zip(map(name_of, steps), outcomes, strict=True))] = None
+        return value
+
+    def whole_stack(self, images: Array) -> Deferred | None:
+        """As if it were called for each of these images as Pillow's, and the results were stacked."""
+        attempt, steps, form = self._attempt, self._steps, Form("pillow", images.shape[3])
+        chain = self._chain(tuple(map(self._described, steps)), 0, form, Limits())
+        if len(chain.outcomes) < len(steps) or chain.form.kind != "tensor":
+            return None
+        if self._difference(steps, chain, form, _as_pillow(images[0])):
+            return None
+        painter = Painter(chain, 0, attempt)
+        draft = painter.drafted(images, range(len(images)))
+        attempt.answered["reading its arrays"] = None
+        attempt.outcomes[tuple(zip(map(name_of, steps), chain.outcomes, strict=True))] = None
+        return Deferred.of(painter, [], [], torch.Tensor, draft) if has_one_size(draft) else None
+
+    def _described(self, step: Any) -> object:
+        if library_of(step) != "timm":
+            return described(step)
+        if id(step) not in self._attempt.descriptions:  # its RandAugment has hundreds of settings
+            self._attempt.descriptions[id(step)] = step, described(step)
+        return self._attempt.descriptions[id(step)][1]
+
+    def _chain(self, descriptions: tuple[object, ...], start: int, form: Form, limits: Limits) -> Chain:
+        key = descriptions[start:], form, limits, torch.get_default_dtype()
+        if (chain := _chains.get(key)) is None:
+            if len(_chains) >= _MOST_CHAINS:
+                _chains.clear()
+            chain = _chains[key] = Chain.of(self._steps[start:], form, limits)
+        return chain
+
+    def _difference(self, steps: Sequence[Any], chain: Chain, form: Form, image: Any) -> str:
+        """The trial compares on each of its samples, and a worker only a kind of chain that the trial has not met."""
+        attempt, differences = self._attempt, self._attempt.findings.differences
+        kind = " ".join(f"{type(step).__module__}.{name_of(step)}" for step in steps), form
+        if kind in differences and (differences[kind] or chain.is_random or not attempt.is_trial):
+            return differences[kind]
+        picture = _picture(form, image)
+        painter = Painter(chain, 0, replace(attempt, seed=0))
+
+        def ours(draw: int) -> Any:
+            pixels = painter.rendered([picture], [draw])[0]
+            return _as_pillow(pixels) if chain.form.kind == "pillow" else _typed(painter, pixels)
+
+        with attempt.timing("transform", "comparing"), answering_for(None):
+            try:
+                given = Image.fromarray(np.asarray(image)) if form.kind == "pillow" else image
+                differences[kind] = agreement.difference(steps, chain, given, ours)
+            except Exception as error:  # it says nothing about other images
+                return f"it raises {type(error).__name__} on a sample"
+        return differences[kind]
+
+    def _result(self, chain: Chain, place: int, form: Form, image: Any, is_last: bool) -> Any:
+        attempt, picture = self._attempt, _picture(form, image)
+        if (painter := attempt.painters.get((chain, place))) is None:
+            painter = attempt.painters[chain, place] = Painter(chain, place, attempt)
+        if is_last and chain.form.kind == "tensor" and attempt.findings.defers:
+            return painter.deferred(picture, self._number)
+        pixels = painter.rendered([picture], [self._number])[0]
+        if chain.form.kind != "pillow":
+            return _typed(painter, pixels)
+        info = getattr(image, "info", {})
+        return pending_image(Decoded(pixels), attempt, info) if pixels.shape[2] == 3 else _as_pillow(pixels)
+
+
+def _picture(form: Form, image: Any) -> Picture:
+    """It is a copy, since the user's code may change the image before it is rendered."""
+    return picture_of(image) if form.kind == "pillow" else Decoded(np.array(form.pixels_of(image), order="C"))
+
+
+def _as_pillow(pixels: Array) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _typed(painter: Painter, pixels: Any) -> Any:
+    return painter.as_tensor(pixels) if painter.chain.form.kind == "tensor" else pixels
+
+
+class _CallWithTargets(_Call):
+    """Of torchvision's v2, with the image first and anything after it."""
+
+    def image_in(self, value: Any) -> tuple[Any, bool]:
+        if type(value) is not tuple or not value:
+            return None, True
+        tv_tensors = sys.modules["torchvision.tv_tensors"]
+        images = (Image.Image, np.ndarray, tv_image_class(), tv_tensors.Video)
+        return None if any(isinstance(leaf, images) for leaf in tree_leaves(value[1:])) else value[0], True
+
+    def with_image(self, value: Any, image: Any, steps: Sequence[Any]) -> Any:
+        return image, *value[1:]
+
+    def call(self, step: Any, value: Any) -> Any:
+        return step(*value)
+
+
+class _CallWithNames(_Call):
+    """Of Albumentations, with an image and perhaps a mask."""
+
+    def image_in(self, value: Any) -> tuple[Any, bool]:
+        is_plain = value.keys() <= {"image", "mask"} and type(value.get("image")) is np.ndarray
+        return value["image"] if is_plain else None, len(value) > 1
+
+    def with_image(self, value: Any, image: Any, steps: Sequence[Any]) -> Any:
+        value = value | {"image": image}
+        for step in steps:
+            if name_of(step) == "ToTensorV2" and "mask" in value:
+                value["mask"] = step.apply_to_mask(value["mask"])
+        return value
+
+    def call(self, step: Any, value: Any) -> Any:
+        return step(**value)
+
+
+def whole_stack(attempt: Attempt, transform: Any, images: Array) -> Deferred | None:
+    """For (N, H, W, C) images. None unless we can do all of the transform."""
+    stack = _Call(attempt, [transform]).whole_stack(images)
+    attempt.compose_calls = 0
+    return stack
+
+
+def torchvision_v1(attempt: Attempt, original: Callable[..., Any], compose: Any, img: Any) -> Any:
+    return _Call(attempt, compose.transforms).run(img) if attempt.translates else original(compose, img)
+
+
+def torchvision_v2(attempt: Attempt, original: Callable[..., Any], compose: Any, *inputs: Any) -> Any:
+    if not (attempt.translates and inputs and compose.transforms):
+        return original(compose, *inputs)
+    if len(inputs) == 1:
+        return _Call(attempt, compose.transforms).run(inputs[0])
+    return _CallWithTargets(attempt, compose.transforms).run(inputs)
+
+
+def albumentations(attempt: Attempt, original: Callable[..., Any], compose: Any, *arguments: Any, **data: Any) -> Any:
+    if not getattr(compose, "main_compose", True):
+        return original(compose, *arguments, **data)
+    has_own_seed = id(compose) in attempt.seeded_by_user or getattr(compose, "seed", None) is not None
+    if id(compose) not in attempt.seeded_by_user:
+        _seed(attempt, compose)
+    image, mask = data.get("image"), data.get("mask", data.get("image"))
+    are_arrays = type(image) is type(mask) is np.ndarray and np.shape(image)[:2] == np.shape(mask)[:2]
+    is_plain = type(compose).__name__ == "Compose" and library_of(compose) and compose.p == 1 and not compose.processors
+    has_extras = arguments or data.keys() - {"image", "mask"} or getattr(compose, "save_applied_params", False)
+    if not (attempt.translates and are_arrays and is_plain) or has_extras:
+        with attempt.timing("transform", "Albumentations"):
+            return original(compose, *arguments, **data)
+    return _CallWithNames(attempt, compose.transforms, has_own_seed).run(data)
+
+
+def _seed(attempt: Attempt, compose: Any) -> None:
+    """A pipeline has generators of its own, whose state would depend on which worker made which batch.
+
+    Two pipelines with the same `seed` keep drawing alike, as programs rely on for an image and its mask.
+    """
+    if hasattr(compose, "set_random_state"):
+        attempt.calls_of[id(compose)] += 1
+        own_seed = getattr(compose, "seed", None)
+        seed = (
+            random.getrandbits(62)
+            if own_seed is None
+            else hash((attempt.seed, own_seed, attempt.calls_of[id(compose)])) % (1 << 62)
+        )
+        compose.set_random_state(np.random.default_rng(seed), random.Random(seed))

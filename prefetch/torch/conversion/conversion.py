@@ -1,0 +1,104 @@
+"""Makes one batch of a converted loader. If a short cut fails, the batch is made again without it.
+
+So whatever goes wrong, and even if the user's code catches the error, the result is what the libraries give.
+"""
+
+import os
+import random
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from prefetch.config.sections import PictureCacheGb
+from prefetch.shard.contents import Shard
+from prefetch.shard.unfinished import Offload
+from prefetch.torch.conversion import arrays
+from prefetch.torch.conversion.attempt import Attempt, Findings, answering_for
+from prefetch.torch.conversion.composes import whole_stack
+from prefetch.torch.conversion.deferred import Deferred, finished
+from prefetch.torch.conversion.interposing import interposed
+from prefetch.torch.conversion.pillow_images import fill_those_left
+from prefetch.torch.dataloader import DataLoader
+from prefetch.torch.sampled_stream import SampledStream
+from prefetch.workers.assembly.collating import DatasetJob
+
+
+@dataclass
+class Conversion:
+    """The settings of one call of `convert`, and what its trial has found."""
+
+    offload: Offload | None
+    picture_cache_gb: PictureCacheGb
+    findings: Findings = field(default_factory=Findings)
+
+    def sampled_stream(self, loader: DataLoader[Any]) -> SampledStream:
+        maker = BatchMaker(self.findings, loader, trainer=os.getpid())
+        return replace(
+            loader._plain_stream(), make_batch=maker.make, offload=self.offload, picture_cache_gb=self.picture_cache_gb
+        )
+
+
+@dataclass
+class BatchMaker:
+    findings: Findings
+    loader: Any
+    trainer: int  # its process id
+    is_trial: bool = False
+    latest: Attempt | None = None  # kept only for the trial
+
+    def make(self, job: DatasetJob, translates: bool = True) -> Shard:
+        # Whether draws are repeated is found anew for each batch, so that none depends on its worker's earlier ones.
+        findings, unreadable = replace(self.findings), set[bytes]()
+        job.seed_globals(job.seed)
+        seed = random.getrandbits(62)
+        with interposed(for_good=os.getpid() != self.trainer):
+            while True:
+                attempt = Attempt(findings, job.recorder, job.pictures, seed, unreadable, translates, self.is_trial)
+                attempt.translates &= findings.speeds_up
+                learnt = len(unreadable), findings.repeats_draws
+                self.latest = attempt if self.is_trial else None
+                if not findings.speeds_up:
+                    return self._try(attempt, job)
+                with suppress(Exception):  # if the libraries raise it too, the last attempt does
+                    shard = self._try(attempt, job)
+                    if not attempt.has_failed:
+                        return shard
+                if learnt == (len(unreadable), findings.repeats_draws):
+                    had_deferred = findings.defers and attempt.deferred
+                    findings.defers, findings.speeds_up = False, bool(had_deferred)
+
+    def _try(self, attempt: Attempt, job: DatasetJob) -> Shard:
+        job.memory.clear()
+        try:
+            with answering_for(attempt):
+                shard = self._from_arrays(attempt, job) or job.run_dataset()
+            if attempt.deferred:
+                shard.value = finished(shard.value, job.memory, job.offloader_for)
+                self._render_those_left(attempt)
+            return shard
+        finally:
+            fill_those_left(attempt)
+            attempt.painters.clear()
+            job.recorder.warnings.clear()  # those of our decoders, where the library's say nothing
+
+    def _render_those_left(self, attempt: Attempt) -> None:
+        """The dataset has kept them, or they lie in an object that we cannot look into."""
+        for reference in attempt.deferred:
+            if isinstance(tensor := reference(), Deferred):
+                tensor.value()
+                self.findings.defers = False
+
+    def _from_arrays(self, attempt: Attempt, job: DatasetJob) -> Shard | None:
+        dataset, collate = self.loader.dataset, getattr(self.loader.collate_fn, "function", self.loader.collate_fn)
+        transform = arrays.shared_transform(dataset) if attempt.translates and collate is default_collate else None
+        if transform is None or not job.keys:
+            return None
+        try:
+            images, labels = arrays.rows_of(dataset, job.keys)
+        except ValueError:
+            return None
+        stack = whole_stack(attempt, transform, images)
+        return None if stack is None else Shard([stack, torch.from_numpy(labels)], len(labels))
