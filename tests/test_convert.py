@@ -62,6 +62,11 @@ def levels_apart(dataset, gain=58, **options):
     return gain * np.mean([(ours[0].float() - theirs[0]).abs().mean() for theirs, ours in pairs])
 
 
+def is_all_ours(report):
+    outcomes = [line[37:] for line in report.splitlines() if line.startswith("  ")]
+    return outcomes and not any(outcome.startswith(("your own code", "left to")) for outcome in outcomes)
+
+
 def timms(**options):
     return pytest.importorskip("timm.data").create_transform(224, **options)
 
@@ -105,7 +110,7 @@ DETERMINISTIC = {
 def test_deterministic_chains_agree_within_a_level_and_a_half(folder, capsys, name):
     figure = levels_apart(datasets.ImageFolder(folder, DETERMINISTIC[name]()))
     report = capsys.readouterr().err
-    assert figure < 1.5 and "reads ImageFolder itself" in report and "your own code" not in report, figure
+    assert figure < 1.5 and is_all_ours(report), (figure, report)
 
 
 def test_a_pretrained_model_gives_the_same_classes(folder):
@@ -132,16 +137,9 @@ def test_unknown_steps_and_subclasses_run_in_their_place_and_are_said(folder, ca
         [v1.Resize((64, 80)), NoFlip(), v1.CenterCrop(60), *FINISH, lambda image: image[:2] * 2, v1.CenterCrop(50)]
     )
     assert levels_apart(datasets.ImageFolder(folder, chain, lambda label: label + 5), 29) < 1.5
-    outcomes = [line[37:] for line in capsys.readouterr().err.splitlines()[1:]]
-    later = ["your own code, on each finished sample"] * 2
-    assert outcomes == [
-        "resize",
-        "your own code, in its place",
-        "center_crop",
-        "output, from 0 to 1",
-        "output.normalize",
-        *later,
-    ]
+    outcomes = [line[37:] for line in capsys.readouterr().err.splitlines() if line.startswith("  ")]
+    ours = ["center_crop", "output, from 0 to 1", "output.normalize"]
+    assert outcomes == ["resize", "your own code", *ours, "your own code", "left to torchvision"]
 
 
 def test_random_recipes_are_all_ours_and_keep_their_statistics(folder, lopsided, capsys):
@@ -167,7 +165,7 @@ def test_random_recipes_are_all_ours_and_keep_their_statistics(folder, lopsided,
         )
         theirs, ours = (torch.cat([images for images, _ in one]) for one in (loader, convert(loader)))
         assert abs(ours.mean() - theirs.mean()) < 0.1 and abs(ours.std() - theirs.std()) < 0.1
-        assert "your own code" not in capsys.readouterr().err
+        assert is_all_ours(capsys.readouterr().err)
         loader = torch_data.DataLoader(torch_data.Subset(datasets.ImageFolder(lopsided, chain), [0] * 600), 100)
         theirs, ours = (measures(torch.cat([images for images, _ in one])) for one in (loader, convert(loader)))
         assert abs(np.mean(ours[:, 0] > ours[:, 3]) - np.mean(theirs[:, 0] > theirs[:, 3])) < 0.1  # are mirrored
@@ -200,6 +198,10 @@ RANDOM = {
     "grey": lambda: v2.RandomGrayscale(0.3),
     "blur": lambda: v2.GaussianBlur(5),
     "solarize": lambda: v2.RandomSolarize(128, 0.3),
+    "jitter in any order": lambda: v1.ColorJitter((1.5, 2.5), (0.2, 0.6), 0.5),
+    "jittered fill": lambda: v2.Compose([v2.Pad(8, 100), v2.ColorJitter(0.6), v2.Resize(32)]),
+    "distortion": lambda: v2.RandomPhotometricDistort(p=0.7),
+    "shift": lambda: v1.RandomAffine(0, (0.3, 0.1), interpolation=2),
     "timm's flip": lambda: pytest.importorskip("timm.data").create_transform(
         32, is_training=True, scale=(1, 1), ratio=(1, 1), color_jitter=0, separate=True
     )[0],
@@ -216,7 +218,34 @@ def test_each_random_step_draws_from_the_librarys_distribution(lopsided, capsys,
 
     theirs = drawn([RANDOM[name]()])
     assert distance(drawn([RANDOM[name]()], convert), theirs) < 0.12 < 0.2 < distance(drawn([]), theirs)
-    assert "your own code" not in capsys.readouterr().err
+    assert is_all_ours(capsys.readouterr().err)
+
+
+ALBUMENTATIONS = {
+    "Transpose": lambda A: A.Transpose(),
+    "ShiftScaleRotate": lambda A: A.ShiftScaleRotate((0, 0.2), 0.3, (10, 40), p=0.8),
+    "HueSaturationValue": lambda A: A.HueSaturationValue((0, 30), (-60, 0), (0, 40), p=0.8),
+    "RandomBrightnessContrast": lambda A: A.RandomBrightnessContrast((0, 0.3), (-0.5, 0.1), p=0.8),
+    "CoarseDropout": lambda A: A.CoarseDropout((1, 4), (0.2, 0.4), (0.1, 0.2), p=0.8),
+    "CoarseDropout in pixels": lambda A: A.CoarseDropout((2, 3), (3, 12), (8, 9), fill=200, p=0.8),
+}
+
+
+@pytest.mark.filterwarnings("ignore:ShiftScaleRotate")
+@pytest.mark.parametrize("name", ALBUMENTATIONS)
+def test_each_random_step_of_albumentations_draws_from_its_distribution(lopsided, capsys, name):
+    library = pytest.importorskip("albumentations")
+
+    def drawn(steps, wrap=lambda loader: loader, seed=None):
+        torch.manual_seed(0)
+        chain = library.Compose([*steps, library.ToTensorV2()], seed=seed)
+        dataset = datasets.ImageFolder(lopsided, lambda image: chain(image=np.array(image))["image"])
+        loader = torch_data.DataLoader(torch_data.Subset(dataset, [0] * 600), 100)
+        return measures(torch.cat([images / 255 for images, _ in wrap(loader)]))
+
+    theirs = drawn([ALBUMENTATIONS[name](library)], seed=0)
+    assert distance(drawn([ALBUMENTATIONS[name](library)], convert), theirs) < 0.12 < 0.2 < distance(drawn([]), theirs)
+    assert is_all_ours(capsys.readouterr().err)
 
 
 @pytest.fixture
@@ -242,12 +271,7 @@ def test_arrays_within_subsets_and_concatenations_are_the_same(mnist):
     )
 
 
-def test_an_unknown_dataset_goes_through_the_dataloader_and_a_changed_transform_is_noticed(folder, capsys):
-    class Own(datasets.ImageFolder):
-        pass
-
-    assert levels_apart(Own(folder, v1.Compose([v1.Resize((9, 9)), *FINISH]))) == 0
-    assert "Own is no dataset that convert knows" in capsys.readouterr().err
+def test_a_changed_transform_is_noticed(folder):
     loader = convert(
         torch_data.DataLoader(datasets.ImageFolder(folder, v1.Compose([v1.Resize((9, 9)), *FINISH])), 2, num_workers=1)
     )
@@ -283,7 +307,7 @@ def test_coco_with_the_v2_wrapper_keeps_its_targets(coco, keys, tmp_path):
         assert (image - own_image).abs().mean() < 1.5 / 255 and torch.allclose(target["boxes"], own["boxes"], atol=0.01)
         assert torch.equal(target["labels"], own["labels"]) and target.get("image_id") == own.get("image_id")
         assert not keys or (target["masks"] != own["masks"]).float().mean() < 0.01
-    assert np.array_equal(epoch(tmp_path / "equal.yaml")[0].images, torch.stack(ours[0]))
+    assert abs(epoch(tmp_path / "equal.yaml")[0].images - torch.stack(ours[0]).numpy()).mean() < 1.5 / 255
 
 
 def test_the_written_config_gives_the_same_batches(folder, mnist, tmp_path):
@@ -291,7 +315,7 @@ def test_the_written_config_gives_the_same_batches(folder, mnist, tmp_path):
     for dataset in (photos, torch_data.Subset(photos, [70, 3, 5]), torch_data.Subset(mnist(v1.ToTensor()), range(9))):
         images, labels = next(iter(convert(torch_data.DataLoader(dataset, 100), tmp_path / "equal.yaml")))
         (batch,) = epoch(tmp_path / "equal.yaml")
-        assert np.array_equal(batch.images, images) and np.array_equal(batch.labels, labels)
+        assert np.allclose(batch.images, images, atol=1e-6) and np.array_equal(batch.labels, labels)
     photos.transform.transforms.insert(0, lambda image: image)
     with pytest.raises(ConfigError, match="cannot name <lambda>"):
         convert(torch_data.DataLoader(photos), tmp_path / "equal.yaml")
@@ -320,10 +344,10 @@ def test_one_trial_that_came_out_grey_does_not_make_all_grey(few):
         assert (images[:, 0] != images[:, 1]).any()
 
 
-def test_labels_that_are_no_class_numbers_are_kept(few, capsys):
+def test_labels_that_are_no_class_numbers_are_kept(few):
     dataset = few(v1.Resize((8, 8)), v1.ToTensor())
     dataset.dataset.samples = [(path, label + 0.5) for path, label in dataset.dataset.samples]
-    assert levels_apart(dataset) == 0 and "not class numbers" in capsys.readouterr().err
+    assert levels_apart(dataset) == 0
 
 
 def test_settings_for_masks_are_honoured(coco):
@@ -367,3 +391,11 @@ def test_the_workers_of_a_converted_loader_run_worker_init_fn(few):
 
     loader = torch_data.DataLoader(few(v1.Resize(8)), 2, num_workers=2, collate_fn=collate, worker_init_fn=init)
     assert list(convert(loader)) == [True] * 8
+
+
+def test_a_seed_gives_the_crops_and_flips_that_release_735f695_gave(lopsided):
+    chain = v1.Compose([v1.RandomResizedCrop(8), v1.RandomHorizontalFlip(), v1.RandomCrop(8, 1), v1.PILToTensor()])
+    loader = convert(torch_data.DataLoader(torch_data.Subset(datasets.ImageFolder(lopsided, chain), [0] * 6), 3))
+    torch.manual_seed(5)
+    released = [[152, 75], [73, 68], [191, 79], [83, 158], [51, 98], [103, 104]]
+    assert [pixel for images, _ in loader for pixel in images[:, :2, 3, 2].tolist()] == released

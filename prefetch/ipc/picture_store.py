@@ -95,7 +95,7 @@ class PictureStore:
         note = os.pread(fd, record.note_size, start) if record.note_size else b""
         pixels = np.empty(record.shape, record.dtype)
         wanted, skipped = pixels[rows], rows.indices(len(pixels))[0] * pixels.strides[0]
-        count = os.preadv(fd, [wanted], start + record.note_size + skipped)
+        count = os.preadv(fd, [wanted.data], start + record.note_size + skipped)
         if count != wanted.nbytes or record.offset < self._floors[record.log]:
             return None
         self._used_at[record.log] = int(time.monotonic())

@@ -53,7 +53,7 @@ class Collate:
         return self.function(samples)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """timm asks whether the collate function is its own, before it switches MixUp off."""
         return Collate if isinstance(self.function, FunctionType) else type(self.function)
 
@@ -213,10 +213,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         holder = self.collate_fn if isinstance(self.collate_fn, Collate) else Collate(self.collate_fn)
         workers = self._workers or self._start_workers(holder, record["seed"])
         self._workers = workers if self.persistent_workers else None
-        if workers:
-            make = partial(workers.shards, record["epoch"])
-        else:
-            make = partial(_in_this_process, self._user_dataset())
+        make = partial(workers.shards, record["epoch"]) if workers else partial(_in_this_process, self._user_dataset())
         deliver = holder.on_device or partial(values_on_host, pins=self.pin_memory)
         epoch = Epoch(tasks, lambda remaining: deliver(make(remaining)), self.__len__, record)
         if holder.on_device and self._workers:  # two iterators cannot both pin the slots of the same workers

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, count, groupby
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.unfinished import BOTH_TRACKS, RESIZED, WARPED, ZERO, Layer, Offload, Tiles, Unfinished
 from prefetch.system.arrays import Array
+from prefetch.workers.faults import BadSampleError
 from prefetch.workers.pixels import small
 from prefetch.workers.pixels.decode import Encoded
 from prefetch.workers.pixels.draft import Draft
@@ -41,17 +43,18 @@ class Offloader:
 
     def _jpeg_of(self, program: Program) -> bytes | None:
         """A GPU's decoder does not notice damage. So a worker decodes each file once, at the smallest size."""
-        image, sample = program.picture, program.sample
+        image, sample = getattr(program.picture, "encoded", program.picture), program.sample  # `convert` wraps it
         if (
             not (isinstance(image, Encoded) and image.plain and image.plain.is_usual)
             or image.header.applied_orientation != 1
         ):
             return None
         if not self.checked_jpegs.has(image.data):
-            with self.recorder.working_on("decode", sample):
-                image.decoded(8)
-            if any(warning.startswith(sample.location) for warning in self.recorder.warnings):
-                return None  # decoders differ on a doubtful file
+            times_warned, is_whole = self.recorder.times_warned, False
+            with self.recorder.working_on("decode", sample), suppress(BadSampleError):
+                is_whole = image.decoded(8) is not None
+            if not is_whole or self.recorder.times_warned > times_warned:
+                return None  # decoders differ on a doubtful file, so the worker deals with it
             self.checked_jpegs.add(image.data)
         return image.data
 

@@ -105,7 +105,7 @@ class PictureCache:
 
     def _connect(self, may_start: bool) -> None:
         self._lease = lease_pictures(self._setting, may_start, self._recorder.progress.still_working)
-        self._store, self._looked_at = self._lease and self._lease.store, time.monotonic()
+        self._store, self._looked_at = self._lease.store if self._lease else None, time.monotonic()
 
     def _measure(self) -> None:
         self._size, self._measured_at = self._store.size() if self._store else 0, time.monotonic()

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar
 
 import numpy as np
 
@@ -120,7 +120,8 @@ class GivenBytes(StoredFile):
         return zlib.crc32(self.data)
 
 
-class CompressedRows(NamedTuple):
+@dataclass(frozen=True)
+class CompressedRows:
     """A `ReadRows` whose rows of pixels have to be decompressed, and so are worth keeping in the picture cache."""
 
     read_rows: ReadRows

@@ -20,7 +20,9 @@ _STANDARD_ERRORS = 6
 
 
 def _theirs(steps: Sequence[Any], image: Any, seed: int) -> Any:
-    random.seed(seed), np.random.seed(seed), torch.default_generator.manual_seed(seed)  # type: ignore[func-returns-value]
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
     generators = np.random.default_rng(seed), random.Random(seed)
     image = image.clone() if isinstance(image, torch.Tensor) else image.copy()
     for step in steps:

@@ -55,7 +55,7 @@ def imread(attempt: Attempt, original: Any, *arguments: Any, **options: Any) -> 
     attempt.answered["cv2.imread, from the picture cache"] = None
     with attempt.timing("decode", "decoding"):
         if isinstance(flags, int) and len(others) <= 2 and (data := _content(attempt, path)):
-            # What is kept must come from the bytes that were hashed. Only `imread` itself takes a file that is cut short.
+            # What is kept must come from the bytes that were hashed. Only `imread` takes a file that is cut short.
             pixels = _through_cache(
                 attempt, data, ("OpenCV", flags), lambda: _imdecode(np.frombuffer(data, np.uint8), flags)
             )

@@ -28,7 +28,7 @@ _chains: dict[object, Chain] = {}  # by the description of their steps, so that 
 
 
 def described(value: Any) -> object:
-    """A step's settings, as a key. The user's own steps are known only by their class, since we never look into them."""
+    """A step's settings, as a key. The user's own steps are known only by their class."""
     if isinstance(value, _PLAIN_VALUES):
         return value
     if isinstance(value, list | tuple | torch.nn.ModuleList):

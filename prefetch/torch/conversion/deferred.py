@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -25,7 +25,6 @@ from prefetch.shard.unfinished import Unfinished
 from prefetch.system.arrays import Array
 from prefetch.torch.conversion.attempt import Attempt
 from prefetch.torch.conversion.chain import Chain, tv_image_class
-from prefetch.torch.conversion.pillow_images import FilePicture
 from prefetch.workers.assembly.offloading import ImageStack, Offloader
 from prefetch.workers.pixels.draft import Draft, Pictures
 from prefetch.workers.pixels.program import Picture
@@ -36,6 +35,7 @@ from prefetch.workers.transforms.chain import apply_all
 
 OffloaderFor = Callable[[PixelWriter], Offloader]
 
+_CPU = torch.device("cpu")
 _SMALL = 128 * 128  # pixels. Such images are quicker to render as a stack, and then to copy.
 _PROPERTIES = ("dtype", "device", "ndim", "layout", "is_nested", "is_cpu", "is_cuda", "is_sparse", "requires_grad")
 _NEED_NO_PIXELS = {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES}
@@ -96,9 +96,6 @@ class Painter:
         return stack
 
     def offloaded(self, draft: Draft, offloader_for: OffloaderFor, memory: Memory) -> Unfinished:
-        if not isinstance(draft.pictures, np.ndarray):  # the offloader needs the files themselves
-            pictures = [one.encoded or one if isinstance(one, FilePicture) else one for one in draft.pictures]
-            draft = replace(draft, pictures=pictures)
         with self._working() as renderer:
             stack = ImageStack(draft, None, self._shape(draft))
             return offloader_for(self._writer).prepare([stack], renderer, len(draft), memory)[0]
@@ -153,7 +150,7 @@ class Deferred(torch.Tensor):
     ) -> "Deferred":
         dtype = torch.float32 if painter.chain.normalize else torch.uint8
         shape = (0,) * (3 if draft is None else 4)
-        tensor: Deferred = torch.Tensor._make_wrapper_subclass(_deferred_class(like), shape, dtype=dtype, device="cpu")
+        tensor: Deferred = torch.Tensor._make_wrapper_subclass(_deferred_class(like), shape, dtype=dtype, device=_CPU)
         tensor.painter, tensor.pictures, tensor.calls, tensor.draft = painter, pictures, calls, draft
         painter.attempt.deferred.append(weakref.ref(tensor))
         return tensor

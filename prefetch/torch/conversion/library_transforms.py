@@ -101,11 +101,10 @@ class Holes(_Recolouring, frozen=True):
         (fewest, most), (low, high) = self.counts, np.transpose(self.ranges)
         size = draft.geometry.size[:, None]
         sides, places = (draws.child(part).uniform(2 * most).reshape(len(draft), most, 2) for part in (0, 1))
-        is_in_pixels = high[1] >= 1
-        holes = (
-            between([low, np.minimum(high, size) + 1], sides) if is_in_pixels else size * between([low, high], sides)
-        )  # type: ignore[list-item]
-        holes = holes.astype(np.int64)
+        if high[1] >= 1:  # in pixels
+            holes = (low + (np.minimum(high, size) + 1 - low) * sides).astype(np.int64)
+        else:
+            holes = (size * (low + (high - low) * sides)).astype(np.int64)
         starts = (places * (size - holes + 1)).astype(np.int64)
         counts = fewest + draws.child(2).integers(most - fewest + 1)[:, 0]
         rectangles = np.concatenate([starts, starts + holes], axis=2)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import cache
 from inspect import signature
-from typing import Any, TypeVar
+from types import new_class
+from typing import Any, TypeVar, cast
 
 import torch.utils.data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -47,7 +48,7 @@ def has_own_workers(loader: Any) -> bool:
 def rebuilt(loader: torch.utils.data.DataLoader[T], collate: Callable[..., Any]) -> DataLoader[T]:
     """Our DataLoader with the same arguments. That of a subclass keeps its class, its methods and its attributes."""
     if type(loader) not in (torch.utils.data.DataLoader, DataLoader):
-        return _adopted(loader, collate)
+        return cast(DataLoader[T], _adopted(loader, collate))
     names = [name for name in signature(torch.utils.data.DataLoader.__init__).parameters if hasattr(loader, name)]
     options = {name: getattr(loader, name) for name in names if name not in ("dataset", "shuffle")}
     has_a_batch_sampler = loader.batch_size is None and loader.batch_sampler is not None
@@ -68,12 +69,10 @@ def _class_over(subclass: type) -> type:
     def reduce(self: Any) -> tuple[Any, ...]:
         return _new, (subclass,), self.__getstate__()
 
+    if issubclass(subclass, DataLoader):
+        return subclass
     members = {"__module__": subclass.__module__, "__reduce__": reduce}
-    return (
-        subclass
-        if issubclass(subclass, DataLoader)
-        else type(subclass)(subclass.__name__, (subclass, DataLoader), members)
-    )  # type: ignore[misc]
+    return new_class(subclass.__name__, (subclass, DataLoader), exec_body=lambda body: body.update(members))
 
 
 def _new(subclass: type) -> Any:

@@ -53,14 +53,17 @@ class FilePicture:
         return pixels
 
     def _decoded(self, reduction: int, needed: Rectangle | None) -> Array:
-        try:
+        with suppress(BadSampleError):
             if self.encoded:
                 return self.encoded.pixels(reduction, needed)
             return StoredMap.through(self._attempt.pictures, self._data).values
-        except BadSampleError:
+        try:  # Pillow takes many a damaged file
+            (image := Image.open(io.BytesIO(self._data))).load()
+            return np.atleast_3d(np.asarray(image.reduce(reduction) if reduction > 1 else image))
+        except Exception as error:
             self._attempt.unreadable.add(self._data)
             self._attempt.has_failed = True
-            raise
+            raise BadSampleError(str(error)) from error
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class _Pending(Image.Image):
         pixels = np.ascontiguousarray(self._picture.pixels())
         self._end_reading()
         self._release()
-        self._im, self.readonly = Image.frombytes(self.mode, self.size, pixels.data).im, 0  # type: ignore[arg-type]
+        self._im, self.readonly = Image.frombytes(self.mode, self.size, pixels.data).im, 0
         Image.Image.load(self)  # which applies a palette
 
     def _end_reading(self) -> None:
@@ -169,7 +172,7 @@ class _Pending(Image.Image):
         return self._derived(Decoded(resized), "resize")
 
     @property
-    def __array_interface__(self) -> Any:  # type: ignore[override]
+    def __array_interface__(self) -> Any:
         if self.mode == "P":
             return super().__array_interface__
         pixels = self.take_picture().pixels()
@@ -200,7 +203,7 @@ def _left_to_pillow(name: str) -> Any:
 @cache
 def _pending_class(real: type) -> type:
     members = {name: _left_to_pillow(name) for name in ("draft", "seek", "verify") if hasattr(real, name)}
-    return type(real)(real.__name__, (_Pending, real), {"_real_class": real, "__module__": real.__module__, **members})  # type: ignore[misc, no-any-return]
+    return type(real)(real.__name__, (_Pending, real), {"_real_class": real, "__module__": real.__module__, **members})
 
 
 def _result_is_discarded(caller: Any) -> bool:
@@ -231,21 +234,17 @@ def used(picture: Picture) -> Picture:
 
 def picture_of(image: Image.Image) -> Picture:
     """Of an RGB or grey image. Later changes to the image do not reach it."""
-    return image.take_picture() if isinstance(image, _Pending) else Decoded(np.atleast_3d(image))
+    return image.take_picture() if isinstance(image, _Pending) else Decoded(np.atleast_3d(np.asarray(image)))
 
 
 def fill_those_left(attempt: Attempt) -> None:
+    """Those that are in the batch, or that the dataset has kept."""
     for reference in attempt.pending_images:
         if isinstance(image := reference(), _Pending):
-            image.fill() if not attempt.has_failed else _fill_by_any_means(image)
-
-
-def _fill_by_any_means(image: _Pending) -> None:
-    """The dataset has kept it. If it cannot be decoded, it becomes a closed image."""
-    try:
-        image.fill()
-    except BadSampleError:
-        image.close()
+            try:
+                image.fill()
+            except BadSampleError:  # the attempt has failed
+                image.close()
 
 
 def _is_usual(image: Any, data: bytes) -> bool:

@@ -124,7 +124,7 @@ def _resize(step: Any, kind: Kind) -> Ours:
     sizes = {"size": tuple(size)} if len(size) == 2 else {"short_edge": int(size[0])}
     need(not step.max_size or step.max_size > size[0])
     kernel = _resampling(step, kind)
-    return [ours.Resize(**sizes, max_size=step.max_size, interpolation=kernel, rounding="torchvision")]  # type: ignore[arg-type]
+    return [ours.Resize(**sizes, max_size=step.max_size, interpolation=kernel, rounding="torchvision")]
 
 
 def _resized_crop(step: Any, kind: Kind) -> Ours:
