@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFile, ImageOps
 
 from prefetch import ConfigError
 from prefetch.ipc.picture_lease import picture_cache_size
-from tests.kit import fingerprint, noise, run
+from tests.kit import TORCHRUN, fingerprint, free_port, noise, run
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
@@ -191,9 +191,9 @@ ON_TENSORS = [
     lambda tensor: pickle.loads(pickle.dumps(tensor)),
     lambda tensor: tensor.clone().flip(-1),
     lambda tensor: tensor if tensor.shape[0] == 3 else None,
-    lambda tensor: tensor if type(tensor) is torch.Tensor else tensor.flip(-2),
     lambda tensor: torch.from_numpy(np.array(tensor)),
     lambda tensor: v2.functional.horizontal_flip(tensor),
+    lambda tensor: tensor if type(tensor) is torch.Tensor else tensor.flip(-2),  # only the trial can notice this one
 ]
 
 
@@ -203,7 +203,7 @@ def test_code_that_touches_its_images_anywhere_gives_what_it_gave(paths, seed):
     before = [ON_IMAGES[seed % len(ON_IMAGES)], *choose.sample(ON_IMAGES, choose.randrange(3))]
     choose.shuffle(before)
     finish, after = choose.choice(TO_TENSORS), [ON_TENSORS[seed % len(ON_TENSORS)]] * (seed % 4 > 0)
-    rare = choose.choice(ON_TENSORS)  # for a sample that the trial does not see
+    rare = choose.choice(ON_TENSORS[:-1])  # for a sample that the trial does not see
 
     def get(path):
         with Image.open(path) as opened:
@@ -398,7 +398,7 @@ def test_an_argument_that_we_do_not_know_leaves_the_step_to_the_library(paths, c
     monkeypatch.delattr(pipeline.transforms[2], "hue")  # as a later release may name it otherwise
     pipeline.transforms[2].p = 0
     compare(paths, lambda path: pipeline(image=cv2.imread(path))["image"])
-    assert capsys.readouterr().err.count("left to albumentations") == 4
+    assert capsys.readouterr().err.count("left to albumentations") == 5
 
 
 def test_a_range_that_no_config_would_take_works(paths):
@@ -496,28 +496,27 @@ def test_offload_takes_any_stack_that_reaches_the_batch_untouched(paths, capsys)
 
 
 FOUR_RANKS = """
-import sys, torch, prefetch.torch
+import sys, time, torch, prefetch.torch
 from torchvision import datasets, transforms
 from prefetch.ipc.picture_lease import picture_cache_size
 torch.distributed.init_process_group("gloo")
 dataset = datasets.ImageFolder(sys.argv[1], transforms.Compose([transforms.RandomCrop(32), transforms.ToTensor()]))
 sampler = torch.utils.data.DistributedSampler(dataset)
-loader = prefetch.torch.convert(torch.utils.data.DataLoader(dataset, 3, sampler=sampler, num_workers=1), picture_cache_gb=1)
+loader = torch.utils.data.DataLoader(dataset, 3, sampler=sampler, num_workers=1)
+loader = prefetch.torch.convert(loader, picture_cache_gb=1)
 for epoch in range(3):
     sampler.set_epoch(epoch)
     list(loader)
     torch.distributed.barrier()
     if not sampler.rank:
         print(picture_cache_size())
-        __import__("time").sleep(1.5 * (epoch == 0))  # longer than the keeper would wait for a worker
+        time.sleep(1.5 * (epoch == 0))  # longer than the keeper would wait for a worker
         print(picture_cache_size())
     torch.distributed.barrier()
 """
 
 
 def test_four_ranks_whose_workers_end_with_each_epoch_hold_one_copy(tmp_path):
-    from tests.kit import TORCHRUN, free_port
-
     (tmp_path / "images/a").mkdir(parents=True)
     for number in range(24):
         Image.new("RGB", (400, 300), (10 * number, 0, 0)).save(tmp_path / f"images/a/{number}.png")

@@ -26,6 +26,7 @@ from prefetch.torch.device_stage import Shards, values_on_host
 from prefetch.torch.epoch import Epoch, SampledKeys, checksum
 from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.feed import Feed, open_feed
+from prefetch.trainer.looks import site_of
 from prefetch.trainer.ranks import Ranks
 from prefetch.workers.sources.inherited import InheritedStream, WorkerSetup
 from prefetch.workers.sources.python import UserDataset
@@ -88,8 +89,9 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         self._is_iterable = isinstance(self.dataset, torch.utils.data.IterableDataset)
         if self._is_iterable:
             warnings.warn(
-                f"{type(self.dataset).__name__} is an IterableDataset, so PyTorch's own workers run it. A worker that dies "
-                "is not replaced, the batches depend on num_workers, and state_dict() cannot resume it.",
+                f"{type(self.dataset).__name__} is an IterableDataset, so PyTorch's own workers run it. "
+                "A worker that dies is not replaced, the batches depend on num_workers, and state_dict() cannot "
+                "resume it.",
                 DataWarning,
                 stacklevel=3,
             )
@@ -144,8 +146,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         if self._is_iterable:
             self._record = {"_num_yielded": 0, "_iterator_finished": False}
             return _counted(super().__iter__(), self._record)
-        caller = sys._getframe(1)
-        site, look, self._look = (caller.f_code, caller.f_lasti), self._look, {}
+        site, look, self._look = site_of(sys._getframe(1)), self._look, {}
         if look and site not in look["sites"]:  # a program that draws its batches by looks must not get the same one
             self._record, self._resuming = dict(look["checkpoint"]), True
         if self._resuming:

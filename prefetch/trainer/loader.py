@@ -23,7 +23,7 @@ from prefetch.trainer import checkpoint
 from prefetch.trainer.data_warnings import DataWarnings
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.frameworks import preparation_for
-from prefetch.trainer.looks import CallSite, look_from
+from prefetch.trainer.looks import CallSite, is_next_of_iter, look_from
 from prefetch.trainer.ranks import RankInfo, Ranks
 
 if TYPE_CHECKING:
@@ -182,7 +182,9 @@ class Loader(Generic[BatchType]):
             look: _Look | None = earlier
         elif earlier and site:
             look = earlier._replace(sites=earlier.sites | {site})
-            if earlier.was_resuming:  # this may be the start of a loop that calls `next` itself
+            if earlier.was_resuming or not is_next_of_iter(
+                site
+            ):  # this may be the start of a loop that calls `next` itself
                 self._undo_look()
         else:
             self._undo_look()

@@ -5,11 +5,12 @@ both, so only the caller's instruction can tell them apart.
 """
 
 import dis
+from itertools import islice
 from types import CodeType, FrameType
 
 from prefetch.trainer.frameworks import is_lightning
 
-CallSite = tuple[CodeType, int]  # and the place of an instruction in it
+CallSite = tuple[CodeType, tuple[int | None, ...]]  # and an expression's first and last line and column
 
 
 def look_from(caller: FrameType) -> CallSite | None:
@@ -18,7 +19,22 @@ def look_from(caller: FrameType) -> CallSite | None:
         caller = caller.f_back
     if _instruction(caller) == "FOR_ITER" or is_lightning(caller):
         return None
-    return caller.f_code, caller.f_lasti
+    return site_of(caller)
+
+
+def site_of(caller: FrameType) -> CallSite:
+    """Not by its instruction, which changes once Python has specialised a call."""
+    return caller.f_code, next(islice(caller.f_code.co_positions(), caller.f_lasti // 2, None))
+
+
+def is_next_of_iter(site: CallSite) -> bool:
+    """Whether it reads `next(iter(...))`, and so cannot be the start of a loop, as `list(loader)` is."""
+    code, (line, _, column, _) = site
+    loads = [one for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    places = sorted(
+        ((one.positions.lineno or 0, one.positions.col_offset or 0), one.argval) for one in loads if one.positions
+    )
+    return [name for place, name in places if place >= (line or 0, column or 0)][:2] == ["next", "iter"]
 
 
 def _instruction(frame: FrameType) -> str:

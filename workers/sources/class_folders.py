@@ -12,12 +12,13 @@ from prefetch.workers.sources.label_texts import coded, named_labels
 _SPLIT = re.compile(r"(?<![a-z])(train(val)?|val|test|dev|eval|holdout)(?:ing|id|idation|uation)?(?:set)?(?![a-z])")
 
 
-def labels_by_folder(names: Sequence[str], origin: object, remedy: str) -> dict[str, Any]:
+def labels_by_folder(names: Sequence[str], origin: object, remedy: str, are_classes: bool) -> dict[str, Any]:
     """The columns of a Table. `remedy` says how to choose one split, and has {} for its folder."""
-    if splits := _split_folders({name.rpartition("/")[0] + "/" for name in names}):
+    if not are_classes and (splits := _split_folders({name.rpartition("/")[0] + "/" for name in names})):
         raise ConfigError(
             f"{origin} has the subfolder{'s' * (len(splits) > 1)} {' and '.join(splits)}, and a split is no class. "
             + remedy.format(splits[0])
+            + " If they are classes, set class_names: true."
         )
     return named_labels(*coded([name.partition("/")[0] for name in names]))
 

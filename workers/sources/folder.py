@@ -37,7 +37,7 @@ class Folder(Labelled, frozen=True, tag="folder"):
         if self.reid_names:
             columns = self._identities(names)
         elif not loose:
-            columns = labels_by_folder(names, self.path, "Add one to `path`, as in .../{}.")
+            columns = labels_by_folder(names, self.path, "Add one to `path`, as in .../{}.", self.class_names)
             for folder in sorted(set(scan_log.listing(self.path)[0]) - {name.partition("/")[0] for name in names}):
                 scan_log.warn("subfolders without an image, which are no classes", self.path / folder)
         elif len(loose) < len(names):

@@ -139,7 +139,7 @@ class Tar(Labelled, frozen=True, tag="tar"):
         labels = ["" if value is None else str(value) for value in fields[label]]
         columns = labels_of(*coded(labels), table.describe, scan_log, self.class_names)
         if not columns and not any(shard.has_companions for shard in shards):
-            columns = _by_subfolder(texts(names), table)
+            columns = _by_subfolder(texts(names), table, self.class_names)
         return replace(table, **columns, extras={field: _column(fields[field]) for field in self.extras})
 
 
@@ -171,7 +171,7 @@ def _column(values: list[Any]) -> Array:
     return text_column(value if isinstance(value, str) else json.dumps(value) for value in values)
 
 
-def _by_subfolder(names: list[str], table: Table) -> dict[str, Any]:
+def _by_subfolder(names: list[str], table: Table, class_names: bool) -> dict[str, Any]:
     """Folders that hold all classes, such as `train/`, are no classes."""
     shared = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071 (cut to a whole folder)
     names = [name[len(shared) + bool(shared) :] for name in names]
@@ -183,5 +183,5 @@ def _by_subfolder(names: list[str], table: Table) -> dict[str, Any]:
     if loose or not names:
         return {}
     assert table.packs
-    labels = labels_by_folder(names, table.packs.files[0].path, "Pack {} into tars of its own.")
+    labels = labels_by_folder(names, table.packs.files[0].path, "Pack {} into tars of its own.", class_names)
     return {"names": text_column(names), **labels}

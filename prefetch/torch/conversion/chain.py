@@ -17,7 +17,7 @@ from PIL import Image
 
 from prefetch import transforms as ours
 from prefetch.config.sections import Normalize, Output
-from prefetch.system.arrays import Array
+from prefetch.system.arrays import Array, as_list
 from prefetch.torch.conversion.library_transforms import KeepApart, WholePixelAffine, need
 from prefetch.torch.conversion.steps import Kind, Ours, Table, Watched, library_of, translated
 from prefetch.workers.transforms.base import BuiltInTransform
@@ -143,10 +143,9 @@ class Chain:
         if name == "Normalize":
             need(not has_holes and self.normalize == (None if form.kind == "array" else _FROM_0_TO_1))
             need(library_of(step.step) == ("albumentations" if form.kind == "array" else "torchvision"))
-            mean, deviation = (
-                tuple(np.resize(np.array(one, float), form.channels).tolist()) for one in (step.mean, step.std)
-            )
-            need({np.size(step.mean), np.size(step.std)} <= {1, form.channels} and min(deviation) > 0)
+            given = [np.ravel(as_list(values)).astype(float) for values in (step.mean, step.std)]
+            mean, deviation = (tuple(np.broadcast_to(values, form.channels).tolist()) for values in given)
+            need(min(deviation) > 0)
             return replace(self._with("output.normalize", form), normalize=Normalize(mean, deviation))
         need(
             form.kind == "tensor"

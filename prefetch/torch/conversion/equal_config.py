@@ -127,7 +127,7 @@ def _files(dataset: Any, stem: str) -> dict[str, Any]:
         if dataset.samples == dataset.make_dataset(
             dataset.root, dataset.class_to_idx, dataset.extensions or None, is_valid
         ):
-            return {"type": "folder", "path": _utf8(dataset.root), **_AS_PILLOW}
+            return {"type": "folder", "path": _utf8(dataset.root), "class_names": True, **_AS_PILLOW}
     samples = [leaf.samples[row] for leaf, row in _samples(dataset)]
     _write(file := _utf8(f"{stem}.txt"), "".join(f'"{_utf8(path)}" {label}\n' for path, label in samples))
     return {"type": "list", "path": file, **_AS_PILLOW}
