@@ -79,7 +79,7 @@ def test_a_jpeg_with_rare_subsampling_loads_unless_it_is_cut_short():
 def test_damage_within_the_rows_in_use_is_noticed():
     data = encoded(Image.fromarray(noise(160, 64, 3)), "JPEG")
     with pytest.raises(BadSampleError, match="cut short"):
-        decoded(data[: len(data) // 4] + b"\xff\xd9", 1, 100)
+        decoded(data[: len(data) // 4] + b"\xff\xd9", 1, [0, 0, 64, 100])
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000"])

@@ -91,6 +91,13 @@ class Placement(NamedTuple):
         y1, y2 = (height - y2, height - y1) if self.flip[1] else (y1, y2)
         return [x1, y1, x2, y2]
 
+    @property
+    def needed(self) -> list[int]:
+        """The part of the picture that is looked at."""
+        if self.crop_size != self.extent or self.is_blank:
+            return self.crop
+        return [corner + start for corner, start in zip(self.shown, self.crop[:2] * 2, strict=True)]
+
     def reduction(self, picture: Picture) -> int:
         """By how much the decoder may shrink the picture."""
         if self.interpolation not in (ANTIALIAS, CUBIC) or picture.most_reduction == 1:

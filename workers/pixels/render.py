@@ -124,7 +124,7 @@ class Renderer:
             return self.run(program, name), 1
         picture = program.plane(name).picture
         reduction = place.reduction(picture)
-        return self._decode(program.sample, picture, reduction, place.crop).view(), reduction
+        return self._decode(program.sample, picture, reduction, place.needed).view(), reduction
 
     def _canvas(self, program: Program, name: str | None, place: Placement) -> Array:
         program, place = with_one_resampling(program, place)
