@@ -65,7 +65,7 @@ def test_a_started_daemon_serves_its_streams_to_anyone_and_stays_until_stop(phot
         assert cli("stop", "cats").out == "Stopped cats.\n"
         assert not any(is_running(worker["pid"]) for worker in report["workers"])
     assert "Serving train: 21 samples" in log.read_text() and log.read_text().endswith("Stopped.\n")
-    wait_for(lambda: not list(runtime_folder.iterdir()))  # the picture cache's keeper ends a moment later
+    assert not list(runtime_folder.iterdir())
 
 
 def test_two_experiments_never_read_each_others_data(own_photos, tmp_path):

@@ -71,6 +71,8 @@ class Keeper:
         with suppress(OSError, msgspec.DecodeError):  # the holder has gone
             data, lifelines, _, _ = socket.recv_fds(connection, 1 << 16, 1)
             application = msgspec.msgpack.decode(data, type=Application)
+            if application.is_leaving and not self._holders:
+                self._address.unlink(missing_ok=True)  # which ends `run`
             if application.setting:
                 self._holders[connection] = application
             for pipe in lifelines:

@@ -26,6 +26,7 @@ from prefetch.system.resources import own_cgroups
 
 _SOCKET_NAME = "pictures.v1"  # the number is that of the memory's layout
 _RESERVE = 256 << 20  # the cache is empty by the time that only so much memory is left
+_GLANCE = 0.5  # seconds
 _PATIENCE = 5.0  # seconds. After them, work goes on without the cache until the keeper answers.
 
 
@@ -34,6 +35,7 @@ class Application(msgspec.Struct, frozen=True):
 
     setting: PictureCacheGb  # with 0, it only asks for the size
     cgroups: str = ""
+    is_leaving: bool = False  # if so, a keeper that has no holder ends before it answers
 
 
 def allowance(setting: PictureCacheGb, memory: int) -> int:
@@ -58,11 +60,20 @@ def keep_for_this_process() -> None:
 
 def picture_cache_size() -> int:
     """In bytes. It is 0 if there is no cache, or if its keeper does not answer at once."""
+    return _ask(Application(0))
+
+
+def end_picture_cache_if_unused() -> None:
+    """For a daemon whose workers have ended. The keeper would otherwise wait a moment for others."""
+    _ask(Application(0, is_leaving=True))
+
+
+def _ask(application: Application) -> int:
     with suppress(OSError, ValueError, DaemonError):
         if connection := discovery.dial(_address()):
             with connection:
-                connection.settimeout(0.2)
-                connection.send(msgspec.msgpack.encode(Application(0)))
+                connection.settimeout(_GLANCE)
+                connection.send(msgspec.msgpack.encode(application))
                 return int(connection.recv(32))
     return 0
 

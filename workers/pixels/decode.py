@@ -196,8 +196,7 @@ class Encoded:
     def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
         if not (self.cache and self.cache.is_in_use):
             return self.decoded(reduction, needed)
-        background = self.header.format != "JPEG" and self.background
-        key = self.cache.key(self.data, "image", self.header.applied_orientation, background, reduction)
+        key = self._key(self.cache, reduction)
         rows = slice(*jpeg.reduced_rectangle(needed, reduction)[1::2]) if needed else slice(None)
         if hit := self.cache.get(key, rows):
             return hit.pixels
@@ -209,6 +208,16 @@ class Encoded:
                     self.cache.put(key, whole)
                     return whole
         return self.decoded(reduction, needed)
+
+    def cached(self, needed: Rectangle) -> Array | None:
+        """The unreduced pixels, if the picture cache has them."""
+        cache = self.cache
+        hit = cache and cache.is_in_use and cache.get(self._key(cache, 1), slice(*needed[1::2]), counts_a_miss=False)
+        return hit.pixels if hit else None
+
+    def _key(self, cache: PictureCache, reduction: int) -> bytes:
+        background = self.header.format != "JPEG" and self.background
+        return cache.key(self.data, "image", self.header.applied_orientation, background, reduction)
 
     def decoded(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
         """As `pixels`, but never from the picture cache."""

@@ -70,10 +70,10 @@ class PictureCache:
         digest.update(f"{len(content)} {how} {_DECODERS}".encode(errors="backslashreplace"))
         return digest.digest()
 
-    def get(self, key: bytes, rows: slice = slice(None)) -> StoredPicture | None:
+    def get(self, key: bytes, rows: slice = slice(None), counts_a_miss: bool = True) -> StoredPicture | None:
         """Only these rows of the picture are set."""
         hit = self._store.get(key, rows) if self._store else None
-        self._recorder.counts["pictures.hits" if hit else "pictures.misses"] += 1
+        self._recorder.counts["pictures.hits" if hit else "pictures.misses"] += bool(hit) or counts_a_miss
         self._recorder.counts["pictures.bytes"] += hit.pixels.nbytes if hit else 0
         return hit
 

@@ -85,8 +85,8 @@ class Placement(NamedTuple):
     @property
     def shown(self) -> list[int]:
         """The part of the resized crop that shows, before the flip."""
-        x1, y1, x2, y2 = (corner - offset for corner, offset in zip(self.visible, self.offset * 2, strict=True))
-        width, height = self.extent
+        (left, top, right, bottom), (x, y), (width, height) = self.visible, self.offset, self.extent
+        x1, y1, x2, y2 = left - x, top - y, right - x, bottom - y
         x1, x2 = (width - x2, width - x1) if self.flip[0] else (x1, x2)
         y1, y2 = (height - y2, height - y1) if self.flip[1] else (y1, y2)
         return [x1, y1, x2, y2]
@@ -96,7 +96,12 @@ class Placement(NamedTuple):
         """The part of the picture that is looked at."""
         if self.crop_size != self.extent or self.is_blank:
             return self.crop
-        return [corner + start for corner, start in zip(self.shown, self.crop[:2] * 2, strict=True)]
+        (x1, y1, x2, y2), (x, y) = self.shown, self.crop[:2]
+        return [x + x1, y + y1, x + x2, y + y2]
+
+    def changes_nothing(self, size: Sequence[int]) -> bool:
+        """In a picture of that size."""
+        return self.crop == self.visible == [0, 0, *size] and self.extent == self.size == [*size] and not any(self.flip)
 
     def reduction(self, picture: Picture) -> int:
         """By how much the decoder may shrink the picture."""

@@ -11,7 +11,7 @@ from prefetch.shard.geometry import ANTIALIAS, LINEAR, Homography, ScaleShift
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError, SampleFailure, SampleRef
 from prefetch.workers.pixels import colour_ops, small
-from prefetch.workers.pixels.decode import MAX_PIXELS
+from prefetch.workers.pixels.decode import MAX_PIXELS, Encoded
 from prefetch.workers.pixels.draft import Draft, RenderedSample
 from prefetch.workers.pixels.program import (
     Blank,
@@ -30,7 +30,7 @@ from prefetch.workers.pixels.program import (
     places,
     within,
 )
-from prefetch.workers.pixels.resample import flipped, resized, warped
+from prefetch.workers.pixels.resample import ExactResize, flipped, resized, warped, with_pillow
 from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.recorder import Recorder
 
@@ -52,6 +52,7 @@ class Renderer:
         """With `has_copies`, a sample may come again within a row or two, and is then decoded only once."""
         self.recorder, self._writer, self._scratch = recorder, writer, writer.scratch
         self._recent, self._has_copies = recent, has_copies
+        self.resize_exactly: ExactResize = with_pillow  # `convert` has torch, and with it a faster one
         self._kept: dict[tuple[Memoize, str | None], Array] = {}
         self._decoded: deque[tuple[Picture, int, Array]] = deque(maxlen=2)
 
@@ -120,18 +121,30 @@ class Renderer:
 
     def _input(self, program: Program, name: str | None, place: Placement) -> tuple[Array, int]:
         """The result of `program` as far as `place` needs it, and by how much it is reduced."""
+        if name is None and (pixels := self._unchanged_tile(program, place)) is not None:
+            return pixels.view(), 1
         if program.steps:
             return self.run(program, name), 1
         picture = program.plane(name).picture
         reduction = place.reduction(picture)
         return self._decode(program.sample, picture, reduction, place.needed).view(), reduction
 
+    def _unchanged_tile(self, program: Program, place: Placement) -> Array | None:
+        """A mosaic's tile that is its whole picture needs no place among the recent ones, if the picture cache has it."""
+        match program.steps, program.picture:
+            case (Placement() as first, Memoize(position=int())), Encoded() as image if first.changes_nothing(
+                image.size
+            ):
+                with self.recorder.working_on("decode", program.sample):
+                    return image.cached(place.needed)
+        return None
+
     def _canvas(self, program: Program, name: str | None, place: Placement) -> Array:
         program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
         require_within_limit(place.size, program.sample)
         if not place.is_blank:
-            pixels = flipped(resized(pixels, reduction, place, self._scratch), place.flip)
+            pixels = flipped(resized(pixels, reduction, place, self._scratch, self.resize_exactly), place.flip)
         if place.visible == [0, 0, *place.size]:
             return pixels
         canvas = np.empty((place.size[1], place.size[0], pixels.shape[2]), pixels.dtype)
@@ -196,7 +209,8 @@ class Renderer:
         if writer.is_float_planes and _only_enlarges(place):
             writer.write_enlarged(within(pixels, place.crop), place.flip, within(image, place.visible))
         elif not place.is_blank:
-            writer.write(resized(pixels, reduction, place, self._scratch), place.flip, within(image, place.visible))
+            pixels = resized(pixels, reduction, place, self._scratch, self.resize_exactly)
+            writer.write(pixels, place.flip, within(image, place.visible))
 
     def write_map(self, draft: Draft, name: str, maps: Array) -> None:
         """Fills every byte of `maps`, (N, H, W), with labels or values."""

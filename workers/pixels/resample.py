@@ -1,6 +1,7 @@
 """Resizes or warps the crop of one picture, in its own dtype."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import cv2
@@ -11,6 +12,9 @@ from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, PIL
 from prefetch.system.arrays import Array
 from prefetch.workers.pixels.program import PICK, Placement, Warp, within
 from prefetch.workers.pixels.scratch import Scratch
+
+# Resizes as Pillow does. It takes a crop, its placement, and the rectangle of the result that is wanted.
+ExactResize = Callable[[Array, Placement, list[int]], Array]
 
 _HALVE_FROM = 2.25  # the most shrinking that a three-tap blur can filter well
 _HALVE_CUBIC_FROM = 3
@@ -23,7 +27,7 @@ def flipped(pixels: Array, flip: list[bool], out: Array | None = None) -> Array:
     return cv2.flip(pixels, -1 if all(flip) else int(flip[0]), dst=out).reshape(pixels.shape)
 
 
-def resized(pixels: Array, reduction: int, place: Placement, scratch: Scratch) -> Array:
+def resized(pixels: Array, reduction: int, place: Placement, scratch: Scratch, exactly: ExactResize) -> Array:
     """The part of the resized crop that shows, not yet flipped. `pixels` were decoded at `reduction`."""
     if reduction == 1 and place.crop_size == place.extent:
         return within(within(pixels, place.crop), place.shown)
@@ -37,7 +41,7 @@ def resized(pixels: Array, reduction: int, place: Placement, scratch: Scratch) -
         return pixels.take(rows, axis=0).take(columns, axis=1)
     if is_huge or place.interpolation in (PILLOWS_LINEAR, PILLOWS_CUBIC):
         made = place.shown if is_huge else [0, 0, *place.extent]
-        part = _with_pillow(within(pixels, place.crop), place, made)
+        part = (with_pillow if is_huge else exactly)(within(pixels, place.crop), place, made)
         return part if is_huge else within(part, place.shown)
     width, height = place.extent
     out = np.empty((height, width, pixels.shape[2]), pixels.dtype)
@@ -49,7 +53,7 @@ def resized(pixels: Array, reduction: int, place: Placement, scratch: Scratch) -
     return within(out, place.shown)
 
 
-def _with_pillow(crop: Array, place: Placement, rectangle: list[int]) -> Array:
+def with_pillow(crop: Array, place: Placement, rectangle: list[int]) -> Array:
     """A rectangle of the resized crop, and no more."""
     x1, y1, x2, y2 = rectangle
     (width, height), (new_width, new_height) = place.crop_size, place.extent

@@ -14,7 +14,7 @@ class Scratch:
 
     def get(self, name: str, shape: tuple[int, ...], dtype: Any = np.uint8) -> Array:
         """A contiguous array that is valid until the next `get` of this name."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
+        size = math.prod(shape) * (1 if dtype is np.uint8 else np.dtype(dtype).itemsize)
         buffer = self._buffers.get(name)
         if buffer is None or len(buffer) < size:
             buffer = self._buffers[name] = np.empty(size + size // 4, np.uint8)

@@ -21,14 +21,17 @@ from torch.utils._pytree import tree_map_only
 from prefetch.config.sections import Output
 from prefetch.ipc.serialize import Memory
 from prefetch.sampling.draws import Draws, Topic
+from prefetch.shard.geometry import PILLOWS_CUBIC
 from prefetch.shard.unfinished import Unfinished
 from prefetch.system.arrays import Array
 from prefetch.torch.conversion.attempt import Attempt
 from prefetch.torch.conversion.chain import Chain, tv_image_class
+from prefetch.torch.conversion.pillow_images import HAS_FAST_RESIZE, resized_as_pillow
 from prefetch.workers.assembly.offloading import ImageStack, Offloader
 from prefetch.workers.pixels.draft import Draft, Pictures
-from prefetch.workers.pixels.program import Picture
+from prefetch.workers.pixels.program import Picture, Placement, within
 from prefetch.workers.pixels.render import Renderer
+from prefetch.workers.pixels.resample import with_pillow
 from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.transforms.base import Context
 from prefetch.workers.transforms.chain import apply_all
@@ -46,6 +49,13 @@ class _DividingWriter(PixelWriter):
 
     def _to_float(self, plane: Array, channel: int, out: Array) -> None:
         np.divide(plane, np.float32(255), out=out)
+
+
+def _resize_with_torch(crop: Array, place: Placement, rectangle: list[int]) -> Array:
+    if crop.shape[2] == 1:  # it may be a mask, which has to be exact
+        return with_pillow(crop, place, rectangle)
+    kernel = "bicubic" if place.interpolation == PILLOWS_CUBIC else "bilinear"
+    return within(resized_as_pillow(crop, place.extent, kernel), rectangle)
 
 
 @lru_cache(64)
@@ -74,7 +84,10 @@ class Painter:
     def _working(self) -> Iterator[Renderer]:
         try:
             with self.attempt.timing("write", "prefetchd's transforms"):
-                yield Renderer(self._writer, self.attempt.recorder)
+                renderer = Renderer(self._writer, self.attempt.recorder)
+                if HAS_FAST_RESIZE:
+                    renderer.resize_exactly = _resize_with_torch
+                yield renderer
         except Exception:
             self.attempt.has_failed = True
             raise

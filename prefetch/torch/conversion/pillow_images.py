@@ -8,6 +8,7 @@ import dis
 import io
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -28,8 +29,18 @@ from prefetch.workers.storage.files import MAX_FILE_BYTES
 
 _FLIPS = {Image.Transpose.FLIP_LEFT_RIGHT: 1, Image.Transpose.FLIP_TOP_BOTTOM: 0}
 _KERNELS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic", None: "bicubic"}
-_HAS_FAST_RESIZE = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+HAS_FAST_RESIZE = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _PNG_END = len(b"\0\0\0\0IEND\0\0\0\0")
+
+
+def resized_as_pillow(pixels: Array, size: Sequence[int], kernel: str) -> Array:
+    """torch has Pillow's algorithm in vector instructions, and comes within a level or two of it."""
+    (width, height), (old_height, old_width) = size, pixels.shape[:2]
+    if kernel == "bilinear" and width >= old_width and height >= old_height:
+        return np.atleast_3d(cv2.resize(pixels, (width, height)))
+    batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    batch = torch.nn.functional.interpolate(batch, (height, width), mode=kernel, antialias=True)
+    return batch[0].permute(1, 2, 0).contiguous().numpy()
 
 
 class FilePicture:
@@ -157,18 +168,12 @@ class _Pending(Image.Image):
         return self._derived(Decoded(cv2.flip(self.take_picture().pixels(), _FLIPS[method])), "flip")
 
     def resize(self, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None) -> Image.Image:
-        """torch has Pillow's algorithm in vector instructions, and comes within a level or two of it."""
         is_plain = self.mode == "RGB" and box is None and reducing_gap is None and resample in _KERNELS
-        if not (is_plain and _HAS_FAST_RESIZE and [type(side) for side in size] == [int, int] and min(size) > 0):
+        if not (is_plain and HAS_FAST_RESIZE and [type(side) for side in size] == [int, int] and min(size) > 0):
             return super().resize(size, resample, box, reducing_gap)
-        pixels = np.require(self.take_picture().pixels(), requirements=["C", "W"])
+        pixels = self.take_picture().pixels()
         with self._attempt.timing("transform", "resizing"):
-            if _KERNELS[resample] == "bilinear" and size[0] >= self.width and size[1] >= self.height:
-                resized = cv2.resize(pixels, tuple(size))
-            else:
-                batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-                batch = torch.nn.functional.interpolate(batch, size[::-1], mode=_KERNELS[resample], antialias=True)
-                resized = batch[0].permute(1, 2, 0).contiguous().numpy()
+            resized = resized_as_pillow(pixels, size, _KERNELS[resample])
         return self._derived(Decoded(resized), "resize")
 
     @property
