@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 import prefetch
-from benchmarks.contenders import Batches, Mapped, config_of, dataloader, floor, prefetchd
-from benchmarks.data import DEVIATION, MEAN, coco_photos, list_source, public, shuffled_batches
+from benchmarks.contenders import Batches, Mapped, config_of, dataloader, from_second_epoch, prefetchd
+from benchmarks.data import DEVIATION, MEAN, coco_photos, distinct, list_source, public, shuffled_batches
 from benchmarks.race import WORKERS, Referee
-from benchmarks.report import OURS, at_least, standings, table
+from benchmarks.report import CACHED, OURS, at_least, standings, table
 
 PEER = "DataLoader + torchvision"
 
@@ -44,7 +44,9 @@ def _with_torchvision(
 def photos_with_torchvision(paths: list[str], batch_size: int, *transforms: tuple[Any, ...], **options: Any) -> Batches:
     from torchvision.io import decode_image
 
-    return _with_torchvision(partial(decode_image, mode="RGB"), paths, batch_size, list(transforms), **options)
+    return _with_torchvision(
+        partial(decode_image, mode="RGB", apply_exif_orientation=True), paths, batch_size, list(transforms), **options
+    )
 
 
 def _hdf5_with_torchvision(file: Path) -> Batches:
@@ -55,43 +57,45 @@ def _hdf5_with_torchvision(file: Path) -> Batches:
     return _with_torchvision(lambda image: torch.from_numpy(image).permute(2, 0, 1), images, 256, transforms)
 
 
-def _turboloader(archive: Path) -> Batches:
+def _turboloader(archive: Path, **cache: Any) -> Batches:
     import turboloader
 
     options = {"image_size": 224, "output_format": "numpy_chw", "antialias": True, "train_aug": True, "shuffle": True}
-    loader = turboloader.DataLoader(str(archive), 32, WORKERS, transform=turboloader.ImageNetNormalize(), **options)
+    loader = turboloader.DataLoader(
+        str(archive), 32, WORKERS, transform=turboloader.ImageNetNormalize(), **options, **cache
+    )
     for epoch in range(1 << 30):
         loader.set_epoch(epoch)
         for images, _ in loader:
             yield images
 
 
-def classify_stream(folder: Path) -> dict[str, Any]:
-    paths = [photo.path for photo in coco_photos()] * 8
+def classify_stream(folder: Path, paths: list[str] | None = None) -> dict[str, Any]:
+    paths = paths or [photo.path for photo in coco_photos()] * 8
     return _stream(list_source(folder / "classify.txt", paths), 32, _CROP, {"type": "flip"})
 
 
 def classify(referee: Referee, folder: Path) -> None:
     """COCO photos, a random resized crop to 224 with antialiasing, flipped and normalised, in batches of 32."""
-    paths, stream = [photo.path for photo in coco_photos()], classify_stream(folder)
-    with tarfile.open(folder / "photos.tar", "w", dereference=True) as archive:
-        for number, path in enumerate(paths * 32):
+    paths = [photo.path for photo in distinct(coco_photos(), folder / "photos")]
+    stream, turbo = classify_stream(folder, paths), partial(_turboloader, folder / "photos.tar")
+    with tarfile.open(folder / "photos.tar", "w") as archive:
+        for number, path in enumerate(paths * 3):
             archive.add(path, f"{number}.jpg")
-    cached = stream | {"cache": {"path": str(folder / "cache")}}
-    with prefetch.Loader(config_of(cached)) as loader:
-        sum(map(len, loader.steps(30 * len(loader))))
+    # Its other cache, `cache_decoded`, keeps the finished crops, and so does not do this work.
+    with_cache = partial(turbo, enable_cache=True, cache_l1_mb=4096, cache_dir=str(folder / "turbo"))
     rates = referee.race(
         {
-            "floor": partial(floor, [(path, 3 * 224 * 224) for path in paths]),
             OURS: partial(prefetchd, stream),
-            "warm cache": partial(prefetchd, cached),
-            "TurboLoader": partial(_turboloader, folder / "photos.tar"),
+            CACHED: partial(from_second_epoch, stream),
+            "TurboLoader": turbo,
+            "TurboLoader with its cache": with_cache,
             PEER: partial(photos_with_torchvision, paths, 32, ("RandomResizedCrop", 224), ("RandomHorizontalFlip",)),
         }
     )
-    standings({name: rate for name, rate in rates.items() if name != "warm cache"}, {"floor": 0.9, "TurboLoader": 1.15})
-    standings({name: rates[name] for name in ("warm cache", PEER)}, {PEER: 6}, "warm cache")
-    decibels = statistics.median(_likeness(list_source(folder / "once.txt", paths)))
+    standings({name: rate for name, rate in rates.items() if name != CACHED}, {"TurboLoader": 1.15})
+    standings(rates, {PEER: 6, "TurboLoader": 4, "TurboLoader with its cache": 1}, CACHED)
+    decibels = statistics.median(_likeness(list_source(folder / "once.txt", paths[:100])))
     table(["Median PSNR against Pillow's bilinear", "Target"], [[f"{decibels:.1f} dB", at_least(decibels, 38, " dB")]])
 
 

@@ -30,12 +30,22 @@ ENDLESS = 1 << 60
 
 
 def config_of(stream: dict[str, Any], **runtime: Any) -> dict[str, Any]:
-    """The depth is fixed, or the pauses between rounds would deepen the queue past what the run-up empties."""
-    return {"runtime": {"workers": WORKERS, "depth": 2, **runtime}, "streams": {"train": stream}}
+    """The depth is fixed, or the pauses between rounds would deepen the queue past what the run-up empties.
+
+    The picture cache is off unless a benchmark asks for it, since most of them repeat a hundred photos.
+    """
+    return {"runtime": {"workers": WORKERS, "depth": 2, "picture_cache_gb": 0, **runtime}, "streams": {"train": stream}}
 
 
 def prefetchd(stream: dict[str, Any], **runtime: Any) -> Batches:
     with prefetch.Loader(config_of(stream, **runtime)) as loader:
+        yield from loader.steps(ENDLESS)
+
+
+def from_second_epoch(stream: dict[str, Any]) -> Batches:
+    """With the picture cache as it is by default."""
+    with prefetch.Loader(config_of(stream, picture_cache_gb="auto")) as loader:
+        sum(map(len, loader))
         yield from loader.steps(ENDLESS)
 
 

@@ -1,7 +1,9 @@
 """The data that benchmarks read: public photos, and files that are generated."""
 
+import io
 import itertools
 import json
+import math
 import os
 import random
 from collections.abc import Iterator
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -38,6 +41,33 @@ def coco_photos() -> list[Photo]:
             polygons = [[] if one["iscrowd"] else one["segmentation"] for one in own]
             photos.append(Photo(*place, [one["bbox"] for one in own], [one["category_id"] for one in own], polygons))
     return photos
+
+
+def distinct(photos: list[Photo], folder: Path) -> list[Photo]:
+    """Copies that take over 1 GB decoded. Each has its number in a comment, so that no cache takes two for one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    times, copies = math.ceil(1.05e9 / sum(3 * photo.width * photo.height for photo in photos)), []
+    for number, photo in enumerate(photos * times):
+        data, comment = Path(photo.path).read_bytes(), b"\xff\xfe\0\6" + number.to_bytes(4)
+        (file := folder / f"{number}.jpg").write_bytes(data[:2] + comment + data[2:])
+        copies.append(photo._replace(path=str(file)))
+    return copies
+
+
+def phone_photos(folder: Path, count: int) -> list[str]:
+    """Of 8 megapixels: sheets of COCO photos, which have a photo's detail. Every other one is rotated by EXIF."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tiles, sheets = [Image.open(photo.path).convert("RGB").resize((816, 612)) for photo in coco_photos()[:64]], []
+    for number in range(8):
+        sheet, exif = Image.new("RGB", (3264, 2448)), Image.Exif()
+        for place, tile in enumerate(random.Random(number).sample(tiles, 16)):
+            sheet.paste(tile, (place % 4 * 816, place // 4 * 612))
+        exif[0x0112] = 6 if number % 2 else 1
+        sheet.save(file := io.BytesIO(), "JPEG", quality=92, exif=exif)
+        sheets.append(file.getvalue())
+    for number, data in zip(range(count), itertools.cycle(sheets)):
+        (folder / f"{number}.jpg").write_bytes(data[:2] + b"\xff\xfe\0\6" + number.to_bytes(4) + data[2:])
+    return [str(folder / f"{number}.jpg") for number in range(count)]
 
 
 def photos_with_polygons() -> list[Photo]:

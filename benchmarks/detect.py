@@ -17,13 +17,14 @@ from benchmarks.contenders import (
     as_usually_run,
     dataloader,
     floor,
+    from_second_epoch,
     kernels_in_threads,
     prefetchd,
     shared_tensor,
 )
-from benchmarks.data import DEVIATION, MEAN, Photo, batches_by_aspect, coco_photos, coco_source
+from benchmarks.data import DEVIATION, MEAN, Photo, batches_by_aspect, coco_photos, coco_source, distinct
 from benchmarks.race import WORKERS, Contender, Referee
-from benchmarks.report import OURS, standings, table, under
+from benchmarks.report import CACHED, OURS, standings, table, under
 
 BATCH = 4
 THREADS = "our kernels in a thread pool"
@@ -128,8 +129,9 @@ def _photos() -> list[Photo]:
     return coco_photos()
 
 
-def _steps() -> Any:
-    return ([_photos()[index] for index in batch] for batch in batches_by_aspect(_photos(), BATCH))
+def _steps(photos: list[Photo] | None = None) -> Any:
+    photos = photos or _photos()
+    return ([photos[index] for index in batch] for batch in batches_by_aspect(photos, BATCH))
 
 
 def with_torchvision(**options: Any) -> Batches:
@@ -143,10 +145,10 @@ def with_opencv() -> Batches:
     return dataloader(Mapped(_opencv_sample, _photos()), batches_by_aspect(_photos(), BATCH), collate)
 
 
-def spdl(step: Any) -> Batches:
+def spdl(step: Any, photos: list[Photo] | None = None) -> Batches:
     from spdl.pipeline import PipelineBuilder
 
-    builder = PipelineBuilder().add_source(_steps()).pipe(step, concurrency=WORKERS)
+    builder = PipelineBuilder().add_source(_steps(photos)).pipe(step, concurrency=WORKERS)
     pipeline = builder.add_sink(2 * WORKERS).build(num_threads=WORKERS)
     with pipeline.auto_stop():
         for images, _ in pipeline:
@@ -217,6 +219,14 @@ def detect(referee: Referee, folder: Path) -> None:
         }
     )
     standings(rates, {"floor": 0.7, THREADS: 1, "SPDL + OpenCV": 2.3, "DataLoader + torchvision": 7})
+
+
+def detect_cached(referee: Referee, folder: Path) -> None:
+    """The same on distinct files, without and with the picture cache, against the fastest peer."""
+    photos = distinct(coco_photos(), folder / "photos")
+    stream, peer = stream_of(coco_source(folder / "detect.json", photos)), "SPDL + OpenCV"
+    ours = {OURS: partial(prefetchd, stream), CACHED: partial(from_second_epoch, stream)}
+    standings(referee.race(ours | {peer: partial(spdl, _opencv_step, photos)}), {peer: 1.6}, CACHED)
 
 
 def python_step(referee: Referee, folder: Path) -> None:

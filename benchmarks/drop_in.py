@@ -43,7 +43,7 @@ def _batches(work: str, folder: Path, size: int, converts: bool) -> Batches:
     loader = torch.utils.data.DataLoader(
         dataset, batch_sampler=shuffled_batches(len(dataset), size), num_workers=WORKERS
     )
-    for images, _ in convert(loader) if converts else loader:
+    for images, _ in convert(loader, picture_cache_gb=0) if converts else loader:
         yield images
 
 

@@ -1,6 +1,7 @@
 """The method: each contender has a process of its own, and they run one at a time, in interleaved rounds."""
 
 import multiprocessing
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -32,7 +33,8 @@ def _pace(batches: Iterator[Any], seconds: float, least_steps: int = 1) -> float
     return images / elapsed
 
 
-def _compete(contender: Contender, referee: Pipe) -> None:
+def _compete(contender: Contender, referee: Pipe, variables: dict[str, str]) -> None:
+    os.environ.update(variables)
     multiprocessing.set_start_method("fork", force=True)  # Linux's default, which a spawned process has lost
     with closing(contender()) as batches:
         next(batches)
@@ -87,9 +89,10 @@ class Referee:
             return self.medians({name: self._enter(contender, stack) for name, contender in contenders.items()})
 
     def _enter(self, contender: Contender, stack: ExitStack) -> Callable[[], float]:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "torchvision"])  # which saves seconds for each contender
         ours, theirs = context.Pipe()
-        process = context.Process(target=_compete, args=(contender, theirs))
+        process = context.Process(target=_compete, args=(contender, theirs, dict(os.environ)))
         process.start()
         theirs.close()
         ours.recv()

@@ -164,7 +164,7 @@ def copy_paste(photos: list[Photo], size: int) -> Batches:
     return _loader(sample, photos, size, collate)
 
 
-def ultralytics(data: Path, size: int, has_masks: bool) -> Batches:
+def ultralytics(data: Path, size: int, has_masks: bool, cache: str | None = None) -> Batches:
     os.environ |= {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(data.parent), "YOLO_VERBOSE": "false"}
     from ultralytics.cfg import get_cfg
     from ultralytics.data import build_dataloader, build_yolo_dataset
@@ -173,6 +173,7 @@ def ultralytics(data: Path, size: int, has_masks: bool) -> Batches:
     settings = get_cfg(
         overrides={"task": "segment", "mixup": 0.15, "copy_paste": 0.3} if has_masks else {"task": "detect"}
     )
+    settings.cache = cache
     settings.augmentations = []  # or it adds some of Albumentations', which are no part of the comparison
     description = json.loads(data.read_text())
     description |= {"names": dict(enumerate(description["names"])), "channels": 3}

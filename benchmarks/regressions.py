@@ -41,12 +41,16 @@ def regressions(referee: Referee, folder: Path) -> None:
         return print("Skipped, since PREFETCH_BASELINE is not set.\n")
     rows = []
     for make in (detect_stream, classify_stream, small_stream, mosaic_stream):
-        command = [sys.executable, "-c", _TRAINER, json.dumps(config_of(make(folder)))]
+        config = config_of(make(folder))
         with ExitStack() as stack:
             laps = {}
             for name, checkout in (("now", Path(__file__).parent.parent), ("before", baseline)):
+                if checkout == baseline and not Path(baseline, "workers/pixels/picture_cache.py").exists():
+                    del config["runtime"]["picture_cache_gb"]
+                command = [sys.executable, "-c", _TRAINER, json.dumps(config)]
+                variables = os.environ | {"PREFETCH_CACHE_DIR": str(folder / name)}
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-                trainer = stack.enter_context(subprocess.Popen(command, cwd=checkout, **pipes))
+                trainer = stack.enter_context(subprocess.Popen(command, cwd=checkout, env=variables, **pipes))
                 _lap(trainer, 2)
                 laps[name] = partial(_lap, trainer, referee.seconds)
             now, before = referee.medians(laps).values()

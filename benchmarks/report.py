@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 OURS = "prefetchd"
+CACHED = "prefetchd, from the second epoch"
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

@@ -130,7 +130,7 @@ class Renderer:
         return self._decode(program.sample, picture, reduction, place.needed).view(), reduction
 
     def _unchanged_tile(self, program: Program, place: Placement) -> Array | None:
-        """A mosaic's tile that is its whole picture needs no place among the recent ones, if the picture cache has it."""
+        """A mosaic's tile that is its whole picture need not be among the recent ones, if the picture cache has it."""
         match program.steps, program.picture:
             case (Placement() as first, Memoize(position=int())), Encoded() as image if first.changes_nothing(
                 image.size
