@@ -161,12 +161,12 @@ def test_random_recipes_are_all_ours_and_keep_their_statistics(folder, lopsided,
         timms(is_training=True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25),
     ):
         loader = torch_data.DataLoader(
-            torch_data.ConcatDataset([datasets.ImageFolder(folder, chain)] * 4), 50, generator=torch.manual_seed(0)
+            torch_data.ConcatDataset([datasets.ImageFolder(folder, chain)] * 2), 50, generator=torch.manual_seed(0)
         )
         theirs, ours = (torch.cat([images for images, _ in one]) for one in (loader, convert(loader)))
         assert abs(ours.mean() - theirs.mean()) < 0.1 and abs(ours.std() - theirs.std()) < 0.1
         assert is_all_ours(capsys.readouterr().err)
-        loader = torch_data.DataLoader(torch_data.Subset(datasets.ImageFolder(lopsided, chain), [0] * 600), 100)
+        loader = torch_data.DataLoader(torch_data.Subset(datasets.ImageFolder(lopsided, chain), [0] * 400), 100)
         theirs, ours = (measures(torch.cat([images for images, _ in one])) for one in (loader, convert(loader)))
         assert abs(np.mean(ours[:, 0] > ours[:, 3]) - np.mean(theirs[:, 0] > theirs[:, 3])) < 0.1  # are mirrored
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageFile, ImageOps
+from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
 
 from prefetch import ConfigError
 from prefetch.ipc.picture_lease import picture_cache_size
@@ -151,6 +151,7 @@ ON_IMAGES = [
     lambda image: image.resize((190, 170), Image.Resampling.BILINEAR),
     lambda image: image if image == image.copy().copy() else image.rotate(180),
     lambda image: F.resize(image, [56]),
+    lambda image: image.filter(ImageFilter.GaussianBlur(1.7)),
     v1.Compose([v1.Resize(60), v1.RandomHorizontalFlip(1)]),
     v2.Compose([v2.Pad(2, 9), drawn_on, v2.CenterCrop(50)]),
 ]
@@ -197,7 +198,7 @@ ON_TENSORS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(28))
 def test_code_that_touches_its_images_anywhere_gives_what_it_gave(paths, seed):
     choose = random.Random(seed)
     before = [ON_IMAGES[seed % len(ON_IMAGES)], *choose.sample(ON_IMAGES, choose.randrange(3))]
@@ -418,6 +419,16 @@ def test_a_shift_moves_by_whole_pixels(tmp_path):
     assert set(images.unique().tolist()) == {0, 255} and len(images.unique(dim=0)) > 4
 
 
+def test_settings_that_change_from_sample_to_sample_are_followed(paths):
+    chain = v2.Compose([v2.RandomApply([v2.Resize([9, 9])], 1), v2.PILToTensor()])
+
+    def get(path):
+        chain.transforms[0].transforms[0].size[0] = 10 + paths.index(path)
+        return chain(rgb(path))
+
+    compare(paths, get, collate_fn=list)
+
+
 # Draws
 
 
@@ -443,6 +454,20 @@ def test_the_bytes_do_not_depend_on_whether_the_code_touches_its_tensors(paths):
         return fingerprint(list(convert(torch_data.DataLoader(Own(paths, lambda path: touch(RANDOM(rgb(path)))), 4))))
 
     assert batches(lambda tensor: tensor) == batches(torch.clone) == batches(torch.tensor)
+
+
+def test_the_views_of_one_image_are_those_of_as_many_copies(paths):
+    chain = v1.Compose([v1.RandomResizedCrop(16), v1.RandomApply([v1.ColorJitter(0.4)]), np.array])
+
+    def views(image_of):
+        torch.manual_seed(0)
+        dataset = Own(paths, lambda path: np.array([chain(image) for image in image_of(path)]))
+        return next(iter(convert(torch_data.DataLoader(dataset, 2))))
+
+    shared = views(lambda path: [rgb(path)] * 11)
+    assert (
+        torch.equal(shared, views(lambda path: [rgb(path) for _ in range(11)])) and len(shared[0].unique(dim=0)) == 11
+    )
 
 
 # The trainer

@@ -16,7 +16,9 @@ from prefetch.system.arrays import Array
 _CHUNK = 1 << 15  # so that temporary arrays stay small
 _PIECE = 1 << 20
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_ROUNDS = [tuple(np.array(one, np.uint64)) for one in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]]
+_PLAIN_ROUNDS = [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]
+_ROUNDS = [tuple(np.array(one, np.uint64)) for one in _PLAIN_ROUNDS]
+_ALL_BITS = (1 << 64) - 1
 
 
 class Topic(IntEnum):
@@ -32,6 +34,11 @@ class Topic(IntEnum):
 
 
 def _absorb(state: Array, value: int | Array) -> Array:
+    if state.size == 1 and type(value) is int and value >= 0:  # several times as fast in Python's own integers
+        number = (state.item() + (value + 1) * int(_GOLDEN)) & _ALL_BITS
+        for bits, multiplier in _PLAIN_ROUNDS:
+            number = (number ^ number >> bits) * multiplier & _ALL_BITS
+        return np.array(number, np.uint64, ndmin=state.ndim)
     mixed: Array = state + (np.array(value, np.uint64, ndmin=1) + np.uint64(1)) * _GOLDEN
     for shift, factor in _ROUNDS:
         mixed ^= mixed >> shift

@@ -3,7 +3,7 @@
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import update_wrapper
 from types import ModuleType
 from typing import Any, ClassVar
@@ -16,16 +16,17 @@ _Global = tuple[dict[str, Any], str]  # a module's namespace, and a name in it
 class _Wrapper:
     """Unlike a function, and like the built-in that it wraps, it does not become a method when a class holds it."""
 
-    # By name, and not in the wrappers, or a search of the user's objects would lead through `open` to all of ours.
-    _arounds: ClassVar[dict[str, Callable[..., Any]]] = {}
+    # By the wrappers' ids, and not in them, or a search of the user's objects would lead through `open` to all of ours.
+    arounds: ClassVar[dict[int, Callable[..., Any]]] = {}
 
     def __init__(self, name: str, original: Any, around: Callable[..., Any]) -> None:
         update_wrapper(self, original)
         self.name, self.original = name, original
-        self._arounds[name] = around
+        self.arounds[id(self)] = around
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._arounds[self.name](self.original, *arguments, **options)
+        around = self.arounds.get(id(self))
+        return around(self.original, *arguments, **options) if around else self.original(*arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self.name,)
@@ -67,28 +68,35 @@ _search = _Search()
 def wrapped(arounds: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
     """Each key names a function as `module:name`. Its value is called in its place, with it as the first argument.
 
-    A function that is absent or not imported is left out. Only one `wrapped` may be active at a time.
+    A function that is absent or not imported is left out. Several may be active, and end in any order.
     """
     wrappers: dict[int, _Wrapper] = {}  # by the ids of the originals
-    with ExitStack() as undo:
-        for full_name, around in arounds.items():
-            module_name, _, path = full_name.partition(":")
-            class_name, _, name = path.rpartition(".")
-            module = sys.modules.get(module_name)
-            owner = getattr(module, class_name, None) if class_name else module
-            if original := getattr(owner, "__dict__", {}).get(name):
-                wrappers[id(original)] = _Wrapper(full_name, original, around)
-                undo.callback(setattr, owner, name, original)
-                setattr(owner, name, wrappers[id(original)])
-        undo.callback(_unwrap_globals, set(wrappers))
+    owners = []
+    for full_name, around in arounds.items():
+        module_name, _, path = full_name.partition(":")
+        class_name, _, name = path.rpartition(".")
+        module = sys.modules.get(module_name)
+        owner = getattr(module, class_name, None) if class_name else module
+        if original := getattr(owner, "__dict__", {}).get(name):
+            wrappers[id(original)] = _Wrapper(full_name, original, around)
+            owners.append((owner, name))
+            setattr(owner, name, wrappers[id(original)])
+    try:
         for namespace, name in _search.globals_that_hold(set(wrappers)):
             if wrapper := wrappers.get(id(namespace.get(name))):
                 namespace[name] = wrapper
         yield
+    finally:
+        for wrapper in wrappers.values():
+            del _Wrapper.arounds[id(wrapper)]
+        for owner, name in owners:
+            setattr(owner, name, _without_ended(vars(owner)[name]))
+        for namespace, name in _search.globals_that_hold(set(wrappers)):  # also in modules that were imported meanwhile
+            if type(namespace.get(name)) is _Wrapper:
+                namespace[name] = _without_ended(namespace[name])
 
 
-def _unwrap_globals(function_ids: set[int]) -> None:
-    """Also in the modules that were imported meanwhile."""
-    for namespace, name in _search.globals_that_hold(function_ids):
-        if type(wrapper := namespace.get(name)) is _Wrapper:
-            namespace[name] = wrapper.original
+def _without_ended(function: Any) -> Any:
+    while type(function) is _Wrapper and id(function) not in _Wrapper.arounds:
+        function = function.original
+    return function

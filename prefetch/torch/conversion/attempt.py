@@ -38,7 +38,6 @@ class Attempt:
     has_drawn: bool = False  # whether one of our chains has taken the place of the library's draws
     seeded_by_user: set[int] = field(default_factory=set)  # the ids of Albumentations pipelines
     calls_of: Counter[int] = field(default_factory=Counter)  # each of those that has a seed
-    descriptions: dict[int, tuple[Any, object]] = field(default_factory=dict)  # of steps that are slow to describe
     painters: dict[object, Any] = field(default_factory=dict)  # by their chain and its place
     pending_images: list[weakref.ref[Any]] = field(default_factory=list)
     deferred: list[weakref.ref[Any]] = field(default_factory=list)

@@ -99,6 +99,10 @@ class Chain:
         return any(transform.moves for transform in all_within(self.transforms))
 
     @property
+    def pads(self) -> bool:
+        return _holds(self.transforms, (ours.Pad, ours.ZoomOut))
+
+    @property
     def is_random(self) -> bool:
         return any(transform.is_random or transform.chance < 1 for transform in all_within(self.transforms))
 

@@ -1,6 +1,5 @@
 """Our answer to a `Compose` of torchvision or Albumentations. Its steps run in order, each by us or by its library."""
 
-import enum
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -17,31 +16,13 @@ from prefetch.torch.conversion import agreement
 from prefetch.torch.conversion.attempt import Attempt, answering_for
 from prefetch.torch.conversion.chain import Chain, Form, Limits, tv_image_class
 from prefetch.torch.conversion.deferred import Deferred, Painter, has_one_size
+from prefetch.torch.conversion.descriptions import description_of
 from prefetch.torch.conversion.pillow_images import pending_image, picture_of
 from prefetch.torch.conversion.steps import library_of
 from prefetch.workers.pixels.program import Decoded, Picture
 
-_PLAIN_VALUES = (int, float, str, type(None), enum.Enum, torch.dtype, type)
-_NO_SETTINGS = {"params", "processors", "random_generator", "py_random", "seed", "training", "invalid_args"}
 _MOST_CHAINS = 256
 _chains: dict[object, Chain] = {}  # by the description of their steps, so that a changed step is noticed
-
-
-def described(value: Any) -> object:
-    """A step's settings, as a key. The user's own steps are known only by their class."""
-    if isinstance(value, _PLAIN_VALUES):
-        return value
-    if isinstance(value, list | tuple | torch.nn.ModuleList):
-        return tuple(map(described, value))
-    if isinstance(value, dict):
-        return tuple((key, described(item)) for key, item in value.items())
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        return described(value.tolist())
-    if not library_of(value):
-        return type(value)
-    held = vars(value)
-    settings = [item for name, item in held.items() if name[0] != "_" and name not in _NO_SETTINGS]
-    return type(value), described(settings), described(held.get("_modules")), bool(held.get("_forward_hooks"))
 
 
 def flattened(steps: Sequence[Any]) -> Iterator[Any]:
@@ -75,7 +56,7 @@ class _Call:
 
     def run(self, value: Any) -> Any:
         attempt, steps = self._attempt, self._steps
-        descriptions, outcomes, place = tuple(map(self._described, steps)), list[str](), 0
+        descriptions, outcomes, place = tuple(map(description_of, steps)), list[str](), 0
         while (start := len(outcomes)) < len(steps):
             image, has_targets = self.image_in(value)
             form = Form.of(image) if library_of(steps[start]) else None
@@ -101,7 +82,7 @@ class _Call:
     def whole_stack(self, images: Array) -> Deferred | None:
         """As if it were called for each of these images as Pillow's, and the results were stacked."""
         attempt, steps, form = self._attempt, self._steps, Form("pillow", images.shape[3])
-        chain = self._chain(tuple(map(self._described, steps)), 0, form, Limits())
+        chain = self._chain(tuple(map(description_of, steps)), 0, form, Limits())
         if len(chain.outcomes) < len(steps) or chain.form.kind != "tensor":
             return None
         if self._difference(steps, chain, form, _as_pillow(images[0])):
@@ -111,13 +92,6 @@ class _Call:
         attempt.answered["reading its arrays"] = None
         attempt.outcomes[tuple(zip(map(name_of, steps), chain.outcomes, strict=True))] = None
         return Deferred.of(painter, [], [], torch.Tensor, draft) if has_one_size(draft) else None
-
-    def _described(self, step: Any) -> object:
-        if library_of(step) != "timm":
-            return described(step)
-        if id(step) not in self._attempt.descriptions:  # its RandAugment has hundreds of settings
-            self._attempt.descriptions[id(step)] = step, described(step)
-        return self._attempt.descriptions[id(step)][1]
 
     def _chain(self, descriptions: tuple[object, ...], start: int, form: Form, limits: Limits) -> Chain:
         key = descriptions[start:], form, limits, torch.get_default_dtype()
@@ -154,10 +128,10 @@ class _Call:
             painter = attempt.painters[chain, place] = Painter(chain, place, attempt)
         if is_last and chain.form.kind == "tensor" and attempt.findings.defers:
             return painter.deferred(picture, self._number)
-        pixels = painter.rendered([picture], [self._number])[0]
+        pixels = painter.rendered_now(picture, self._number)
         if chain.form.kind != "pillow":
             return _typed(painter, pixels)
-        info = getattr(image, "info", {})
+        info = {} if chain.pads else getattr(image, "info", {})  # Pillow pads by pasting into a new image
         return pending_image(Decoded(pixels), attempt, info) if pixels.shape[2] == 3 else _as_pillow(pixels)
 
 

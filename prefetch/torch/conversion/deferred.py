@@ -39,6 +39,7 @@ from prefetch.workers.transforms.chain import apply_all
 OffloaderFor = Callable[[PixelWriter], Offloader]
 
 _CPU = torch.device("cpu")
+_DRAFTED_AHEAD = 8
 _SMALL = 128 * 128  # pixels. Such images are quicker to render as a stack, and then to copy.
 _PROPERTIES = ("dtype", "device", "ndim", "layout", "is_nested", "is_cpu", "is_cuda", "is_sparse", "requires_grad")
 _NEED_NO_PIXELS = {getattr(torch.Tensor, name).__get__ for name in _PROPERTIES}
@@ -75,6 +76,11 @@ class Painter:
     first_place: int  # of its transforms among those of the whole Compose, which decides their draws
     attempt: Attempt
     waiting: "list[weakref.ref[Deferred]]" = field(default_factory=list)
+    _ahead: tuple[Picture | None, int, Draft | None] = (
+        None,
+        0,
+        None,
+    )  # the latest draft, with its picture and first call
 
     @cached_property
     def _writer(self) -> PixelWriter:
@@ -121,6 +127,15 @@ class Painter:
         if has_one_size(draft) and draft.geometry.size[0].prod() <= _SMALL:
             return list(map(np.array, self.stacked(draft, Memory())))
         return [self.stacked(draft[np.array([row])], Memory())[0] for row in range(len(draft))]
+
+    def rendered_now(self, picture: Picture, call: int) -> Array:
+        """Code that makes many views calls one Compose again and again, so its next calls are drafted along with it."""
+        earlier, first, draft = self._ahead
+        if picture is not earlier or draft is None or call >= first + len(draft):
+            count = _DRAFTED_AHEAD if picture is earlier else 1
+            first, draft = call, self.drafted([picture] * count, range(call, call + count))
+            self._ahead = picture, first, draft
+        return np.asarray(self.stacked(draft.sliced(slice(call - first, call - first + 1)), Memory())[0])
 
     def as_tensor(self, pixels: Array) -> torch.Tensor:
         tensor = torch.from_numpy(pixels)

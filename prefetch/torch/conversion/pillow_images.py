@@ -6,6 +6,7 @@ swaps the class back, so no code can see wrong ones. All that are left are fille
 
 import dis
 import io
+import math
 import sys
 import weakref
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from prefetch.system.arrays import Array
 from prefetch.torch.conversion.attempt import Attempt, answering_for
@@ -41,6 +42,15 @@ def resized_as_pillow(pixels: Array, size: Sequence[int], kernel: str) -> Array:
     batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     batch = torch.nn.functional.interpolate(batch, (height, width), mode=kernel, antialias=True)
     return batch[0].permute(1, 2, 0).contiguous().numpy()
+
+
+def _gaussian_taps(sigma: float) -> Array:
+    """Pillow blurs three times with a box that has a third of the variance, and whose end pixels count only in part."""
+    variance = sigma**2 / 3
+    reach = int((math.sqrt(12 * variance + 1) - 1) / 2)
+    end = (2 * reach + 1) * (3 * variance - reach * (reach + 1)) / (6 * ((reach + 1) ** 2 - variance))
+    box = np.array([end, *[1] * (2 * reach + 1), end])
+    return np.asarray(np.convolve(np.convolve(box, box), box) / box.sum() ** 3, np.float32)
 
 
 class FilePicture:
@@ -175,6 +185,15 @@ class _Pending(Image.Image):
         with self._attempt.timing("transform", "resizing"):
             resized = resized_as_pillow(pixels, size, _KERNELS[resample])
         return self._derived(Decoded(resized), "resize")
+
+    def filter(self, filter: Any) -> Image.Image:
+        radius: Any = filter.radius if type(filter) is ImageFilter.GaussianBlur else None
+        if self.mode != "RGB" or not isinstance(radius, int | float) or not 0 < radius <= min(self.size) / 16:
+            return super().filter(filter)
+        pixels, taps = self.take_picture().pixels(), _gaussian_taps(radius)
+        with self._attempt.timing("transform", "blurring"):
+            blurred = cv2.sepFilter2D(pixels, -1, taps, taps, borderType=cv2.BORDER_REPLICATE)
+        return self._derived(Decoded(blurred), "GaussianBlur")
 
     @property
     def __array_interface__(self) -> Any:
