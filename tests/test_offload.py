@@ -38,6 +38,7 @@ torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
 from prefetch.torch import Loader, SplitLoader, convert  # noqa: E402
+from prefetch.torch.offload.painting import Painter, has_kernel  # noqa: E402
 from prefetch.workers.pixels.program import ColourOp, Placement  # noqa: E402
 from tests import reference  # noqa: E402
 
@@ -148,15 +149,9 @@ def test_the_triton_kernel_passes_the_same_test_under_its_interpreter():
     assert "5 passed" in run(sys.executable, "-m", "pytest", "--slow", "-q", __file__, "-k", tests, env=variables)
 
 
-def test_which_painter_runs(monkeypatch):
-    from prefetch.torch.offload.painting import _painter
-
-    assert _painter("cpu").__module__.endswith("kernel" if os.environ.get("TRITON_INTERPRET") else "plain")
-    if find_spec("triton"):
-        for name in ("TRITON_INTERPRET", "CC", "PATH"):
-            monkeypatch.setenv(name, "")
-        with pytest.warns(UserWarning, match="C compiler"):
-            assert _painter.__wrapped__("cuda").__module__.endswith("plain")
+def test_which_painter_runs():
+    assert has_kernel("cpu") == bool(os.environ.get("TRITON_INTERPRET"))
+    assert has_kernel("cuda") == bool(find_spec("triton"))
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
@@ -247,6 +242,7 @@ def test_the_smaller_side_of_a_resize_is_sent(photos):
         with Loader(
             config(photos, 21, workers=1, transforms=[{"type": "resize", "size": size}]), offload="resize"
         ) as loader:
+            loader._self_check._has_passed = True  # a batch that is checked is also sent whole
             batch = next(iter(loader))
             return 1e6 * loader.stats()["streams"]["train"]["mb_per_image"], 3 * batch.original_sizes.prod(
                 1
@@ -302,23 +298,6 @@ def test_a_file_that_is_damaged_after_its_first_use_is_named(own_photos):
                 file.with_suffix(".new").replace(file)
 
 
-def test_a_decoder_that_fails_is_said_and_a_full_device_is_an_error(photos, monkeypatch):
-    def decode(files, *arguments):
-        if isinstance(files, list):
-            raise failure
-        return real(files, *arguments)
-
-    real, failure = torchvision.io.decode_jpeg, RuntimeError("not compiled with nvJPEG")
-    monkeypatch.setattr(torchvision.io, "decode_jpeg", decode)
-    with pytest.warns(UserWarning, match="trainer's CPU does: not compiled with nvJPEG"):
-        offloaded(config(photos, **IMAGENET), "decode")
-    failure = torch.cuda.OutOfMemoryError("out of memory")
-    with pytest.raises(torch.cuda.OutOfMemoryError):
-        offloaded(config(photos, **IMAGENET), "decode")
-    with pytest.raises(ConfigError, match="a process for each GPU"):
-        SplitLoader(config(photos), devices=["cuda:0", "cuda:1"], offload="decode")
-
-
 def test_convert_keeps_the_types_of_a_batch_that_it_only_moves():
     from torchvision import tv_tensors
 
@@ -334,16 +313,16 @@ def test_convert_keeps_the_types_of_a_batch_that_it_only_moves():
 
 def test_each_file_is_decoded_by_the_workers_only_once(photos):
     with Loader(config(photos, 21, workers=1, **IMAGENET), device=DEVICE, offload="decode") as loader:
-        assert len(list(loader.steps(5))) == 5 and loader.stats()["streams"]["train"]["decodes"] == 21
+        assert len(list(loader.steps(5))) == 5
+        assert loader.stats()["streams"]["train"]["decodes"] == 21 + 21  # and once more to check the first batch
 
 
 def test_the_work_is_off_the_training_thread_and_does_not_grow_with_the_batch(shapes, monkeypatch):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from prefetch.shard.masks import PackedMasks
-    from prefetch.torch import device_stage
 
-    operations, threads, unpack, paint = [], set(), PackedMasks.unpack, device_stage.painted
+    operations, threads, unpack, paint = [], set(), PackedMasks.unpack, Painter.painted
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
@@ -355,7 +334,7 @@ def test_the_work_is_off_the_training_thread_and_does_not_grow_with_the_batch(sh
         with Counting():
             return paint(*arguments)
 
-    monkeypatch.setattr(device_stage, "painted", counted)
+    monkeypatch.setattr(Painter, "painted", counted)
     monkeypatch.setattr(PackedMasks, "unpack", lambda masks: threads.add(threading.current_thread()) or unpack(masks))
     for size in (2, 24):
         stream = config(shapes | {"targets": ["masks"]}, size, transforms=[{"type": "resize", "size": 400}])

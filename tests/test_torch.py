@@ -16,6 +16,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("prefetch.torch")
 
 from prefetch.torch import Loader, SplitLoader  # noqa: E402
+from prefetch.torch.device_stage import _side_stream  # noqa: E402
 from prefetch.torch.pins import Pins  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -78,7 +79,7 @@ def test_a_slot_is_not_refilled_while_a_busy_gpu_still_copies_from_it(photos):
     with Loader(settings, device="cuda") as loader:
         kept = []
         for batch in loader.steps(40):
-            with torch.cuda.stream(loader._stage.stream):
+            with torch.cuda.stream(_side_stream(batch.images.device)[0]):
                 torch.cuda._sleep(50_000_000)
             kept.append(batch)
     assert list(map(fingerprint, kept)) == undisturbed(settings, 40)
@@ -98,11 +99,12 @@ class Runtime:
 
     def cudaHostUnregister(self, address):
         del self.pinned[address]
+        return 0
 
 
 def test_each_slot_is_pinned_once_and_again_when_it_grows(photos):
     runtime = Runtime()
-    pins = Pins(runtime)
+    pins = Pins(runtime, wait_for_copies=lambda: None)
     with closing(open_feed(load_config(config(photos, workers=1, **AUGMENTED)), None)) as feed:
         for shard in feed.shards(ShardRequest(lap, step) for lap in range(40) for step in range(5)):
             pins.cover(shard.lease)

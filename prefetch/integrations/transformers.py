@@ -1,6 +1,6 @@
 """Hugging Face's Trainer with our loaders. It needs `accelerate`, and `transformers` 4.52 or later."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -12,13 +12,14 @@ import transformers
 import prefetch
 from prefetch.config.loading import ConfigLike, load_config
 from prefetch.errors import ConfigError
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.unfinished import Offload
 from prefetch.torch.batch import Batch
 from prefetch.torch.conversion.converter import convert
 from prefetch.torch.conversion.loaders import rebuilt
 from prefetch.torch.dataloader import Collate, DataLoader
-from prefetch.torch.device_stage import Device, Shards, values_on_device
+from prefetch.torch.device_stage import Ask, OnDevice
 from prefetch.torch.offload.painting import Finish
 from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.data_warnings import DataWarnings
@@ -74,8 +75,8 @@ def _through_collator(collator: Callable[..., Any], batch: prefetch.Batch, memor
     return collator([{name: rows[row] for name, rows in inputs.items()} for row in range(len(batch))])
 
 
-def _inputs_on_device(shards: Shards, device: Device, finish: Finish) -> Generator[Any, None, None]:
-    with closing(values_on_device(shards, device, finish)) as batches:
+def _inputs_on_device(on_device: OnDevice, ask: Ask, requests: Iterator[ShardRequest]) -> Generator[Any, None, None]:
+    with closing(on_device.values(ask, requests)) as batches:
         yield from map(Batch.as_dict, batches)
 
 
@@ -134,14 +135,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"The stream {info.name} gives no prefetch.Samples, so it takes no data_collator or offload. "
                 "Give its dataset to the Trainer directly."
             )
-        offload, on_device = None, None
+        on_device = None
         if has_collator:
             collation = Collation(partial(_through_collator, loader.collate_fn), keeps_images=False)
-        elif offload := self._finish.offload:
+        elif self._finish.offload:
             collation = Collation(lambda batch, memory: batch, keeps_images=True)
-            on_device = partial(_inputs_on_device, device=self.args.device, finish=self._finish)
+            on_device = partial(_inputs_on_device, OnDevice(self.args.device, self._finish))
         else:
             collation = Collation(_inputs, keeps_images=True)
         epoch = self._epoch_counter.current
-        sampled_stream = replace(dataset._sampled_stream, collation=collation, offload=offload, training_epoch=epoch)
+        sampled_stream = replace(dataset._sampled_stream, collation=collation, training_epoch=epoch)
         return rebuilt(loader, Collate(loader.collate_fn, lambda _: sampled_stream, on_device))

@@ -4,7 +4,9 @@ Ultralytics still reads the labels and validates in its own way, so its options 
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,15 @@ from ultralytics.utils.torch_utils import torch_distributed_zero_first
 
 from prefetch import Batch, Config, Loader, Output, Runtime, Sample, Source, Stream, orders, sources
 from prefetch import transforms as T
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.shard.contents import Shard
 from prefetch.shard.unfinished import Offload
 from prefetch.system.arrays import Array
 from prefetch.torch import DataLoader
 from prefetch.torch.batch import with_tensors
-from prefetch.torch.device_stage import values_on_device
+from prefetch.torch.device_stage import OnDevice, Shards
 from prefetch.torch.offload.painting import Finish
+from prefetch.trainer.feed import Feed
 from prefetch.workers.targets.box_outlines import BoxOutlines
 
 __all__ = ["DetectionTrainer", "SegmentationTrainer"]
@@ -93,12 +97,22 @@ def _transforms(args: Any, dataset: Any, mixes: bool) -> list[Any]:
     return [*steps, jitter, T.Flip(args.fliplr, args.flipud)]
 
 
-class _Unfinished(Loader[Batch]):
-    """Its targets stay on the host, to be put into Ultralytics' form."""
+class _Offloading(Loader[Any]):
+    """Puts each batch into Ultralytics' form while its targets are on the host, and then finishes it on the device."""
 
-    def __init__(self, config: Config, world_size: int, offload: Offload | None) -> None:
-        self._offload = offload
+    def __init__(self, config: Config, world_size: int, form: Callable[[Batch], Any], on_device: OnDevice) -> None:
+        self._form, self._on_device = form, on_device
         super().__init__(config, world_size=world_size)
+
+    def _shards(self, feed: Feed, requests: Iterator[ShardRequest]) -> Shards:
+        def formed(shard: Shard) -> Shard:
+            return replace(shard, value=self._form(shard.unpack()), masks={}, views={})
+
+        def ask(requests: Iterable[ShardRequest]) -> Shards:
+            with closing(feed.shards(requests)) as shards:
+                yield from map(formed, shards)
+
+        return self._on_device.shards(ask, requests)
 
 
 class _TrainingLoader:
@@ -108,7 +122,8 @@ class _TrainingLoader:
         self.dataset, self.batch_size, self.num_workers = dataset, batch_size, trainer.args.workers
         self.drop_last = bool(trainer.args.compile)
         self.sampler = _Sampler(-(-len(dataset) // max(trainer.world_size, 1)))
-        self._trainer, self._finish = trainer, Finish.checked(trainer.offload, None, False)
+        self._trainer, finish = trainer, Finish.checked(trainer.offload, None, False)
+        self._on_device = OnDevice(trainer.device, finish) if finish.offload else None
         self.open(mixes=True)
 
     def open(self, mixes: bool) -> None:
@@ -125,7 +140,11 @@ class _TrainingLoader:
             output=Output("uint8"),
         )
         config = Config({"train": stream}, Runtime(self.num_workers * ranks), "ultralytics")
-        self._loader = _Unfinished(config, ranks, self._finish.offload)
+        self._loader: Loader[Any]
+        if self._on_device:
+            self._loader = _Offloading(config, ranks, self._formatted, self._on_device)
+        else:
+            self._loader = Loader(config, world_size=ranks)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -133,11 +152,7 @@ class _TrainingLoader:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """A generator, since ranks above 0 make their iterator before they close the mosaic."""
         self._loader.set_epoch(getattr(self._trainer, "epoch", 0))
-        if self._finish.offload:
-            shards = (Shard(self._formatted(batch), len(batch)) for batch in self._loader)
-            yield from values_on_device(shards, self._trainer.device, self._finish)
-        else:
-            yield from map(self._formatted, self._loader)
+        yield from self._loader if self._on_device else map(self._formatted, self._loader)
 
     def reset(self) -> None:
         """Nothing is left over from before a change, since `open` makes a new Loader."""

@@ -92,6 +92,7 @@ class ShardRequest(Message, frozen=True):
     offload: Offload | None = None
     spread: bool = False  # whether a short tail is shared out so that no rank's shard is empty
     seed: Natural | None = None  # for the random numbers of `indices`, in place of the epoch and the step
+    is_checked: bool = False  # whether offloaded images are to come with the workers' own result
 
 
 class Ask(Message, frozen=True):

@@ -65,7 +65,7 @@ class Tiles:
     pixels: Array  # uint8: interleaved RGB, one tile after the other
     jpegs: Array  # uint8: one file after the other
     ends: list[int]  # of each file
-    names: list[str]
+    sizes: list[tuple[int, int]]  # the width and height of each file's image
 
 
 @dataclass
@@ -79,3 +79,6 @@ class Unfinished:
     channels: str
     mean: list[float]
     deviation: list[float]
+    # Only in a shard that is checked: the images as the workers finish them, and each one's size without padding.
+    reference: Array | None = None
+    sizes: Array | None = None  # (N, 2) width and height

@@ -19,11 +19,12 @@ from prefetch.config.sections import MAX_DEPTH, Runtime
 from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DataWarning, SampleError
 from prefetch.ipc.picture_lease import keep_for_this_process
+from prefetch.ipc.protocol import ShardRequest
 from prefetch.shard.contents import Shard
 from prefetch.system.user_code import globals_kept, seed_globals
 from prefetch.torch import accelerate_hook, epoch_state
-from prefetch.torch.device_stage import Shards, values_on_host
-from prefetch.torch.epoch import Epoch, SampledKeys, checksum
+from prefetch.torch.device_stage import Deliver, Shards, values_on_host
+from prefetch.torch.epoch import Epoch, Make, SampledKeys, checksum
 from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.looks import site_of
@@ -45,7 +46,7 @@ class Collate:
         self,
         function: Callable[..., Any],
         sampled_stream: Callable[["DataLoader[Any]"], SampledStream] | None = None,
-        on_device: Callable[[Shards], Generator[Any, None, None]] | None = None,
+        on_device: Deliver | None = None,
     ) -> None:
         """`sampled_stream` is asked before each epoch for the stream that is to serve the loader."""
         self.function, self.sampled_stream, self.on_device = function, sampled_stream, on_device
@@ -214,9 +215,13 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         holder = self.collate_fn if isinstance(self.collate_fn, Collate) else Collate(self.collate_fn)
         workers = self._workers or self._start_workers(holder, record["seed"])
         self._workers = workers if self.persistent_workers else None
-        make = partial(workers.shards, record["epoch"]) if workers else partial(_in_this_process, self._user_dataset())
         deliver = holder.on_device or partial(values_on_host, pins=self.pin_memory)
-        epoch = Epoch(tasks, lambda remaining: deliver(make(remaining)), self.__len__, record)
+        make: Make
+        if workers:
+            make = partial(workers.values, deliver, record["epoch"])
+        else:
+            make = partial(values_on_host, partial(_in_this_process, self._user_dataset()), pins=self.pin_memory)
+        epoch = Epoch(tasks, make, self.__len__, record)
         if holder.on_device and self._workers:  # two iterators cannot both pin the slots of the same workers
             if self._latest and (earlier := self._latest()) is not None:
                 earlier.pause()
@@ -266,11 +271,14 @@ class _Workers:
     def __init__(self, feed: Feed, sampled_stream: SampledStream, is_persistent: bool) -> None:
         self._feed, self._sampled_stream, self._is_persistent = feed, sampled_stream, is_persistent
 
-    def shards(self, epoch: int, tasks: Iterable[SampledKeys]) -> Shards:
-        with closing(self._feed.shards(self._sampled_stream.requests(tasks, epoch))) as shards:
-            yield from map(self._sampled_stream.reported, shards)
+    def values(self, deliver: Deliver, epoch: int, tasks: Iterable[SampledKeys]) -> Generator[Any, None, None]:
+        yield from deliver(self._shards, self._sampled_stream.requests(tasks, epoch))
         if not self._is_persistent:
             self.close()
+
+    def _shards(self, requests: Iterable[ShardRequest]) -> Shards:
+        with closing(self._feed.shards(requests)) as shards:
+            yield from map(self._sampled_stream.reported, shards)
 
     def close(self) -> None:
         self._feed.close()

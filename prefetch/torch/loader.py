@@ -1,7 +1,6 @@
 """The Loaders, with tensors for arrays."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +21,9 @@ from prefetch.shard.stream_info import StreamInfo
 from prefetch.shard.unfinished import Offload
 from prefetch.torch.batch import Batch
 from prefetch.torch.device_stage import Device, DeviceStage, Shards, checked_device
+from prefetch.torch.offload import decoding
 from prefetch.torch.offload.painting import Finish
+from prefetch.torch.offload.self_check import SelfCheck
 from prefetch.trainer.feed import Feed
 
 _FORMS = ("batch", "tuple", "dict")
@@ -37,12 +38,6 @@ def _normalized(info: StreamInfo, normalize: object) -> StreamInfo:
     settings = msgspec.structs.asdict(info.output) | {"dtype": "float32", "normalize": normalize}
     output = convert(settings, Output, "", Path())
     return replace(info, output=output, normalization=normalization(output, no_moments))
-
-
-def _moved(shards: Shards, stage: DeviceStage, feed: Feed) -> Shards:
-    """It does not refer to the Loader, which so closes as soon as the program lets go of it."""
-    with closing(shards):
-        yield from stage.move(shards, feed.note_finishing)
 
 
 class Loader(prefetch.Loader[Batch]):
@@ -73,8 +68,8 @@ class Loader(prefetch.Loader[Batch]):
         if form not in _FORMS:
             raise ConfigError(f"form is {form!r}. {suggestion(form, _FORMS)}")
         self._form, self._normalize, self._pin_memory = form, normalize, pin_memory
-        self._device, self._finish = checked_device(device), Finish.checked(offload, dtype, channels_last)
-        self._offload = offload or (None if normalize is None else "normalize")
+        self._device, self._finish = checked_device(device, offload), Finish.checked(offload, dtype, channels_last)
+        self._self_check = SelfCheck(offload or (None if normalize is None else "normalize"))
         super().__init__(config, stream, rank=rank, world_size=world_size)
 
     def _take(self, position: Position) -> Any:
@@ -89,12 +84,12 @@ class Loader(prefetch.Loader[Batch]):
         finish = self._finish
         if self._normalize is not None:
             dtype = finish.dtype or torch.float32
-            finish = replace(finish, offload=self._offload, dtype=dtype, normalization=self._info.normalization)
-        self._stage = DeviceStage(self._device, finish, self._pin_memory)
+            finish = replace(finish, dtype=dtype, normalization=self._info.normalization)
+        self._stage = DeviceStage(self._device, finish, self._self_check, self._pin_memory)
 
     def _shards(self, feed: Feed, requests: Iterator[ShardRequest]) -> Shards:
         assert self._stage
-        return _moved(feed.shards(requests), self._stage, feed)
+        return self._stage.shards(feed.shards, requests, feed.note_finishing)
 
     def _drop_feed(self) -> None:
         self._ahead = None  # this ends the stage's thread
@@ -131,9 +126,11 @@ class SplitLoader(prefetch.SplitLoader[Batch]):
     ) -> None:
         if not devices:
             raise ConfigError("devices is empty. Name at least one.")
-        if offload == "decode" and len({one for one in map(torch.device, devices) if one.type == "cuda"}) > 1:
+        gpus = {one for one in map(torch.device, devices) if one.type == "cuda"}
+        if offload == "decode" and len(gpus) > 1 and not decoding.has_torchcodec():
             raise ConfigError(
-                'offload="decode" needs a process for each GPU, since torchvision keeps only one decoder. Use "resize".'
+                'offload="decode" needs a process for each GPU, since torchvision keeps only one decoder. '
+                'Install torchcodec 0.16 or later, or use "resize".'
             )
         options: dict[str, Any] = {"world_size": len(devices), "normalize": normalize, "pin_memory": pin_memory}
         options |= {"offload": offload, "dtype": dtype, "channels_last": channels_last}

@@ -9,7 +9,6 @@ from prefetch.ipc import serialize
 from prefetch.ipc.protocol import ShardRequest
 from prefetch.sampling.draws import Draws, Topic
 from prefetch.shard.contents import Shard
-from prefetch.shard.unfinished import Offload
 from prefetch.system.inputs import Surroundings
 from prefetch.system.listing_bar import ListingBar
 from prefetch.system.user_code import globals_kept
@@ -31,7 +30,6 @@ class SampledStream:
     index: StreamIndex
     warnings: DataWarnings = field(default_factory=DataWarnings)
     collation: Collation | None = None
-    offload: Offload | None = None
     training_epoch: Callable[[], int] | None = None  # by default, the epoch as the DataLoader counts it
     make_batch: Callable[[DatasetJob], Shard] | None = None
     picture_cache_gb: PictureCacheGb = 0
@@ -55,7 +53,7 @@ class SampledStream:
     def requests(self, tasks: Iterable[SampledKeys], loader_epoch: int) -> Iterator[ShardRequest]:
         if isinstance(self.stream.source, InheritedSource):  # whose keys may be of any type
             for step, keys in tasks:
-                yield ShardRequest(loader_epoch, step, [serialize.dump(keys).tobytes()], offload=self.offload)
+                yield ShardRequest(loader_epoch, step, [serialize.dump(keys).tobytes()])
             return
         epoch = self.training_epoch() if self.training_epoch else loader_epoch
         epoch_draws, count = Draws.keyed(0, loader_epoch, Topic.TRANSFORMS), self.index.info.samples
@@ -63,7 +61,7 @@ class SampledStream:
             indices = [int(key) % count if key < 0 else int(key) for key in keys]
             # The seed that the batch's first sample has in a dataset that runs as it is. Checkpoints rely on it.
             seed = epoch_draws.child(step).child(0).child(key_number(keys[0]) if keys else 0).keys[0]
-            yield ShardRequest(epoch, step, indices, offload=self.offload, seed=int(seed))
+            yield ShardRequest(epoch, step, indices, seed=int(seed))
 
     def reported(self, shard: Shard) -> Shard:
         """The same shard, once its warnings have been given."""

@@ -52,8 +52,6 @@ class Loader(Generic[BatchType]):
     even one that is made later, or else to the launcher's, or else to 0 and 1.
     """
 
-    _offload: Offload | None = None  # a subclass that sets it has to finish the images
-
     def __init__(
         self, config: ConfigLike, stream: str | None = None, *, rank: int | None = None, world_size: int | None = None
     ) -> None:
@@ -287,7 +285,7 @@ class Loader(Generic[BatchType]):
         ahead, self._ahead = self._ahead, None  # after an exception, prefetching starts afresh
         if ahead is None or ahead[0] != position or self._process != os.getpid():  # a fork has lost its threads
             self._process = os.getpid()
-            requests = requests_from(self._schedule, position, self._offload, spread=bool(self._prepare_framework))
+            requests = requests_from(self._schedule, position, spread=bool(self._prepare_framework))
             ahead = position, self._shards(self._open_feed(), requests)
         shard = next(ahead[1])
         try:

@@ -1,6 +1,5 @@
 """Prepares a shard's images for the trainer's device, in place of painting them."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from prefetch.workers.faults import BadSampleError
 from prefetch.workers.pixels import small
 from prefetch.workers.pixels.decode import Encoded
 from prefetch.workers.pixels.draft import Draft
+from prefetch.workers.pixels.jpeg import PlainJpeg
 from prefetch.workers.pixels.program import Program, places
 from prefetch.workers.pixels.render import Renderer
 from prefetch.workers.pixels.sketching import Sketch, Sketcher, coloured
@@ -40,13 +40,14 @@ class Offloader:
     writer: PixelWriter  # the stream's, whose work the device takes over
     checked_jpegs: CheckedJpegs
     recorder: Recorder
+    adds_reference: bool = False  # whether the worker also finishes the images, to check the device
 
     def _jpeg_of(self, program: Program) -> bytes | None:
         """A GPU's decoder does not notice damage. So a worker decodes each file once, at the smallest size."""
         image, sample = getattr(program.picture, "encoded", program.picture), program.sample  # `convert` wraps it
         if (
             not (isinstance(image, Encoded) and image.plain and image.plain.is_usual)
-            or image.header.applied_orientation != 1
+            or image.header.orientation != 1  # torchcodec applies it, even where the stream does not
         ):
             return None
         if not self.checked_jpegs.has(image.data):
@@ -62,7 +63,27 @@ class Offloader:
         self, wanted: Sequence[ImageStack], renderer: Renderer, at_once: int, memory: Memory
     ) -> list[Unfinished]:
         """So many rows `at_once` share the images that are kept for views and partners."""
-        level, renderer = self.level, renderer.writing_with(self.writer.of_plain_levels)
+        unfinished = self._unfinished(wanted, renderer.writing_with(self.writer.of_plain_levels), at_once, memory)
+        if self.adds_reference:
+            for images, stack in zip(unfinished, wanted, strict=True):
+                images.reference = self._reference(stack, renderer, at_once, memory)
+                images.sizes = np.array(stack.draft.geometry.size)
+        return unfinished
+
+    def _reference(self, stack: ImageStack, renderer: Renderer, at_once: int, memory: Memory) -> Array:
+        """What the stream gives without `offload`."""
+        images = memory.empty(stack.shape, self.writer.output.dtype)
+        interleaved = images.transpose(0, 2, 3, 1) if self.writer.output.layout == "CHW" else images
+        for first in range(0, len(images), at_once):
+            rows = slice(first, first + at_once)
+            renderer.write_images(stack.draft.sliced(rows), stack.name, interleaved[rows])
+            renderer.forget_kept()
+        return images
+
+    def _unfinished(
+        self, wanted: Sequence[ImageStack], renderer: Renderer, at_once: int, memory: Memory
+    ) -> list[Unfinished]:
+        level = self.level
         sketcher = Sketcher(renderer, self.writer.blank.tolist(), self._jpeg_of if level == "decode" else None)
         stacks: list[tuple[Draft, str | None, int]] = []
         tables = []
@@ -92,8 +113,7 @@ class Offloader:
         jpegs = memory.empty((ends[-1] if ends else 0,), np.uint8)
         for (_, data), end in zip(sketcher.jpegs, ends, strict=True):
             jpegs.data[end - len(data) : end] = data
-        names = [os.path.basename(sample.location) for sample, _ in sketcher.jpegs]  # as on any machine
-        tiles = Tiles(pixels, jpegs, ends, names)
+        tiles = Tiles(pixels, jpegs, ends, [_size_of(data) for _, data in sketcher.jpegs])
         for layers, _ in tables:
             layers[..., _START] += len(pixels) * (layers[..., _PIXEL_STRIDE] == 1)
         self._count(sketcher, level, Layer(*np.concatenate([layers for layers, _ in tables], axis=1).T))
@@ -143,3 +163,9 @@ class Offloader:
         counts["device.resize"] = int(is_resampled.any(axis=0).sum())
         counts["device.decode"] = int((layers.pixel_stride == 1).any(axis=0).sum())
         counts.update({f"kept.{what}": number for what, number in sketcher.kept.items()})
+
+
+def _size_of(data: bytes) -> tuple[int, int]:
+    jpeg = PlainJpeg.of(data)
+    assert jpeg
+    return jpeg.size

@@ -50,7 +50,7 @@ class Stages:
         # Transforms draw their parameters, move the targets, and add steps to each sample's program.
         views = transform(draft, task, self.stream, context)
         # The programs run: they decode what shows, and write it into memory.
-        offloader = task.offload and self._offloader(task.offload, self._writer)
+        offloader = task.offload and self._offloader(task.offload, task.is_checked, self._writer)
         pixels = render(views, self.stream, self.index, renderer, offloader, pixel_memory)
         # The pixels, labels, targets and names become a Batch.
         shard = pack(views, pixels, task, self.stream, self.index.table, self.recorder)
@@ -69,12 +69,12 @@ class Stages:
         run = partial(collate_items, reader, indices, seeds, memory)
         if not (isinstance(self.stream, InheritedStream) and self.stream.make_batch and pictures and len(indices)):
             return run()
-        offloader_for = partial(self._offloader, task.offload) if task.offload else None
+        offloader_for = partial(self._offloader, task.offload, task.is_checked) if task.offload else None
         tools = self.recorder, pictures, memory, offloader_for
         return self.stream.make_batch(DatasetJob(run, indices.tolist(), int(seeds[0]), reader.dataset.seed, *tools))
 
-    def _offloader(self, level: Offload, writer: PixelWriter) -> Offloader:
-        return Offloader(level, writer, self._checked_jpegs, self.recorder)
+    def _offloader(self, level: Offload, is_checked: bool, writer: PixelWriter) -> Offloader:
+        return Offloader(level, writer, self._checked_jpegs, self.recorder, is_checked)
 
     @cached_property
     def _checked_jpegs(self) -> CheckedJpegs:

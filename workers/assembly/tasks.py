@@ -26,6 +26,7 @@ class Task:
     delivered: Array  # which of the rows. Where samples are mixed, the others are only their partners.
     step_draws: Draws  # one key, which all ranks share in this step
     offload: Offload | None
+    is_checked: bool  # whether offloaded images come with the workers' own result
     shard_size: int
     is_planned: bool  # False if the front end has named the samples itself
     plan: Callable[[], Plan]
@@ -72,6 +73,7 @@ class Planner:
             delivered=delivered,
             step_draws=Draws.keyed(stream.seed, epoch, Topic.STEP, step),
             offload=request.offload,
+            is_checked=request.is_checked,
             shard_size=shard_size,
             is_planned=request.indices is None,
             plan=partial(self._plan, world_size),

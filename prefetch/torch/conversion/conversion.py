@@ -14,7 +14,6 @@ from torch.utils.data import default_collate
 
 from prefetch.config.sections import PictureCacheGb
 from prefetch.shard.contents import Shard
-from prefetch.shard.unfinished import Offload
 from prefetch.torch.conversion import arrays
 from prefetch.torch.conversion.attempt import Attempt, Findings, answering_for
 from prefetch.torch.conversion.composes import whole_stack
@@ -30,15 +29,12 @@ from prefetch.workers.assembly.collating import DatasetJob
 class Conversion:
     """The settings of one call of `convert`, and what its trial has found."""
 
-    offload: Offload | None
     picture_cache_gb: PictureCacheGb
     findings: Findings = field(default_factory=Findings)
 
     def sampled_stream(self, loader: DataLoader[Any]) -> SampledStream:
         maker = BatchMaker(self.findings, loader, trainer=os.getpid())
-        return replace(
-            loader._plain_stream(), make_batch=maker.make, offload=self.offload, picture_cache_gb=self.picture_cache_gb
-        )
+        return replace(loader._plain_stream(), make_batch=maker.make, picture_cache_gb=self.picture_cache_gb)
 
 
 @dataclass

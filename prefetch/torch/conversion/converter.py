@@ -18,7 +18,7 @@ from prefetch.torch.conversion.equal_config import write_equal_config
 from prefetch.torch.conversion.loaders import has_own_workers, is_a_loader, rebuilt, with_inner_loader
 from prefetch.torch.conversion.trial import trial_of
 from prefetch.torch.dataloader import Collate, DataLoader
-from prefetch.torch.device_stage import Device, values_on_device
+from prefetch.torch.device_stage import Device, OnDevice
 from prefetch.torch.offload.painting import Finish
 from prefetch.trainer.ranks import Ranks
 
@@ -47,8 +47,8 @@ def convert(
         inner = partial(convert, write_config=write_config, picture_cache_gb=picture_cache_gb, **options)
         return cast(DataLoader[T], with_inner_loader(loader, inner))
     finish = Finish.checked(offload, dtype, channels_last)
-    on_device = partial(values_on_device, device=device, finish=finish) if offload or device is not None else None
-    conversion = Conversion(offload, _checked_size(picture_cache_gb))
+    on_device = OnDevice(device, finish).values if offload or device is not None else None
+    conversion = Conversion(_checked_size(picture_cache_gb))
     is_iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
     if is_iterable or has_own_workers(loader):
         cause = "An IterableDataset runs in PyTorch's" if is_iterable else f"A {type(loader).__name__} runs its"
