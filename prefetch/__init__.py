@@ -10,6 +10,7 @@ from prefetch.config.streams import Config, Stream, View
 from prefetch.errors import ConfigError, DaemonError, DataWarning, PrefetchError, SampleError
 from prefetch.shard.batch import Batch
 from prefetch.shard.coco_results import coco_results
+from prefetch.shard.merge_results import merge_results
 from prefetch.shard.sample import Sample
 from prefetch.trainer.checkpoint import check_agreement
 from prefetch.trainer.loader import Loader, connect
@@ -45,6 +46,7 @@ __all__ = [
     "check_agreement",
     "coco_results",
     "connect",
+    "merge_results",
     "orders",
     "sources",
     "transforms",

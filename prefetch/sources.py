@@ -2,6 +2,7 @@
 
 from prefetch.workers.sources.cifar import Cifar
 from prefetch.workers.sources.coco import Coco
+from prefetch.workers.sources.dota import Dota
 from prefetch.workers.sources.folder import Folder
 from prefetch.workers.sources.hdf5 import Hdf5
 from prefetch.workers.sources.list_file import List
@@ -14,4 +15,19 @@ from prefetch.workers.sources.tar import Tar
 from prefetch.workers.sources.voc import Voc
 from prefetch.workers.sources.yolo import Yolo
 
-__all__ = ["Cifar", "Coco", "Folder", "Hdf5", "List", "Mix", "Mnist", "Npz", "Python", "Table", "Tar", "Voc", "Yolo"]
+__all__ = [
+    "Cifar",
+    "Coco",
+    "Dota",
+    "Folder",
+    "Hdf5",
+    "List",
+    "Mix",
+    "Mnist",
+    "Npz",
+    "Python",
+    "Table",
+    "Tar",
+    "Voc",
+    "Yolo",
+]

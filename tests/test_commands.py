@@ -13,11 +13,9 @@ import pytest
 import yaml
 from PIL import Image
 
-from prefetch import Loader
 from prefetch.commands import preview
 from prefetch.config.loading import load_config
-from tests.kit import AUGMENTED, PREFETCHD, ROOT, cli, cli_json, config, epoch, fingerprint, picture, run, saved, write
-from tests.test_exports import xml
+from tests.kit import AUGMENTED, PREFETCHD, ROOT, cli, cli_json, config, epoch, fingerprint, picture, run, saved
 
 PRESETS = sorted(file.stem for file in (ROOT / "config").glob("*.yaml"))
 HOSTILE = "\x1b]0;owned\x07[red]x"
@@ -31,62 +29,6 @@ def test_the_demo_leaves_a_picture_and_a_next_command_that_works(tmp_path):
     assert Image.open(tmp_path / "prefetchd-demo/batch.png").width > 1000
     assert "256 samples, 0 errors" in run(*shlex.split(output.partition("Next: ")[2]), cwd=tmp_path)
     assert "not empty" in cli("demo", "--keep", tmp_path).err
-
-
-COCO = json.dumps(
-    {
-        "images": [{"id": 1, "file_name": "a.jpg"}],
-        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [9, 9, 30, 30]}],
-    }
-)
-BOX = "0 .5 .5 .2 .2"
-
-
-@pytest.mark.parametrize(
-    ("kind", "streams", "files"),
-    [
-        ("folder", 2, dict.fromkeys(["train/cat/a.jpg", "train/dog/a.jpg", "valid/dog/a.jpg"])),
-        ("folder", 1, dict.fromkeys(["cat/a.jpg", "dog/a.jpg", "dog/b.jpg"])),
-        (
-            "coco",
-            2,
-            {"train2017/a.jpg": None, "val2017/a.jpg": None, "annotations/captions_train2017.json": "{}"}
-            | {f"annotations/instances_{s}2017.json": COCO for s in ("train", "val")},
-        ),
-        (
-            "coco",
-            2,
-            {
-                f"{split}/{name}": text
-                for split in ("train", "valid")
-                for name, text in {"a.jpg": None, "_annotations.coco.json": COCO}.items()
-            },
-        ),
-        ("coco", 1, {"images/a.jpg": None, "annotations/instances_default.json": COCO}),
-        ("yolo", 1, {"data.yaml": "train: images\nnames: [cat]", "images/a.jpg": None, "labels/a.txt": BOX}),
-        ("voc", 1, {"Annotations/a.xml": xml(), "JPEGImages/a.jpg": None}),
-    ],
-    ids=range(7),
-)
-def test_init_writes_a_working_config_for_a_folder(tmp_path, kind, streams, files):
-    (tmp_path / "job.yaml").write_text(cli("init", write(tmp_path / "my data", files)).out)
-    loaded = load_config(tmp_path / "job.yaml", ["runtime.workers=0"])
-    assert len(loaded.streams) == streams and loaded.streams["train"].source.__struct_config__.tag == kind
-    assert all(len(next(iter(Loader(loaded, name)))) for name in loaded.streams)
-
-
-@pytest.mark.parametrize(
-    ("folder", "kind"), [("coco", "coco"), ("voc", "voc"), ("yolo", "yolo"), ("frames", "coco"), ("arrays", "mnist")]
-)
-def test_init_recognises_real_datasets(data, tmp_path, folder, kind):
-    (tmp_path / "job.yaml").write_text(text := cli("init", data / folder).out)
-    assert f"type: {kind}" in text and cli("preview", tmp_path / "job.yaml", "--out", tmp_path / "p.png").code == 0
-
-
-def test_init_finds_label_maps_and_refuses_a_folder_without_data(tmp_path):
-    write(tmp_path / "set", {"images/train/a.jpg": None, "masks/train/a.png": None})
-    assert f"path: {tmp_path}/set/masks/train" in cli("init", tmp_path / "set").out
-    assert "no dataset of a known layout" in cli("init", write(tmp_path / "other", {"notes.txt": ""})).err
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -52,6 +52,9 @@ def streams(photos, mapped, shapes, tmp_path_factory):
     write(folder, {f"labels/{stem}.txt": f"0 .5 .5 .{n + 1} .2" for n, stem in enumerate(stems)})
     write(folder, {f"Annotations/{stem}.xml": xml([n, 9, 60, 70]) for n, stem in enumerate(stems)})
     write(folder, {"list.txt": "".join(f"images/{stem}.jpg {n % 4}\n" for n, stem in enumerate(stems))})
+    write(
+        folder, {f"labelTxt/{stem}.txt": f"{20 + n} 10 90 40 80 65 {10 + n} 35 ship 0" for n, stem in enumerate(stems)}
+    )
     with h5py.File(folder / "a.h5", "w") as file:
         file["images"], file["labels"] = noise(14, 16, 16, 3), np.arange(14) % 4
     (folder / "mnist.gz").write_bytes(
@@ -87,6 +90,11 @@ def streams(photos, mapped, shapes, tmp_path_factory):
             {"type": "yolo", "path": str(folder)},
             SHUFFLE,
             chain(one_of={"choices": [chain(mosaic={"size": 64}), []]}),
+        ),
+        "dota": (
+            {"type": "dota", "images": str(folder / "images"), "annotations": str(folder / "labelTxt")},
+            SHUFFLE,
+            chain(mosaic={"size": 64, "degrees": 20}, flip={}),
         ),
         "list": (
             {"type": "list", "path": str(folder / "list.txt")},
@@ -157,10 +165,10 @@ def streams(photos, mapped, shapes, tmp_path_factory):
 
 NAMES = [
     "tar", "table", "mix",
-    "maps", "cached_maps", "coco", "voc", "yolo", "list", "hdf5", "npz", "triplets", "mnist", "cifar", "samples",
-    "cached_samples", "classification", "ssd", "recent", "turned", "views", "subclasses",
+    "maps", "cached_maps", "coco", "voc", "yolo", "dota", "list", "hdf5", "npz", "triplets", "mnist", "cifar",
+    "samples", "cached_samples", "classification", "ssd", "recent", "turned", "views", "subclasses",
 ]  # fmt: skip
-HEAVY = ["cached_maps", "samples", "cached_samples", "classification", "recent", "views"]
+HEAVY = ["dota", "cached_maps", "samples", "cached_samples", "classification", "recent", "views"]
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in HEAVY)) for name in NAMES])

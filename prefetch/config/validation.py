@@ -54,6 +54,8 @@ def _part(value: Any, kind: type[Part], where: str) -> tuple[dict[str, Any], typ
     if not isinstance(value, dict):
         value = {"type": "python", kind._code_key: value}
     tag = value.get("type")
+    if isinstance(tag, str) and tag.lower() in classes:  # such as YOLO
+        value = value | {"type": tag.lower()}
     if isinstance(tag, str) and ":" in tag:
         args = {key: item for key, item in value.items() if key not in ("type", *kind._common_keys)}
         value = {k: v for k, v in value.items() if k not in args} | {
@@ -126,7 +128,10 @@ def _checked(value: Any, expected: inspect.Type, where: str, base: Path) -> Any:
         if isinstance(value, dict) and isinstance(option, inspect.DictType):
             return {key: _checked(item, option.value_type, _join(where, key), base) for key, item in value.items()}
         if isinstance(value, str) and isinstance(option, inspect.LiteralType) and value not in option.values:
-            number = " A number works too." if any(isinstance(other, inspect.IntType) for other in options) else ""
+            takes_numbers = any(isinstance(other, inspect.IntType | inspect.FloatType) for other in options)
+            if takes_numbers and re.fullmatch(r"\d{1,18}(\.\d+)?", value):  # as a template or a variable gives it
+                return float(value) if "." in value else int(value)
+            number = " A number works too." * takes_numbers
             raise ConfigError(f"{where} is {value!r}. {suggestion(value, option.values)}{number}")
     return value
 

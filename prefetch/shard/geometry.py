@@ -48,6 +48,12 @@ def areas(rectangles: Array) -> Array:
     return np.asarray((rectangles[..., 2] - rectangles[..., 0]) * (rectangles[..., 3] - rectangles[..., 1]))
 
 
+def ious(boxes: Array, others: Array) -> Array:
+    """(n, m): for each pair, the area that both cover as a share of the area that either does."""
+    shared = areas(clipped(boxes[:, None], others[None]))
+    return np.asarray(shared / np.maximum(areas(boxes)[:, None] + areas(others) - shared, 1e-12))
+
+
 def corners_of(rectangles: Array) -> Array:
     """(n, 4) to (n, 4, 2), clockwise from the top left."""
     return rectangles[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]

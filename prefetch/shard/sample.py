@@ -26,3 +26,4 @@ class Sample:
     extras: Mapping[str, Any] = field(default_factory=dict)  # delivered as they are
     name: str | None = None  # by default the path, or else the index
     id: Any = None  # by default the index
+    corners: ArrayLike | None = None  # (n, 4, 2): oriented boxes

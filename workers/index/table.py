@@ -18,6 +18,8 @@ from prefetch.system.url_secrets import holds_secret, public_name, public_names,
 
 Label = int | tuple[float, ...]  # a class, or a number for each class
 
+LOOSE = -1  # in place of a span: the table only names this image, though it holds others
+
 _BLOCK = 1 << 14  # rows, so that temporary arrays stay small
 
 
@@ -108,10 +110,17 @@ class Packs:
 
     files: list[Pack]
     bounds: Array  # (packs + 1,): pack i has the samples bounds[i] to bounds[i + 1]
-    spans: Array  # (count, 2): the offset and the length or, in a column, the row and 0
+    spans: Array  # (count, 2): the offset and the length or, in a column, the row and 0. LOOSE for a file.
 
     def numbers(self, indices: Array | int) -> Array:
         return np.searchsorted(self.bounds, indices, side="right") - 1
+
+    def holds(self, index: int) -> bool:
+        return bool(self.spans[index, 0] != LOOSE)
+
+    def taken(self, rows: Array) -> "Packs":
+        """`rows` do not fall."""
+        return Packs(self.files, np.searchsorted(rows, self.bounds), self.spans[rows])
 
     def span(self, index: int) -> tuple[int, int, int]:
         start, length = self.spans[index].tolist()
@@ -140,7 +149,9 @@ class ObjectTable:
     """Every object of a dataset, grouped by image."""
 
     bounds: Array  # (images + 1,): image i has the objects bounds[i] to bounds[i + 1]
-    columns: dict[str, Array]  # `boxes` (xyxy), `labels`, `iscrowd`, `area`, and perhaps `difficult` and `keypoints`
+    columns: dict[
+        str, Array
+    ]  # `boxes` (xyxy), `labels`, `iscrowd`, `area`; perhaps `difficult`, `keypoints`, `corners`
     outlines: Ragged | None = None  # see `prefetch.workers.targets.mask_shapes`
     has_masks: bool = False  # whether the outlines are delivered
     relative: bool = False  # whether coordinates are shares of the image's size, and not pixels
@@ -163,6 +174,7 @@ class Table:
     objects: ObjectTable | None = None
     mirrored_keypoints: Array | None = None  # (classes, K): the keypoint that each one becomes in a mirror
     maps: dict[str, Array] = field(default_factory=dict)  # each sample's file in the map's folder; empty if missing
+    map_packs: dict[str, Packs] = field(default_factory=dict)  # for maps that lie in tars or tables
     map_surveys: dict[str, Any] = field(default_factory=dict)  # see `prefetch.workers.targets.map_survey`
     extras: dict[str, Array] = field(default_factory=dict)  # a row for each sample
     lookups: dict[str, Array] = field(default_factory=dict)  # a row for each label
@@ -248,7 +260,7 @@ class Table:
 
     def describe(self, index: int) -> str:
         """Of a sample that is a file, or lies in a pack."""
-        if self.packs is None:
+        if self.packs is None or not self.packs.holds(index):
             name = "" if self.secret_names is None else self.names_of(np.array([index]))[0]
             return name if is_url(name) else shown(self.path(index))
         return f"{self.packs.files[self.packs.span(index)[0]].path}: {self.names_of(np.array([index]))[0]}"

@@ -4,7 +4,7 @@ import mmap
 import re
 from codecs import BOM_UTF8
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,15 @@ from prefetch.system.resources import give_back_free_memory
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.scan_log import ScanLog, require_folder
 from prefetch.workers.index.table import Ragged, Table, id_column, text_column
-from prefetch.workers.sources.detection import NO_OUTLINE, ROTATED, Detection, around_rotated, with_objects
+from prefetch.workers.sources.detection import (
+    FROM_OUTLINE,
+    NO_OUTLINE,
+    ROTATED,
+    Detection,
+    box_around,
+    rotated_corners,
+    with_objects,
+)
 from prefetch.workers.sources.file_names import clean_path, found_under
 from prefetch.workers.sources.text_files import decoded_text
 from prefetch.workers.storage.packs import local_copy
@@ -29,6 +37,7 @@ from prefetch.workers.targets.mask_shapes import polygon_row, runs_row
 Id = int | str
 
 _BLOCK = 1 << 14
+_NOT_A_NUMBER = re.compile(rb'("(?:[^"\\]|\\.)*+")|NaN|-?Infinity')  # texts are matched to be skipped
 _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 
 
@@ -77,14 +86,28 @@ class _Annotation(msgspec.Struct, gc=False):
         shape = _SHAPES.decode(self.segmentation) or []
         return [shape] if isinstance(shape, list) and shape and isinstance(shape[0], float) else shape
 
+    def _unrotated_box(self) -> tuple[float, ...]:
+        assert self.bbox
+        if len(self.bbox) != 4:
+            kind = ", as a rotated box has" if len(self.bbox) == 5 else ""
+            raise ValueError(f"its bbox has {len(self.bbox)} numbers{kind}, and must be x, y, width and height")
+        x, y, width, height = self.bbox
+        return x, y, x + max(width, 0), y + max(height, 0)
+
+    def corners(self) -> Sequence[float]:
+        if self.bbox and len(self.bbox) == 8:
+            return self.bbox
+        if self.bbox and (degrees := self.rotation()):
+            return rotated_corners(self._unrotated_box(), degrees)
+        shape = self.shape()
+        return shape[0] if isinstance(shape, list) and list(map(len, shape)) == [8] else FROM_OUTLINE
+
     def box(self) -> tuple[float, ...]:
-        if self.bbox:
-            if len(self.bbox) != 4:
-                kind = ", as a rotated box has" if len(self.bbox) in (5, 8) else ""
-                raise ValueError(f"its bbox has {len(self.bbox)} numbers{kind}, and must be x, y, width and height")
-            x, y, width, height = self.bbox
-            box = x, y, x + max(width, 0), y + max(height, 0)
-            return around_rotated(box, degrees) if self.attributes and (degrees := self.rotation()) else box
+        if self.bbox and (len(self.bbox) == 8 or (self.attributes and self.rotation())):
+            return box_around(self.corners())
+        # Tools disagree on what five numbers mean, so the polygon has to tell.
+        if self.bbox and (len(self.bbox) != 5 or not self.shape()):
+            return self._unrotated_box()
         shape = self.shape()
         if isinstance(shape, _Runs) or not shape:
             raise ValueError("it has no bbox")
@@ -154,20 +177,36 @@ class Coco(Detection, frozen=True, tag="coco"):
         with path.open("rb") as opened:
             data = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) if opened.peek(1) else None
 
+        text, had_nan = memoryview(data or b""), False
+
         def decoded(text: Any, decoder: Any, place: str = "") -> Any:
             try:
                 return decoder.decode(text)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 if isinstance(error, UnicodeDecodeError):
                     raise ConfigError(f"{self.annotations} is not UTF-8 text. Save it as UTF-8.") from None
-                decoded_text(bytes(text[:4]).partition(b'"')[0], self.annotations)  # it names UTF-16
+                if place and b'"segments_info"' in bytes(text):
+                    raise ConfigError(
+                        f"{self.annotations} is a COCO panoptic file, whose masks lie in PNG files. Use the dataset's "
+                        "instances file for objects, or a folder source with maps for label maps."
+                    ) from None
+                decoded_text(bytes(memoryview(text)[:4]).partition(b'"')[0], self.annotations)  # it names UTF-16
                 problem = str(error).replace("`$", f"`${place}") + f" - at `${place}`" * (
                     "`$" not in str(error) and bool(place)
                 )
+                if had_nan and "got `null`" in problem:
+                    raise ConfigError(f"{self.annotations} has NaN or Infinity for a number: {problem}.") from None
                 raise ConfigError(f"{self.annotations} is not a COCO annotation file: {problem}.") from None
 
-        text = memoryview(data or b"")
-        file: _File = decoded(text[3 * (bytes(text[:3]) == BOM_UTF8) :], msgspec.json.Decoder(_File, strict=False))
+        text = text[3 * (bytes(text[:3]) == BOM_UTF8) :]
+        try:
+            file: _File = decoded(text, msgspec.json.Decoder(_File, strict=False))
+        except ConfigError:
+            if not (data and (data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0)):
+                raise
+            had_nan = True  # Python's json module writes them, though JSON has no such words
+            plain = _NOT_A_NUMBER.sub(lambda match: match[1] or b"null", text)
+            file = decoded(plain, msgspec.json.Decoder(_File, strict=False))
         decoder = msgspec.json.Decoder(_Annotation, strict=False)
 
         def blocks() -> Iterator[_Block]:
@@ -202,7 +241,8 @@ class Coco(Detection, frozen=True, tag="coco"):
 
         outlines = Ragged.joined(parts.pop("outlines")) if "outlines" in parts else None
         keypoints = self._keypoints(parts.pop("keypoints"), categories) if "keypoints" in parts else None
-        columns = {name: np.concatenate(parts.pop(name)) for name in ("boxes", "labels", "iscrowd", "area")}
+        names = "boxes", "labels", "iscrowd", "area", "corners"
+        columns = {name: np.concatenate(parts.pop(name)) for name in names if name in parts}
         mirrors = None
         if keypoints is not None:
             columns["keypoints"], count = keypoints, keypoints.shape[1]
@@ -234,8 +274,10 @@ class Coco(Detection, frozen=True, tag="coco"):
             decoder = msgspec.json.Decoder(list[float] | None)
             rows = block.each(lambda a: np.array(decoder.decode(a.keypoints) or [], np.float32).reshape(-1, 3).ravel())
             columns["keypoints"] = Ragged.of(rows, np.float32)
+        if "corners" in self.targets:
+            columns["corners"] = np.array(block.each(_Annotation.corners), np.float32).reshape(-1, 8)
         for annotation, image in zip(annotations, owners, strict=True):
-            if annotation.attributes and annotation.rotation():
+            if annotation.attributes and "corners" not in self.targets and annotation.rotation():
                 scan_log.count(ROTATED, image.name())
         if self.needs_outlines(scan_log):
             columns["outlines"] = Ragged.of(self._outlines(block, owners, scan_log), np.float32)

@@ -17,28 +17,31 @@ from prefetch.workers.sources.base import BuiltInSource
 
 NO_OUTLINE = "objects without a segmentation, which make their image a bad sample"
 ROTATED = "rotated boxes, delivered as the upright box around each"
+FROM_OUTLINE = (math.nan,) * 8  # in place of an object's corners: they are fitted when its image's size is known
+
+Target = Literal["boxes", "masks", "keypoints", "corners"]
 
 
-def around_rotated(box: Sequence[float], degrees: float) -> tuple[float, ...]:
-    """The upright box around one that is rotated about its centre, as CVAT states it."""
+def rotated_corners(box: Sequence[float], degrees: float) -> list[float]:
+    """x and y of each corner of a box that is rotated clockwise about its centre, as CVAT states it."""
     x1, y1, x2, y2 = box
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    width, height = abs(x2 - x1), abs(y2 - y1)
-    x, y, across, down = (
-        (x1 + x2) / 2,
-        (y1 + y2) / 2,
-        (width * cos + height * sin) / 2,
-        (width * sin + height * cos) / 2,
-    )
-    return x - across, y - down, x + across, y + down
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    x, y, across, down = (x1 + x2) / 2, (y1 + y2) / 2, abs(x2 - x1) / 2, abs(y2 - y1) / 2
+    offsets = (-across, -down), (across, -down), (across, down), (-across, down)
+    return [value for dx, dy in offsets for value in (x + dx * cos - dy * sin, y + dx * sin + dy * cos)]
+
+
+def box_around(polygon: Sequence[float]) -> tuple[float, ...]:
+    """`polygon` has x and y of each point in turn."""
+    return min(polygon[::2]), min(polygon[1::2]), max(polygon[::2]), max(polygon[1::2])
 
 
 class Detection(BuiltInSource, frozen=True, kw_only=True):
-    targets: tuple[Literal["boxes", "masks", "keypoints"], ...] = ("boxes",)
+    targets: tuple[Target, ...] = ("boxes",)
     keep_empty: bool = True  # whether images without an object are used
 
     def needs_outlines(self, scan_log: ScanLog) -> bool:
-        return "masks" in self.targets or (scan_log.boxes_will_rotate and bool(self.targets))
+        return bool({"masks", "corners"} & set(self.targets)) or (scan_log.boxes_will_rotate and bool(self.targets))
 
 
 def with_objects(
@@ -64,6 +67,9 @@ def with_objects(
         "iscrowd": np.array(columns.get("iscrowd", np.zeros(len(boxes))), np.int64),
         "area": np.where(stated_areas > 0, stated_areas, box_areas),
     }
+    corners = columns.pop("corners", None)
+    if "corners" in targets:
+        columns["corners"] = np.array(corners, np.float32).reshape(-1, 4, 2)
     objects = ObjectTable(
         np.searchsorted(image_of[order], np.arange(table.count + 1)),
         {name: np.asarray(column)[order] for name, column in columns.items()},

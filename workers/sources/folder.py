@@ -1,7 +1,7 @@
 """Images in a folder, with a subfolder for each class."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,18 +21,23 @@ class Folder(Labelled, frozen=True, tag="folder"):
     """A subfolder for each class, or no subfolders and no labels."""
 
     path: AnyPath
+    labels: Literal["subfolders", "none"] = "subfolders"  # with `none`, subfolders are no classes
     reid_names: bool = False  # take the identity and camera from names like 0002_c1s1_000451_03.jpg
+
+    def __post_init__(self) -> None:
+        if self.reid_names and self.labels == "none":
+            raise ValueError("reid_names gives labels, so it does not go with labels: none")
 
     @property
     def saves_its_index(self) -> bool:
         return not is_url(self.path)  # there, to check the index would cost as much as the listing
 
     def has_class_folders(self, table: Table) -> bool:
-        return not self.reid_names
+        return self.labels == "subfolders" and not self.reid_names
 
     def scan(self, scan_log: ScanLog) -> Table:
         names = images_under(self.path, scan_log)
-        loose = [name for name in names if "/" not in name]
+        loose = [name for name in names if "/" not in name or self.labels == "none"]
         columns: dict[str, Any] = {}
         if self.reid_names:
             columns = self._identities(names)
@@ -43,7 +48,7 @@ class Folder(Labelled, frozen=True, tag="folder"):
         elif len(loose) < len(names):
             raise ConfigError(
                 f"{self.path} has images in subfolders, which are classes, and also {loose[0]}, which has no class. "
-                "Move it, or use a list source."
+                "Move it, or use a list source. For images without classes, set labels: none."
             )
         return Table(len(names), root=self.path, names=text_column(names), **columns)
 

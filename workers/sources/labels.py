@@ -86,9 +86,11 @@ def renamed(table: Table, reference: Table) -> Table:
             raise ConfigError(
                 f"all its images lie in one subfolder, {strangers[0]!r}, which is no class of the reference stream. "
                 "Sort them into a subfolder for each class or, if a file has their labels, use a list source with a "
-                "path and a label on each line."
+                "path and a label on each line. For images without classes, set labels: none."
             )
-        raise ConfigError(f"it has the class {strangers[0]!r}, which the reference stream lacks. {_ON_ITS_OWN}.")
+        is_a_folder = table.root and table.labels is not None and (table.root / str(strangers[0])).is_dir()
+        hint = " If its subfolders are no classes, set labels: none." if is_a_folder else ""
+        raise ConfigError(f"it has the class {strangers[0]!r}, which the reference stream lacks. {_ON_ITS_OWN}.{hint}")
     shared = np.flatnonzero(numbers >= 0)
     category_ids = list(reference.category_ids or range(len(known)))
     for shared_name in shared if table.category_ids else ():

@@ -16,8 +16,8 @@ from prefetch.workers.sources.file_names import folder_cuts, is_image, stem_of
 from prefetch.workers.targets.maps import Map
 
 
-def _is_map(name: str) -> bool:
-    return is_image(name) or name.lower().endswith(".npy")
+def is_map(name: str) -> bool:
+    return is_image(name) or name.lower().endswith((".npy", ".pfm"))
 
 
 def with_maps(table: Table, source: BuiltInSource, scan_log: ScanLog) -> Table:
@@ -25,15 +25,25 @@ def with_maps(table: Table, source: BuiltInSource, scan_log: ScanLog) -> Table:
         raise ConfigError("maps take no path or suffix here. Your dataset names each file in its Sample's maps.")
     if not source.maps or source.user_code():
         return table
+    for name, column in table.maps.items():  # the scan has found those that lie in a column
+        if len(blank := table.used()[column[table.used()] == b""]):
+            what = f"images without a file for the map {name}, which cannot be loaded"
+            scan_log.warn(what, table.describe(blank[0]), len(blank))
+    in_folders = {name: settings for name, settings in source.maps.items() if name not in table.maps}
+    if not in_folders:
+        return table
+    for name in (name for name, settings in in_folders.items() if settings.column is not None):
+        raise ConfigError(f"maps.{name}.column is for a table or a tar source. Give the maps' folder as path.")
     if table.root is None or table.names is None:
-        raise ConfigError("maps need a source whose images are files.")
+        raise ConfigError("maps need a source whose images are files, or else a column of a table or a tar.")
     images, used = texts(table.names), table.used()
     paths = [normalized(joined(table.root, image)) for image in images]
     found, are_maps = {}, set[str]()
-    for name, settings in source.maps.items():
+    for name, settings in in_folders.items():
         found[name] = _paired(images, paths, source.map_folder(name), settings, scan_log)
-        are_maps |= {f"{source.map_folder(name)}/{file}" for file in found[name] if settings.suffix}
-    if are_maps & set(paths):  # they lie beside the images
+        is_below = str(source.map_folder(name)).startswith(f"{table.root}/")
+        are_maps |= {f"{source.map_folder(name)}/{file}" for file in found[name] if settings.suffix or is_below}
+    if are_maps & set(paths):  # they lie among the images
         table = replace(table, members=(used := np.array([i for i in used.tolist() if paths[i] not in are_maps], int)))
     for name, files in found.items():
         missing = [paths[index] for index in used.tolist() if not files[index]]
@@ -48,7 +58,7 @@ def with_maps(table: Table, source: BuiltInSource, scan_log: ScanLog) -> Table:
             table = replace(table, members=(used := np.array([index for index in used.tolist() if files[index]])))
         elif missing:
             scan_log.warn(f"images without a file for the map {name}, which cannot be loaded", missing[0], len(missing))
-    return replace(table, maps={name: text_column(files) for name, files in found.items()})
+    return replace(table, maps=table.maps | {name: text_column(files) for name, files in found.items()})
 
 
 def _wanted(image: str, settings: Map) -> str:
@@ -58,8 +68,8 @@ def _wanted(image: str, settings: Map) -> str:
 def _paired(images: list[str], paths: list[str], folder: Path, settings: Map, scan_log: ScanLog) -> list[str]:
     """Each image's file within `folder`, or nothing."""
     files: dict[str, list[str]] = defaultdict(list)
-    for file in filter(_is_map, scan_log.files_under(folder)):
-        key = file if _is_map(settings.suffix) else stem_of(file)
+    for file in filter(is_map, scan_log.files_under(folder)):
+        key = file if is_map(settings.suffix) else stem_of(file)
         for spelling in {key, f"/{folded(key)}"}:
             files[spelling].append(file)
     # A list may name images/train/a.jpg for the map masks/train/a.png, so folders that all images share may be cut.

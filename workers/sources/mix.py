@@ -102,6 +102,7 @@ class Mix(BuiltInSource, frozen=True, tag="mix"):
                 "maps": sorted(table.maps),
                 "masks": bool(table.objects and table.objects.has_masks),
                 "keypoints": table.objects and table.objects.columns.get("keypoints", np.empty(0)).shape[1:],
+                "corners": table.objects and "corners" in table.objects.columns,
                 "label columns": table.label_rows is not None and table.classes,
             }
             for name, table in tables.items()

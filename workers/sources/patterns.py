@@ -5,7 +5,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice, product, takewhile
 from pathlib import Path
 
@@ -106,13 +106,19 @@ def _require_one_save(files: list[str]) -> None:
             raise ConfigError(f"{first.string} and {match.string} are from two saves. Name one, as in *{first[2]}*.")
 
 
-def files_of(path: Path, is_wanted: Callable[[str], bool], kind: str, scan_log: ScanLog) -> dict[str, Stamp]:
-    """With their stamps. `is_wanted` tells the files of that `kind` among others."""
+def files_of(
+    path: Path, is_wanted: Callable[[str], bool], kind: str, scan_log: ScanLog, filtered_by: Collection[object] = ()
+) -> dict[str, Stamp]:
+    """With their stamps. `is_wanted` tells the files of that `kind` among others.
+
+    A folder may hold several splits if they are partitions, such as split=train, by a column in `filtered_by`.
+    """
     if not _BRACES.search(str(path)) and not _WILD.search(path.name) and path.is_dir():
         names = list(filter(is_wanted, scan_log.listing(path)[1])) or list(
             filter(is_wanted, scan_log.files_under(path))
         )
-        _require_one_split(path, names)
+        chosen = tuple(f"{column}=" for column in filtered_by)
+        _require_one_split(path, ["/".join(p for p in name.split("/") if not p.startswith(chosen)) for name in names])
         files: Iterable[str] = [f"{path}/{name}" for name in names]
     else:
         if _BRACES.search(str(path)) and is_url(path) and can_be_listed(str(path)):

@@ -59,6 +59,7 @@ class _Shard(NamedTuple):
     names: Array
     spans: Array
     fields: dict[str, list[Any]]  # a value for each image, or None
+    maps: dict[str, list[tuple[str, tuple[int, int]]]]  # for each image, the name and the span of its member
     has_companions: bool  # whether most images have files such as key.txt
     scan_log: ScanLog
 
@@ -93,6 +94,10 @@ class Tar(Labelled, frozen=True, tag="tar"):
             raise ConfigError(f"{path}: {twice[0]} has several images. Set image to one of {', '.join(choices[:8])}.")
         return images
 
+    def _is_map(self, name: str, endings: tuple[str, ...]) -> bool:
+        """Of a member with one of the maps' endings. Where maps are `png`, a.rgb.png may still be the image."""
+        return f".{_suffix(name).lower()}" in endings or _suffix(name).lower() != (self.image or "").lower()
+
     def _shard(self, parent: ScanLog, file: tuple[str, Stamp]) -> _Shard:
         (path, stamp), scan_log = file, parent.fresh()
         assert stamp
@@ -101,8 +106,12 @@ class Tar(Labelled, frozen=True, tag="tar"):
         is_in_place = pack.kind == "plain" and not is_url(path)
         with open(path, "rb") if is_in_place else open_unpacked(pack, scan_log.recorder.progress) as tar:
             spans = member_spans(tar, path, scan_log)
-            others = {name for name in spans if not is_image(name)}
-            images = self._images(list(spans), {_key(n) for n in others if "." not in _suffix(n)}, path)
+            suffixes = {name: str(one.column) for name, one in self.maps.items() if one.column is not None}
+            endings = tuple(f".{suffix.lower()}" for suffix in suffixes.values())
+            are_maps = {name for name in spans if name.lower().endswith(endings) and self._is_map(name, endings)}
+            others = {name for name in spans if not is_image(name)} | are_maps
+            candidates = [name for name in spans if name not in are_maps]
+            images = self._images(candidates, {_key(n) for n in others if "." not in _suffix(n)}, path)
             keys = {*map(_key, images), *map(stem_of, images)}
             strangers = sorted(name for name in spans if _key(name) not in keys)
             if strangers:
@@ -113,7 +122,9 @@ class Tar(Labelled, frozen=True, tag="tar"):
             fields = {field: [_field(tar, path, spans, image, field) for image in images] for field in wanted}
             pack = replace(pack, size=tar.seek(0, os.SEEK_END))
         places = np.array([spans[name] for name in images], np.int64).reshape(-1, 2)
-        return _Shard(pack, text_column(images), places, fields, has_companions, scan_log)
+        members = {name: [_member(spans, image, suffix) for image in images] for name, suffix in suffixes.items()}
+        maps = {name: [(one, spans.get(one, (0, 0))) for one in found] for name, found in members.items()}
+        return _Shard(pack, text_column(images), places, fields, maps, has_companions, scan_log)
 
     def has_class_folders(self, table: Table) -> bool:
         return {name.partition("/")[0] for name in self.sample_names(table) or ()} <= set(table.classes)
@@ -126,6 +137,12 @@ class Tar(Labelled, frozen=True, tag="tar"):
         names, bounds = np.concatenate([one.names for one in shards]), np.cumsum([0, *(len(s.names) for s in shards)])
         packs = Packs([one.pack for one in shards], bounds, np.concatenate([one.spans for one in shards]))
         table = Table(len(names), names=names, packs=packs)
+        for name in shards[0].maps:
+            members = [member for one in shards for member in one.maps[name]]
+            if members and not any(member for member, _ in members):
+                raise ConfigError(f"maps.{name}: no image has a {self.maps[name].column}, such as {table.describe(0)}.")
+            table.maps[name] = text_column(member for member, _ in members)
+            table.map_packs[name] = replace(packs, spans=np.array([span for _, span in members]).reshape(-1, 2))
         fields = {field: [value for one in shards for value in one.fields[field]] for field in shards[0].fields}
         for field in filter(None, (self.label, *self.extras)):
             if None in fields[field]:
@@ -143,12 +160,16 @@ class Tar(Labelled, frozen=True, tag="tar"):
         return replace(table, **columns, extras={field: _column(fields[field]) for field in self.extras})
 
 
+def _member(spans: dict[str, tuple[int, int]], image: str, suffix: str) -> str:
+    """The name of the sample's file with this suffix, or nothing."""
+    candidates = (f"{key}.{end}" for end in (suffix, suffix.upper()) for key in (stem_of(image), _key(image), image))
+    return next(filter(spans.__contains__, candidates), "")
+
+
 def _field(tar: IO[bytes], path: str, spans: dict[str, tuple[int, int]], image: str, field: str) -> Any:
     suffix, _, inner = field.partition("json.")
     suffix = f"{suffix}json" if inner else field
-    candidates = (f"{key}.{end}" for end in (suffix, suffix.upper()) for key in (stem_of(image), _key(image), image))
-    name = next(filter(spans.__contains__, candidates), None)
-    if name is None:
+    if not (name := _member(spans, image, suffix)):
         return None
     offset, size = spans[name]
     if size > MAX_FIELD_BYTES:

@@ -1,5 +1,6 @@
 """Pascal VOC: an XML file for each image."""
 
+import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from prefetch.errors import ConfigError
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table, id_column, text_column
-from prefetch.workers.sources.detection import ROTATED, Detection, around_rotated, with_objects
+from prefetch.workers.sources.detection import ROTATED, Detection, box_around, rotated_corners, with_objects
 from prefetch.workers.sources.file_names import ByStem, clean_path, is_image, stem_of
 from prefetch.workers.sources.label_texts import coded, named_labels
 from prefetch.workers.sources.text_files import numbered_lines, read_text
@@ -34,7 +35,7 @@ def _without_strays(stems: list[str], pictures: ByStem, folder: Path, scan_log: 
 class _Annotation(NamedTuple):
     file_name: str
     size: list[float]
-    objects: list[tuple[str, Sequence[float], bool]]  # each one's class, corners and `difficult`
+    objects: list[tuple[str, Sequence[float], bool]]  # each one's class, x and y of its four corners, and `difficult`
 
 
 def _image_of(stem: str, stated_name: str, pictures: ByStem, namesakes: dict[str, list[str]]) -> str:
@@ -56,8 +57,8 @@ class Voc(Detection, frozen=True, tag="voc"):
     split: str | None = None  # the name of a list in ImageSets; by default every annotated image
 
     def __post_init__(self) -> None:
-        if set(self.targets) - {"boxes"}:
-            raise ValueError("a voc source has only boxes")
+        if set(self.targets) - {"boxes", "corners"}:
+            raise ValueError("a voc source has only boxes and corners")
 
     def files(self) -> list[Path]:
         lists = [self.path / "ImageSets" / kind / f"{self.split}.txt" for kind in ("Segmentation", "Main")]
@@ -105,7 +106,7 @@ class Voc(Detection, frozen=True, tag="voc"):
                 f"No XML file matches an image: there are {xml[0]} and {root}/{picture_names[0]}. Give each XML file "
                 "its image's name, with .xml in place of the suffix."
             )
-        parsed = [_read(file, data, scan_log) for file, data in zip(xml, scan_log.read_all(xml), strict=True)]
+        parsed = [_read(file, data) for file, data in zip(xml, scan_log.read_all(xml), strict=True)]
         names = [_image_of(stem, one.file_name, pictures, namesakes) for stem, one in zip(stems, parsed, strict=True)]
         if not self.split:
             for name in sorted(set(picture_names) - set(names)):
@@ -114,11 +115,15 @@ class Voc(Detection, frozen=True, tag="voc"):
                 if not name.lower().endswith(".xml"):
                     scan_log.warn("files among the annotations that are no XML, skipped", folder / name)
 
+        for file, annotation in zip(xml, parsed, strict=True) if "corners" not in self.targets else ():
+            if rotated := sum(len(set(corners[::2])) > 2 for _, corners, _ in annotation.objects):
+                scan_log.count(ROTATED, file, rotated)
         images = [number for number, annotation in enumerate(parsed) for _ in annotation.objects]
         objects = [one for annotation in parsed for one in annotation.objects]
         classes = named_labels(*coded([name for name, _, _ in objects]))
         columns: dict[str, Any] = {
-            "boxes": [box for _, box, _ in objects],
+            "boxes": [box_around(corners) for _, corners, _ in objects],
+            "corners": [corners for _, corners, _ in objects],
             "labels": classes["labels"],
             "difficult": np.array([difficult for _, _, difficult in objects], bool),
         }
@@ -135,7 +140,7 @@ class Voc(Detection, frozen=True, tag="voc"):
         return with_objects(table, scan_log, images, columns, form, targets=self.targets, keep_empty=self.keep_empty)
 
 
-def _read(file: str, data: bytes, scan_log: ScanLog) -> _Annotation:
+def _read(file: str, data: bytes) -> _Annotation:
     """The parts of an object are no objects."""
 
     def text(element: ElementTree.Element, path: str, default: str = "") -> str:
@@ -144,15 +149,19 @@ def _read(file: str, data: bytes, scan_log: ScanLog) -> _Annotation:
             raise ValueError(f"an object has no {path}")
         return value
 
-    def box(element: ElementTree.Element) -> Sequence[float]:
-        if element.find("bndbox") is None and element.find("robndbox") is not None:
-            raise ValueError("it has rotated boxes (robndbox), and only bndbox can be read")
-        corners = [float(text(element, f"bndbox/{corner}")) for corner in ("xmin", "ymin", "xmax", "ymax")]
+    def corners(element: ElementTree.Element) -> Sequence[float]:
+        def numbers(parent: str, *names: str) -> list[float]:
+            return [float(text(element, f"{parent}/{name}")) for name in names]
+
+        if element.find("robndbox") is not None:  # roLabelImg's
+            x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
+            return rotated_corners((x - width / 2, y - height / 2, x + width / 2, y + height / 2), math.degrees(angle))
+        if element.find("bndbox") is None and element.find("polygon/x4") is not None:
+            return numbers("polygon", *(f"{axis}{number}" for number in "1234" for axis in "xy"))
+        x1, y1, x2, y2 = numbers("bndbox", "xmin", "ymin", "xmax", "ymax")
         degrees = float(text(element, "attributes/attribute[name='rotation']/value", "0"))
-        if degrees := degrees or float(text(element, "attributes/rotation", "0")):
-            scan_log.count(ROTATED, file)
-            return around_rotated(corners, degrees)
-        return corners
+        degrees = degrees or float(text(element, "attributes/rotation", "0"))
+        return rotated_corners((x1, y1, x2, y2), degrees) if degrees else [x1, y1, x2, y1, x2, y2, x1, y2]
 
     try:
         root = ElementTree.fromstring(data)
@@ -163,7 +172,7 @@ def _read(file: str, data: bytes, scan_log: ScanLog) -> _Annotation:
         if not elements and any(one.tag in ("object", "bndbox", "box", "polygon") for one in root.iter()):
             raise ValueError("its objects are not `object` elements right below the root. Export it as Pascal VOC")
         objects = [
-            (text(element, "name"), box(element), text(element, "difficult", "0").lower() in ("1", "true"))
+            (text(element, "name"), corners(element), text(element, "difficult", "0").lower() in ("1", "true"))
             for element in elements
         ]
         return _Annotation((root.findtext("filename") or "").strip(), size, objects)

@@ -137,6 +137,7 @@ class Found(NamedTuple):
     labels: list[int]
     polygons: list[list[float]]
     are_boxes: list[bool]
+    keypoints: list[list[float]]  # if they are wanted: the numbers after the box
 
 
 def _has_more_columns(values: list[float]) -> bool:
@@ -169,6 +170,14 @@ def _polygon(values: list[float], place: str) -> list[float]:
     return [left, top, right, top, right, bottom, left, bottom]
 
 
+def _keypoints(values: list[float], count: int, place: str) -> list[float]:
+    if values and len(values) != count:
+        raise ConfigError(f"{place} has {len(values)} numbers after its box, and kpt_shape calls for {count}.")
+    if not all(abs(value) <= 2 for value in values):
+        raise ConfigError(f"{place}: keypoints must be shares of the image's size, with a visibility of 0, 1 or 2.")
+    return values or [0] * count
+
+
 def classes_in(files: Sequence[str | None], scan_log: ScanLog) -> set[str]:
     """The class numbers that the files use, as whole numbers in text."""
     return {line.split()[0].partition(".")[0] for _, _, lines in _read_all(files, scan_log) for _, line in lines}
@@ -182,9 +191,14 @@ def _read_all(files: Sequence[str | None], scan_log: ScanLog) -> Iterator[tuple[
 
 
 def read_objects(
-    files: Sequence[str | None], numbers: list[int], has_keypoints: bool, wants_masks: bool, scan_log: ScanLog
+    files: Sequence[str | None],
+    numbers: list[int],
+    has_keypoints: bool,
+    wants_polygons: bool,
+    keypoint_values: int | None,
+    scan_log: ScanLog,
 ) -> Found:
-    """`numbers` are those that the classes have in the files."""
+    """`numbers` are those that the classes have in the files. `keypoint_values` follow each box, if they are wanted."""
     rows = []
     for image, file, lines in _read_all(files, scan_log):
         for number, line in lines:
@@ -204,14 +218,14 @@ def read_objects(
         only_boxes = is_no_polygon and len(odd) == len(longer)
         if only_boxes:
             scan_log.warn("lines with keypoints or a confidence, of which only the box is used", odd[0][1], len(odd))
-        elif not wants_masks:
+        elif not wants_polygons:
             raise ConfigError(
-                f"{odd[0][1]} could be a polygon, or a box with keypoints or a confidence. For polygons, add masks to "
-                "`targets`. For boxes with further columns, put `kpt_shape` into data.yaml."
+                f"{odd[0][1]} could be a polygon, or a box with keypoints or a confidence. For polygons, add masks or "
+                "corners to `targets`. For boxes with further columns, put `kpt_shape` into data.yaml."
             )
 
     labels: dict[float, int] = {number: label for label, number in enumerate(numbers)}
-    found = Found([], [], [], [])
+    found = Found([], [], [], [], [])
     for image, label, values, place in rows:
         if label not in labels:
             known = f"{len(numbers)} classes, from {min(numbers, default=0)} to {max(numbers, default=0)}"
@@ -220,4 +234,6 @@ def read_objects(
         found.labels.append(labels[label])
         found.polygons.append(_polygon(values[:4] if only_boxes else values, place))
         found.are_boxes.append(only_boxes or len(values) == 4)
+        if keypoint_values:
+            found.keypoints.append(_keypoints(values[4:], keypoint_values, place))
     return found

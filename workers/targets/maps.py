@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta
 
 from prefetch.system.arrays import Array
-from prefetch.system.settings import OptionalPath, Settings, default
+from prefetch.system.settings import Natural, OptionalPath, Settings, default
 from prefetch.workers.faults import BadSampleError
 
 Label = Annotated[int, Meta(ge=-(2**31), le=2**31 - 1)]
@@ -16,7 +16,7 @@ _PACKING = np.array([1 << 16, 1 << 8, 1], np.int32)
 
 
 class Map(Settings, frozen=True):
-    """The map of `a/b.jpg` is the file `a/b` + `suffix` in the folder `path`, in any format."""
+    """The map of `a/b.jpg` is the file `a/b` + `suffix` in the folder `path`, in any format, or else is in `column`."""
 
     path: OptionalPath = default(None)
     kind: Literal["labels", "values", "image"] = "labels"
@@ -27,8 +27,11 @@ class Map(Settings, frozen=True):
     ignore: Label = 255  # the label of fill and padding
     scale: Annotated[float, Meta(ge=-1e30, le=1e30)] = 1.0
     drawn_on: Literal["upright", "stored"] | None = None  # which form of an image that EXIF rotates it fits
+    column: str | Natural | None = None  # a table's, of paths or bytes, or the suffix of a tar's members
 
     def __post_init__(self) -> None:
+        if self.column is not None and (self.suffix or self.image_suffix):
+            raise ValueError("a column names each map itself, so it takes no suffix or image_suffix")
         if self.kind != "labels" and (self.colors or self.remap or self.ignore != 255):
             raise ValueError(f"colors, remap and ignore are for kind: labels, and this map has kind: {self.kind}")
         if self.kind != "values" and self.scale != 1:

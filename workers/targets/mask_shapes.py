@@ -11,6 +11,7 @@ import numpy as np
 
 from prefetch.shard.geometry import Homography, ScaleShift
 from prefetch.shard.masks import Patch
+from prefetch.shard.run_lengths import expand_runs
 from prefetch.system.arrays import Array
 
 POLYGONS, RUNS = 0, 1
@@ -29,27 +30,12 @@ def polygon_row(polygons: Sequence[Sequence[float]]) -> Array:
 
 
 def runs_row(height: int, width: int, runs: Sequence[int] | str) -> Array:
-    lengths = _expand_runs(runs) if isinstance(runs, str) else runs
+    lengths = expand_runs(runs) if isinstance(runs, str) else runs
     if sum(lengths) != height * width or min(lengths, default=0) < 0:
         raise ValueError(f"its run lengths add up to {sum(lengths)}, and not to {height} x {width}")
     return np.concatenate(
         [np.array([RUNS], np.float32), np.array([height, width, *lengths], np.int32).view(np.float32)]
     )
-
-
-def _expand_runs(text: str) -> list[int]:
-    """COCO's compressed form: signed numbers in groups of 5 bits, from the fourth on relative to the last but one."""
-    runs: list[int] = []
-    value = shift = 0
-    for character in text:
-        group = ord(character) - 48
-        value |= (group & 0x1F) << shift
-        shift += 5
-        if not group & 0x20:
-            value -= (1 << shift) if group & 0x10 else 0
-            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
-            value = shift = 0
-    return runs
 
 
 def pixel_range(corners: Array, window: Array) -> tuple[Array, Array]:

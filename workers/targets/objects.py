@@ -8,6 +8,7 @@ import numpy as np
 
 from prefetch.shard.geometry import Homography, ScaleShift, areas, clipped, corners_of, twice
 from prefetch.shard.masks import PackedMasks, Patch
+from prefetch.shard.oriented_boxes import bounds_of, clipped_polygons, fitted, rectangles_around, side_lengths
 from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
@@ -38,6 +39,22 @@ def _require_masks(outlines: Outlines, columns: dict[str, Array], size: Array) -
             )
 
 
+def _oriented_boxes(stated: Array, boxes: Array, outlines: Outlines | None) -> Array:
+    """Rectangles, from four corners each. Where those are NaN, it is the smallest around the outline, or the box."""
+    corners = stated.astype(np.float64)
+    for row in np.flatnonzero(np.isnan(stated[:, 0, 0])).tolist():
+        around = outlines.smallest_rectangle(row) if outlines else None
+        corners[row] = corners_of(boxes[row : row + 1]) if around is None else around
+    return rectangles_around(corners).astype(np.float32)
+
+
+def _given_corners(corners: Any) -> Array:
+    given = np.asarray(corners, np.float64)
+    if given.size and (given.shape[1:] != (4, 2) or not np.isfinite(given).all()):
+        raise ValueError(f"its corners must be numbers in the shape (objects, 4, 2), and have the shape {given.shape}")
+    return given.reshape(-1, 4, 2)
+
+
 @dataclass(frozen=True)
 class Objects:
     columns: dict[str, Array]  # a row for each object, as in `ObjectTable`
@@ -47,11 +64,11 @@ class Objects:
     has_masks: bool = False  # whether the outlines are delivered, and do not only serve to fit rotated boxes
     dropped: int = 0  # how many others were empty, or have left the picture
     frame: ScaleShift | None = None  # from the current picture's coordinates to theirs, where those differ
-    corners: Array | None = None  # (n, 4, 2) of the boxes as they were labelled, once those have been rotated
+    rotated: Array | None = None  # (n, 4, 2): the corners of the upright boxes as labelled, once those have rotated
 
     @property
-    def _corners(self) -> Array:
-        return corners_of(self.columns["boxes"]) if self.corners is None else self.corners
+    def _box_corners(self) -> Array:
+        return corners_of(self.columns["boxes"]) if self.rotated is None else self.rotated
 
     @property
     def visibility(self) -> Array:
@@ -67,23 +84,31 @@ class Objects:
         scale = size if table.relative else np.ones(2)
         if table.relative:
             columns |= {"boxes": columns["boxes"] * twice(scale), "area": columns["area"] * scale.prod()}
+            if "keypoints" in columns:
+                columns["keypoints"] = columns["keypoints"] * np.append(scale, 1)
         rows = table.outlines
         outlines = read_rows(rows, first, last, scale, size, table.has_masks) if rows else None
         if outlines and table.has_masks:
             _require_masks(outlines, columns, size)
+        if "corners" in columns:
+            columns["corners"] = _oriented_boxes(columns["corners"] * scale, columns["boxes"], outlines)
+            outlines = outlines if table.has_masks else None  # rotated boxes are fitted to the corners instead
         return cls(columns, outlines, mirrors=mirrors, has_masks=table.has_masks)
 
     @classmethod
     def of_sample(cls, sample: Sample, labels: Array | None, size: Array, mirrors: Array | None) -> "Objects | None":
         """`labels` are the sample's, as numbers, and `size` is its picture's (width, height)."""
-        if sample.boxes is None and sample.masks is None:
+        if sample.boxes is None and sample.masks is None and sample.corners is None:
             if sample.labels is not None or sample.keypoints is not None:
                 raise ValueError("its labels or keypoints need boxes or masks. The picture's own class is `label`")
             return None
         masks: Any = sample.masks
         outlines = None if masks is None else Outlines.of([outline_of(mask, size) for mask in masks])
-        corners = outlines.bounds() if outlines and sample.boxes is None else sample.boxes
-        boxes = np.asarray(corners, np.float32)
+        corners = None if sample.corners is None else _given_corners(sample.corners)
+        if sample.boxes is not None:
+            boxes = np.asarray(sample.boxes, np.float32)
+        else:
+            boxes = outlines.bounds() if outlines else bounds_of(_given_corners(corners)).astype(np.float32)
         if boxes.size and (boxes.shape[1:] != (4,) or not (boxes[:, 2:] >= boxes[:, :2]).all()):
             raise ValueError(f"its boxes must be rows of x1, y1, x2, y2, and they are {boxes.tolist()!s:.80}")
         boxes = boxes.reshape(-1, 4)
@@ -94,6 +119,8 @@ class Objects:
             "iscrowd": zeros,
             "area": areas(boxes),
         }
+        if corners is not None:
+            columns["corners"] = rectangles_around(corners).astype(np.float32)
         if sample.keypoints is not None:
             keypoints = np.asarray(sample.keypoints, np.float32)
             if keypoints.size and keypoints.shape[2:] != (3,):
@@ -120,11 +147,11 @@ class Objects:
         if not parts:
             return None
         columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
-        are_rotated = any(part.corners is not None for part in parts)
+        are_rotated = any(part.rotated is not None for part in parts)
         return replace(
             parts[0],
             columns=columns,
-            corners=np.concatenate([part._corners for part in parts]) if are_rotated else None,
+            rotated=np.concatenate([part._box_corners for part in parts]) if are_rotated else None,
             outlines=parts[0].outlines and Outlines.joined([part.outlines for part in parts if part.outlines]),
             shares=np.concatenate([part.visibility for part in parts]),
             dropped=sum(part.dropped for part in present),
@@ -139,19 +166,22 @@ class Objects:
         affine = self.frame.inverse().then(affine) if self.frame else affine
         whole = affine.boxes(self.columns["boxes"])
         outlines = self.outlines and self.outlines.moved(affine, window)
-        corners = None if self.corners is None else affine.points(self.corners)
-        return self._mapped(affine, whole, clipped(whole, window), outlines, corners, window)
+        rotated = None if self.rotated is None else affine.points(self.rotated)
+        return self._mapped(affine, whole, clipped(whole, window), outlines, rotated, window)
 
     def warped(self, warp: Homography, canvas: Array) -> "Objects":
         """The same for objects that were `moved`. A box that rotates is fitted to its outline, if it has one."""
         whole, outlines = warp.boxes(self.columns["boxes"]), self.outlines and self.outlines.warped(warp, canvas)
+        if is_oriented := "corners" in self.columns:
+            polygons = clipped_polygons(self.columns["corners"].astype(np.float64), self.columns["boxes"])
+            whole = bounds_of(warp.points(polygons))
         boxes = clipped(whole, canvas)
         if self.outlines and outlines and not warp.keeps_boxes_upright:
             has_shape = ~self.outlines.are_empty[:, None]
             whole = np.where(has_shape, outlines.bounds(whole=True), whole)
             boxes = np.where(has_shape, outlines.bounds(), boxes)
-        corners = None if self.corners is None and warp.keeps_boxes_upright else warp.points(self._corners)
-        return self._mapped(warp, whole, boxes, outlines, corners, canvas)
+        are_tight = is_oriented or (self.rotated is None and warp.keeps_boxes_upright)
+        return self._mapped(warp, whole, boxes, outlines, None if are_tight else warp.points(self._box_corners), canvas)
 
     def _mapped(
         self,
@@ -159,15 +189,22 @@ class Objects:
         whole: Array,
         boxes: Array,
         outlines: Outlines | None,
-        corners: Array | None,
+        rotated: Array | None,
         window: Array,
     ) -> "Objects":
         """`whole` and `boxes` are the new boxes before and after clipping."""
-        boxes = boxes.astype(np.float32)
-        shows = (boxes[:, 2:] - boxes[:, :2] > _THINNEST).all(axis=1)
+        changed, has_an_area = {"boxes": boxes.astype(np.float32)}, np.True_
+        if "corners" in self.columns:
+            corners = mapping.points(self.columns["corners"])
+            polygons = clipped_polygons(corners, boxes)
+            changed["corners"] = fitted(polygons, corners).astype(np.float32)
+            changed["boxes"] = clipped(bounds_of(polygons), boxes).astype(np.float32)
+            has_an_area = side_lengths(changed["corners"]).min(axis=1) > _THINNEST
+        boxes = changed["boxes"]
+        shows = (boxes[:, 2:] - boxes[:, :2] > _THINNEST).all(axis=1) & has_an_area
         # The upright box around a rotated one has empty corners, and those may be all that is left of it.
-        kept = np.flatnonzero(shows if corners is None else shows & _overlap(corners, boxes))
-        columns: dict[str, Array] = {name: column[kept] for name, column in (self.columns | {"boxes": boxes}).items()}
+        kept = np.flatnonzero(shows if rotated is None else shows & _overlap(rotated, boxes))
+        columns: dict[str, Array] = {name: column[kept] for name, column in (self.columns | changed).items()}
         share = areas(columns["boxes"]) / areas(whole[kept])
         columns["area"] = (columns["area"] * abs(mapping.growth) * share).astype(np.float32)
         if "keypoints" in columns:
@@ -185,7 +222,7 @@ class Objects:
             self.mirrors,
             self.has_masks,
             dropped,
-            corners=None if corners is None else corners[kept],
+            rotated=None if rotated is None else rotated[kept],
         )
 
     def only(self, rows: Array) -> "Objects":
@@ -195,7 +232,7 @@ class Objects:
             columns=columns,
             outlines=self.outlines and self.outlines[rows],
             shares=self.visibility[rows],
-            corners=None if self.corners is None else self.corners[rows],
+            rotated=None if self.rotated is None else self.rotated[rows],
         )
 
     def with_drawn_masks(self) -> "Objects":
@@ -234,7 +271,9 @@ class Objects:
             for name, column in self.columns.items()
             if name in target
         }
-        if missing := {"boxes", "labels", *["masks"] * self.has_masks} - set(target):
+        if missing := {"boxes", "labels", *["masks"] * self.has_masks, *self.columns.keys() & {"corners"}} - set(
+            target
+        ):
             raise ValueError(f"the target that it returned lacks {' and '.join(sorted(missing))}")
         count = len(columns["boxes"])
         columns.setdefault("area", areas(columns["boxes"]))
@@ -249,4 +288,7 @@ class Objects:
             outlines, lengths["masks"] = Outlines.of(list(map(Bitmap.of, masks))), len(masks)
         if wrong := [f"{length} {name}" for name, length in lengths.items() if length != count]:
             raise ValueError(f"it returned {count} boxes but {', '.join(wrong)}. Filter those too, or leave them out")
+        has_old_corners = "corners" in columns and np.array_equal(columns["corners"], self.columns["corners"])
+        if has_old_corners and (abs(columns["boxes"] - self.columns["boxes"]) > 1).any():
+            raise ValueError("it has moved the boxes and left their corners behind. Move those too")
         return Objects(columns, outlines, None, self.mirrors, self.has_masks, self.dropped)

@@ -155,6 +155,20 @@ class Outlines:
             bounds[row] = bitmap.bounds(windows[row])
         return bounds
 
+    def smallest_rectangle(self, row: int) -> Array | None:
+        """(4, 2), at any angle, around a shape that has not moved. None for an empty one."""
+        import cv2  # only workers come here, and the trainer does not load it
+
+        if bitmap := self.bitmaps.get(row):
+            x, y, pixels = bitmap.patch
+            if bitmap.is_empty:
+                return None
+            hull = cv2.convexHull(cv2.findNonZero(pixels)).reshape(-1, 1, 2)
+            points = (hull + np.array([[x, y], [x + 1, y], [x, y + 1], [x + 1, y + 1]])).reshape(-1, 2)
+        else:
+            points = np.concatenate([np.empty((0, 2)), *self.vertices.polygons(row).rings])
+        return cv2.boxPoints(cv2.minAreaRect(points.astype(np.float32))) if len(points) else None
+
     def patch(self, row: int) -> Patch:
         shape = self.bitmaps.get(row) or self.vertices.polygons(row)
         return shape.draw(self.affines[row], self.windows[row])

@@ -16,6 +16,7 @@ from prefetch.workers.targets.keypoints import flipped_keypoints, keypoints_at
 from prefetch.workers.targets.objects import Objects
 
 _FOLLOW_THEIR_BOX = ("labels", "iscrowd", "difficult")
+_POINTS = ("keypoints", "corners")
 # torchvision's transforms that move no pixel. Its first generation sees only the image, so only these are safe there.
 _MOVE_NOTHING = {
     "ColorJitter", "GaussianBlur", "Grayscale", "RandomGrayscale", "RandomInvert", "RandomPosterize", "RandomSolarize",
@@ -159,17 +160,31 @@ def _coverage(image: Array, target: Target) -> Array | None:
     return np.full(image.shape[:2], _COVERED, np.uint8) if has_labels else None
 
 
+def _has_points(target: Target) -> bool:
+    return any(name in target for name in _POINTS)
+
+
 def _points(image: Array, target: Target) -> Array:
-    """(k, 2): every keypoint, and then a clockwise triangle, which shows whether the image was mirrored."""
+    """(k, 2): every keypoint and corner, and then a clockwise triangle, which shows whether the image was mirrored."""
     triangle = np.array([[0.4, 0.4], [0.6, 0.4], [0.6, 0.6]]) * image.shape[1::-1]
-    return np.concatenate([target["keypoints"][..., :2].reshape(-1, 2), triangle], dtype=np.float32)
+    points = [target[name][..., :2].reshape(-1, 2) for name in _POINTS if name in target]
+    return np.concatenate([*points, triangle], dtype=np.float32)
+
+
+def _moved_points(target: Target, points: Array, image: Array) -> dict[str, Array]:
+    """The target's keypoints and corners, from what has become of `_points`."""
+    if len(points) != len(_points(image, target)):
+        raise UserCodeError("the transform has changed the number of keypoints, as reflecting the border does")
+    moved = {}
+    if "corners" in target:
+        first = len(points) - 3 - 4 * len(target["corners"])
+        moved["corners"], points = points[first:-3].reshape(-1, 4, 2), np.concatenate([points[:first], points[-3:]])
+    return moved | ({"keypoints": _moved_keypoints(target, points, image)} if "keypoints" in target else {})
 
 
 def _moved_keypoints(target: Target, points: Array, image: Array) -> Array:
     """Those that have left the image become invisible, and in a mirror left and right change places."""
     keypoints = target["keypoints"]
-    if len(points) != keypoints[..., 0].size + 3:
-        raise UserCodeError("the transform has changed the number of keypoints, as reflecting the border does")
     canvas = np.array([0, 0, *image.shape[1::-1]])
     keypoints = keypoints_at(points[:-3].reshape(*keypoints.shape[:2], 2), keypoints[..., 2], canvas)
     if np.linalg.det(points[-2:] - points[-3]) < 0:
@@ -188,8 +203,8 @@ def _finished(target: Target, moved: _Moved, keeps_zero_fill: bool) -> tuple[Arr
             moved.maps[name] = np.where(moved.coverage == 0, plane.fill, moved.maps[name])
     if moved.rows is not None:
         if moved.points is not None:
-            result["keypoints"] = _moved_keypoints(target, moved.points, moved.image)
-        result |= {name: result[name][moved.rows] for name in (*_FOLLOW_THEIR_BOX, "keypoints") if name in result}
+            result |= _moved_points(target, moved.points, moved.image)
+        result |= {name: result[name][moved.rows] for name in (*_FOLLOW_THEIR_BOX, *_POINTS) if name in result}
         result["boxes"] = moved.boxes
         if moved.masks is not None:
             result["masks"] = moved.masks * (moved.coverage == _COVERED)
@@ -212,7 +227,7 @@ def _torchvision_v2(transform: Any, keeps_zero_fill: bool, image: Array, target:
         given["labels"] = torch.arange(len(target["boxes"]))  # what is left of them tells which objects are
     if "masks" in target:
         given["masks"] = tv_tensors.Mask(target["masks"])
-    if "keypoints" in target:
+    if _has_points(target):
         given["points"] = tv_tensors.KeyPoints(_points(image, target), canvas_size=image.shape[:2])
     result = transform(given)
     maps = {name: _pixels(values) for name, values in result["maps"].items()}
@@ -258,7 +273,7 @@ class _Albumentations:
             given |= {"bboxes": target["boxes"], "rows": np.arange(len(target["boxes"]))}
         if has_objects := len(target.get("boxes", ())):
             given |= {"masks": target["masks"]} if "masks" in target else {}
-            given |= {"keypoints": _points(image, target)} if "keypoints" in target else {}
+            given |= {"keypoints": _points(image, target)} if _has_points(target) else {}
         if (kinds := tuple(given)) not in self._pipelines:
             self._pipelines[kinds] = self._pipeline(kinds)
         state = random.getstate()

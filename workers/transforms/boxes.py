@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from prefetch.sampling.draws import Draws
 from prefetch.shard.geometry import areas, clipped
+from prefetch.shard.oriented_boxes import side_lengths
 from prefetch.system.arrays import Array
 from prefetch.system.settings import Chance, Positive
 from prefetch.workers.pixels.draft import Draft
@@ -40,7 +41,8 @@ class FilterBoxes(BuiltInTransform, frozen=True, tag="filter_boxes"):
     def filtered(self, objects: Objects) -> Objects:
         objects = objects.fitted_to_masks() if self.from_masks else objects
         boxes = objects.columns["boxes"]
-        sides = boxes[:, 2:] - boxes[:, :2]
+        is_oriented = "corners" in objects.columns
+        sides = side_lengths(objects.columns["corners"]) if is_oriented else boxes[:, 2:] - boxes[:, :2]
         kept = (sides.min(axis=1) > self.min_size) & (sides.prod(axis=1) > self.min_area)
         kept &= objects.visibility >= self.min_visibility * (1 - 1e-6)
         if self.max_aspect:
