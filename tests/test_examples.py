@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.kit import ROOT, TORCHRUN, free_port, noise, npz, run, saved, wait_for
+from tests.kit import ROOT, TORCHRUN, config, free_port, noise, npz, run, saved, wait_for
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
@@ -60,6 +60,30 @@ def test_keras_learns(tmp_path):
         pytest.skip("needs keras")
     output = run(sys.executable, ROOT / "examples/with_keras.py", colours(tmp_path, layout="HWC"), env=environment)
     assert last_figure(output) == 1
+
+
+def test_jax_learns(tmp_path):
+    if not find_spec("jax"):
+        pytest.skip("needs jax")
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    assert last_figure(run(sys.executable, ROOT / "examples/with_jax.py", colours(tmp_path), env=environment)) == 1
+
+
+def test_the_jax_examples_arrays_hold_no_slot_and_outlast_its_refilling(tmp_path):
+    if not find_spec("jax"):
+        pytest.skip("needs jax")
+    settings = config(npz(tmp_path, noise(160, 64, 64, 3), labels=np.arange(160)), workers=1)
+    script = f"""
+import numpy as np, prefetch
+from examples.with_jax import on_device
+from tests.kit import epoch, is_shared
+with prefetch.Loader({settings}) as loader:
+    kept = [images for images, _ in on_device(loader)]
+    assert is_shared(next(iter(loader)).images)
+assert not any(is_shared(np.asarray(images)) for images in kept)
+print(sum(np.array_equal(images, batch.images) for images, batch in zip(kept, epoch({settings}))))
+"""
+    assert run(sys.executable, "-c", script, env=os.environ | {"JAX_PLATFORMS": "cpu"}).split() == ["40"]
 
 
 def test_ray_train_gives_each_worker_its_half(tmp_path, cluster):

@@ -175,6 +175,16 @@ def test_memory_that_cannot_be_pinned_is_copied_plainly(gpus, photos):
     assert len(caught) == 1
 
 
+def test_slots_are_unpinned_before_they_are_unmapped_even_if_their_feed_has_gone(gpus, photos):
+    loader = Loader(config(photos, workers=1, **STREAM), device="cuda")
+    trained(gpus, loader.steps(6))
+    loader._ahead = None
+    loader._feed.session.arena.close()  # as when a daemon has died
+    assert gpus.registered
+    loader.close()
+    assert not gpus.registered and not gpus.faults
+
+
 def test_a_graph_can_be_captured_while_our_thread_works(gpus, photos, monkeypatch):
     start, is_capturing, ended = DeviceStage._start, threading.Event(), []
 

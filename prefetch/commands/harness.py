@@ -2,11 +2,12 @@
 
 import itertools
 import secrets
+import statistics
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import psutil
@@ -17,9 +18,13 @@ from prefetch.ipc.connection import Connection, find_daemon
 from prefetch.ipc.protocol import Pong, Scale, ShardRequest
 from prefetch.ipc.status import Status
 from prefetch.sampling.plan import Position
+from prefetch.shard.contents import Shard
 from prefetch.shard.unfinished import Offload
 from prefetch.trainer.daemon_feed import DaemonFeed
+from prefetch.trainer.feed import Feed
 from prefetch.trainer.loader import requests_from
+
+Deliver = Callable[[Feed, Iterator[ShardRequest]], Generator[Shard, None, None]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Throughput:
     images_per_s: float
     waiting: float  # the share of the trainer's time
     cpu_ms: float  # for an image, in the workers and the collector
+    next_ms: float = 0.0  # the median time for which the trainer waits for a step
 
 
 class Harness:
@@ -37,6 +43,7 @@ class Harness:
         ranks: int,
         repeat_samples: int | None = None,
         offload: Offload | None = None,
+        deliver: Deliver = lambda feed, requests: feed.shards(requests),
     ) -> None:
         """With `repeat_samples` it gives about that many samples over and over, so that a cache is soon warm."""
         if config.runtime.workers == 0:
@@ -55,14 +62,15 @@ class Harness:
             ]
             self._connection = Connection.to(find_daemon(config.name))
             stack.callback(self._stop)
-            schedule = self._feeds[0].info.schedule(ranks)
+            self.info = self._feeds[0].info
+            schedule = self.info.schedule(ranks)
             self._cycle = repeat_samples and -(-repeat_samples // schedule.batch_size)
 
-            def requests() -> Iterable[ShardRequest]:
+            def requests() -> Iterator[ShardRequest]:
                 endless = requests_from(schedule, Position(0, 0), offload)
                 return itertools.cycle(itertools.islice(endless, self._cycle)) if self._cycle else endless
 
-            self._shards = [feed.shards(requests()) for feed in self._feeds]
+            self._shards = [stack.enter_context(closing(deliver(feed, requests()))) for feed in self._feeds]
             for _ in range(self._cycle or 1):
                 self._step()
             self._resources = stack.pop_all()
@@ -79,6 +87,11 @@ class Harness:
 
     def _step(self) -> int:
         return sum(next(shards).samples for shards in self._shards)
+
+    def next_batch(self) -> Any:
+        """For a harness of one rank."""
+        (shards,) = self._shards
+        return next(shards).value
 
     def status(self) -> Status:
         return self._connection.status()
@@ -101,11 +114,12 @@ class Harness:
             self._step()
         report = self.status()
         cpu, start = self._cpu_seconds(report), time.perf_counter()
-        images, waited, elapsed = 0, 0.0, 0.0
+        images, waits, elapsed = 0, [], 0.0
         while elapsed < seconds:
             images += self._step()
-            waited += time.perf_counter() - start - elapsed
+            waits.append(time.perf_counter() - start - elapsed)
             if step_ms:
                 time.sleep(step_ms / 1000)
             elapsed = time.perf_counter() - start
-        return Throughput(images / elapsed, waited / elapsed, 1000 * (self._cpu_seconds(report) - cpu) / images)
+        cpu_ms = 1000 * (self._cpu_seconds(report) - cpu) / images
+        return Throughput(images / elapsed, sum(waits) / elapsed, cpu_ms, 1000 * statistics.median(waits))
