@@ -65,7 +65,7 @@ def test_labels_arrive_as_stored_in_any_shape(tmp_path, labels):
     [
         ({}, {"images": "set/xs"}, "Did you mean set/x"),
         ({"images": noise(24, 3, 8, 3)}, {}, "Set layout"),
-        ({"images": IMAGES / 255}, {}, "Set value_range"),
+        ({"images": IMAGES / 255}, {"value_range": [1, 0]}, "black the lower"),
         ({"labels": LABELS / 2}, {}, "holds fractions"),
         ({"labels": LABELS[:5]}, {}, "there are 24 images"),
     ],

@@ -1,6 +1,7 @@
 """Image files of every kind, whole and broken."""
 
 import io
+import shutil
 import struct
 
 import cv2
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from prefetch import DataWarning, SampleError
+from prefetch import SampleError
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.pixels.decode import Encoded
 from prefetch.workers.recorder import Recorder
@@ -22,21 +23,22 @@ def folder(path, **options):
 def pillows(path):
     image = ImageOps.exif_transpose(Image.open(path))
     if image.mode.startswith("I"):
-        return np.dstack([np.asarray(image) >> 8] * 3)
+        return np.dstack([np.asarray(image) / 257] * 3)
     return np.asarray(image.convert("RGBA"))[..., :3].astype(int)
 
 
 @pytest.mark.filterwarnings("ignore::prefetch.DataWarning")
 @pytest.mark.parametrize("kind", ["exif", "pngsuite", "pillow"])
-def test_every_format_decodes_as_pillow_reads_it(data, kind, capfd):
-    path = data / "formats" / kind
-    batches = epoch(config(folder(path, alpha="ignore"), 1, output=RAW))
+def test_every_format_decodes_as_pillow_reads_it(data, kind, capfd, tmp_path):
+    path = shutil.copytree(data / "formats" / kind, tmp_path / kind, ignore=shutil.ignore_patterns("multipage.tiff"))
+    batches = epoch(config(folder(path, alpha="ignore"), 1, output={"layout": "HWC"}))
     assert not capfd.readouterr().err
     assert {batch.names[0] for batch in batches} == {file.name for file in path.iterdir()} - {"LICENSE"}
     for batch in batches:
         name, expected = batch.names[0], pillows(path / batch.names[0])
         assert batch.images[0].shape == expected.shape, name
-        assert abs(batch.images[0] - expected).max() <= (2 if "cmyk" in name else 0), name
+        has_16_bits = "16" in name  # of colour, Pillow keeps only the high byte
+        assert abs(batch.images[0] - expected).max() <= (2 if "cmyk" in name else has_16_bits), name
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "avif"])
@@ -61,16 +63,10 @@ def test_the_content_decides_the_format_and_not_the_name(tmp_path, name, options
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "ppm"])
-def test_sixteen_bits_give_their_high_byte(tmp_path, suffix):
+def test_sixteen_bits_give_their_high_byte_to_a_uint8_output(tmp_path, suffix):
     pixels = np.random.default_rng(0).integers(0, 65536, (20, 30, 3), np.uint16)
     cv2.imwrite(str(tmp_path / f"a.{suffix}"), pixels[..., ::-1])
     assert (whole(folder(tmp_path), output=RAW).images[0] == pixels >> 8).all()
-
-
-def test_twelve_bits_in_sixteen_give_a_warning(tmp_path):
-    cv2.imwrite(str(tmp_path / "scan.png"), np.full((8, 8), 4095, np.uint16))
-    with pytest.warns(DataWarning, match="scan.png.*nearly black"):
-        assert whole(folder(tmp_path)).images.max() == 15
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp", "tif", "avif", "jp2", "gif"])

@@ -68,7 +68,7 @@ def test_keypoints_swap_sides_by_the_datasets_names():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"image": np.zeros((3, 9, 9), "f4")}, r"float32 \(3, 9, 9\), and must be uint8"),
+        ({"image": np.zeros((3, 9, 9), "f4")}, r"float32 \(3, 9, 9\), and must be numbers, \(H, W, C\)"),
         ({"boxes": [[5, 5, 2, 2]]}, "rows of x1, y1, x2, y2"),
         ({"boxes": [[1, 1, 2, 2]], "labels": [1, 2]}, "1 boxes but 2 labels"),
         ({"labels": [1]}, "own class is `label`"),

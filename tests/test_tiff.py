@@ -7,8 +7,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from prefetch import SampleError
-from tests.kit import RAW, config, noise, said, whole
+from prefetch import ConfigError, SampleError
+from tests.kit import RAW, noise, whole
 
 
 @pytest.fixture
@@ -57,23 +57,29 @@ def test_other_modes_are_what_pillow_reads(tmp_path, folder, mode, compression):
     assert abs(whole(folder, output=RAW).images[0] - expected).max() <= (compression == "jpeg")
 
 
-def test_several_pages_are_said_and_a_thumbnail_is_not(tmp_path, folder):
+def test_pages_of_one_size_are_bands_and_a_thumbnail_is_passed_over(tmp_path, folder):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        for page in noise(5, 16, 16):
+            file.write(page)
+        file.write(noise(8, 8), subfiletype=1)
+    assert np.array_equal(whole(folder, output={"channels": "all"}).images[0], noise(5, 16, 16))
+    with pytest.raises(ConfigError, match=r"a\.tif: it has 5 bands.*output\.channels"):
+        whole(folder)
+
+
+def test_pages_of_other_sizes_are_dropped_only_on_request(tmp_path, folder):
     with tifffile.TiffWriter(tmp_path / "a.tif") as file:
         file.write(noise(16, 16, 3))
-        file.write(noise(8, 8, 3), subfiletype=1)
-    tifffile.imwrite(tmp_path / "b.tif", noise(5, 16, 16))
-    said(config(folder), r"b\.tif has several pages")
+        file.write(noise(8, 8, 3))
+    assert np.array_equal(whole(folder, output=RAW | {"channels": [0, 1, 2]}).images[0], noise(16, 16, 3))
+    for channels in ("RGB", "all"):
+        with pytest.raises(ConfigError, match=r"several pages.*\[0, 1, 2\]"):
+            whole(folder, output={"channels": channels})
 
 
-@pytest.mark.parametrize(
-    ("pixels", "cause"),
-    [(noise(9, 9, 8), "8 bands"), (np.ones((9, 9), "f4"), "float32"), (np.ones((9, 9), "i2"), "int16")],
-)
-def test_what_is_no_picture_is_refused_with_the_real_cause(tmp_path, folder, pixels, cause):
-    tifffile.imwrite(
-        tmp_path / "a.tif", pixels, photometric="minisblack", planarconfig="contig" if pixels.ndim > 2 else None
-    )
-    with pytest.raises(SampleError, match=f"a.tif: .*{cause}"):
+def test_complex_numbers_are_refused(tmp_path, folder):
+    tifffile.imwrite(tmp_path / "a.tif", np.ones((9, 9), "c8"))
+    with pytest.raises(SampleError, match=r"a\.tif: .*complex64"):
         whole(folder)
 
 

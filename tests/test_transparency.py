@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from prefetch import Loader, Sample, SampleError
+from prefetch import ConfigError, Loader, Sample, SampleError
 from tests.kit import RAW, config, noise, npz, whole
 
 RGBA = noise(24, 32, 4)
@@ -78,9 +78,12 @@ def test_deep_and_premultiplied_files_get_their_background_and_a_further_band_is
     tifffile.imwrite(tmp_path / "b.tif", deep, photometric="rgb", extrasamples=["unassalpha"])
     premultiplied = np.dstack([behind(Image.fromarray(RGBA), "black"), RGBA[..., 3]])
     tifffile.imwrite(tmp_path / "c.tif", premultiplied, photometric="rgb", extrasamples=["assocalpha"])
+    folder, expected = {"type": "folder", "path": str(tmp_path)}, behind(Image.fromarray(RGBA), "white")
+    assert abs(whole(folder, output={"layout": "HWC"}).images - expected).max() <= 0.51
     tifffile.imwrite(tmp_path / "d.tif", RGBA, photometric="rgb", extrasamples=["unspecified"])
-    expected = [behind(Image.fromarray(RGBA), "white")] * 3 + [RGBA[..., :3]]
-    assert np.array_equal(whole({"type": "folder", "path": str(tmp_path)}, output=RAW).images, expected)
+    with pytest.raises(SampleError, match=r"d\.tif: it has 4 bands.*alpha: ignore"):
+        whole(folder)
+    assert np.array_equal(whole(folder | {"alpha": "ignore"}, output=RAW).images[3], RGBA[..., :3])
 
 
 @pytest.mark.parametrize("alpha", ["white", "black", "ignore"])
@@ -120,5 +123,5 @@ def test_a_pillow_image_of_sixteen_bits_arrives_as_its_file_does(tmp_path, mode,
     [(np.float32(0.5), "float32"), (np.int32(-5), "mode I.*-5"), (np.int32(70000), "70000"), (np.int32(200), "mode L")],
 )
 def test_a_pillow_image_whose_white_is_unknown_is_refused(value, cause):
-    with pytest.raises(SampleError, match=cause):
+    with pytest.raises((ConfigError, SampleError), match=cause):
         whole(samples(Image.fromarray(np.full((4, 4), value))), output=RAW)

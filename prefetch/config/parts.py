@@ -24,7 +24,7 @@ class SourcePart(Part):
     __slots__ = ()
 
     _catalogue, _code_key = "prefetch.sources", "factory"
-    _common_keys = ("exif", "maps", "part", "part_by", "alpha", "keypoint_flip")
+    _common_keys = ("exif", "maps", "part", "part_by", "alpha", "value_range", "keypoint_flip")
 
     def files(self) -> list[Path]:
         """The files that the index is made from. If they hold the pixels too, they must not change while in use."""

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from prefetch.system.object_storage import is_url
 from prefetch.system.settings import AnyPath, Chance, Count, Pixels, Positive, Settings
@@ -14,6 +14,7 @@ MAX_WORKERS = 1024
 MAX_DEPTH = 256
 Depth = Annotated[int, Meta(ge=1, le=MAX_DEPTH)]
 PictureCacheGb = Annotated[float, Meta(ge=0, le=1e6)] | Literal["auto"]
+Bands = Annotated[tuple[Annotated[int, Meta(ge=0, le=65535)], ...], Meta(min_length=1)]
 START_PATIENCE = 30.0  # seconds that a process may take to start, however tight runtime.timeout is
 
 
@@ -64,7 +65,7 @@ class Output(Settings, frozen=True):
 
     dtype: Literal["float32", "float16", "uint8"] = "float32"
     layout: Literal["CHW", "HWC"] = "CHW"
-    channels: Literal["RGB", "BGR", "gray"] = "RGB"
+    channels: Literal["RGB", "BGR", "gray", "all"] | Bands = "RGB"
     normalize: Literal["none", "imagenet", "dataset", "dataset_overall"] | Normalize = "none"
     pad_to_multiple: Pixels = 1
     label_smoothing: Chance = 0.0  # of `batch.soft_labels`
@@ -72,16 +73,30 @@ class Output(Settings, frozen=True):
     def __post_init__(self) -> None:
         if self.dtype == "uint8" and self.normalize != "none":
             raise ValueError("uint8 cannot be normalised. Use dtype: float32, or normalize: none")
+        if self.channels == "all":  # the images will tell how many they are
+            return
+        channels = self.channels if isinstance(self.channels, str) else f"{self.channel_count} bands"
+        if self.normalize == "imagenet" and self.channel_count not in (1, 3):
+            raise ValueError(f"normalize: imagenet is for grey or RGB, and channels has {channels}. Use dataset")
         if isinstance(self.normalize, Normalize):
             for values in (self.normalize.mean, self.normalize.std):
                 if isinstance(values, tuple) and len(values) not in (1, self.channel_count):
                     raise ValueError(
-                        f"normalize has {len(values)} values, but channels: {self.channels} needs {self.channel_count}"
+                        f"normalize has {len(values)} values, but channels: {channels} needs {self.channel_count}"
                     )
+
+    def with_band_count(self, count: int) -> "Output":
+        """With so many band numbers in place of `all`. Raises ValueError if the normalisation does not fit them."""
+        if self.channels != "all":
+            return self
+        output = structs.replace(self, channels=tuple(range(count)))
+        output.__post_init__()
+        return output
 
     @property
     def channel_count(self) -> int:
-        return 1 if self.channels == "gray" else 3
+        assert self.channels != "all", "see with_band_count"
+        return {"gray": 1}.get(self.channels, 3) if isinstance(self.channels, str) else len(self.channels)
 
     def shape(self, height: int, width: int) -> tuple[int, int, int]:
         """The shape of one padded image in a shard whose largest height and width are these."""

@@ -31,7 +31,7 @@ class StreamInfo:
     classes: list[Any]  # by label
     category_ids: list[Any]  # the dataset's own id for each label
     image_shape: tuple[int, int, int] | None
-    output: Output
+    output: Output  # with band numbers in place of `all`
     normalization: tuple[list[float], list[float]]  # each output channel's mean and deviation, in units of 0 to 1
     settings: dict[str, Any]  # all that decides the bytes, by dotted key, without paths
     data_hash: str
@@ -42,6 +42,7 @@ class StreamInfo:
     notes: list[str]
     summary: str  # the source, the order and the transforms, for people
     gives_batches: bool  # False if the user's dataset may give something else
+    is_deep: bool = False  # whether its images were seen to be more than grey or RGB of 8 bits
     freezes_draws: bool = False  # whether a cache of the user's results would, so that none are kept
     adopts_old_results: bool = True  # whether those in a cache of format 1 were found to be right
 
@@ -50,7 +51,7 @@ class StreamInfo:
         return self.settings | {"data.samples": self.samples, "data.hash": self.data_hash}
 
     def legend(self) -> Legend:
-        return Legend(self.output, self.normalization, self.classes)
+        return Legend(self.output, self.normalization, self.classes, self.is_deep)
 
     def schedule(self, world_size: int) -> Schedule:
         return Schedule.checked(self.name, self.order, self.length, Batching(self.batch_size, world_size), self.tail)

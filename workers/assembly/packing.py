@@ -65,7 +65,8 @@ def _pack_view(draft: Draft, pixels: Pixels, task: Task, stream: Stream, table: 
             if masks := objects.masks(sizes[row]):
                 shard.masks[row] = masks
                 recorder.progress.still_working()  # drawing many takes long
-    recorder.counts["pixels.written"] += math.prod(batch.images.shape) // stream.output.channel_count
+    channels = batch.images.shape[1 if stream.output.layout == "CHW" else 3]
+    recorder.counts["pixels.written"] += math.prod(batch.images.shape) // channels
     recorder.counts["pixels.used"] += int(sizes.prod(axis=1).sum())
     return shard
 

@@ -1,6 +1,7 @@
 """The third stage: runs the programs of every view, and writes their images and maps into the shard's memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from prefetch.workers.assembly.transforming import ViewDraft
 from prefetch.workers.faults import SampleFailure, UserCodeError
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.pixels.draft import Draft
-from prefetch.workers.pixels.program import Blend, Memoize, Paste, Program
+from prefetch.workers.pixels.program import Memoize
 from prefetch.workers.pixels.render import Renderer, require_within_limit
 from prefetch.workers.sources.base import source_of
 
@@ -45,10 +46,15 @@ def render(
     offloader: Offloader | None,
     memory: Memory,
 ) -> list[Pixels]:
-    """An `offloader` gets all arrays of images, and leaves their last steps to the trainer's device."""
+    """An `offloader` gets all arrays of images, and leaves their last steps to the device, which paints only 8 bits."""
     drafts = [view.draft for view in views]
     with renderer.recorder.working_on("write"):
         outputs = [output for view, draft in enumerate(drafts) for output in _outputs(view, draft, stream, index)]
+        stacks_of_images = ((drafts[output.view], output.name) for output in outputs if output.holds_images)
+        has_bands = not isinstance(stream.output.channels, str)
+        if offloader and (has_bands or index.info.is_deep or any(starmap(Draft.has_deep_images, stacks_of_images))):
+            renderer.recorder.counts["kept.deep images and band numbers"] += len(drafts[0])
+            offloader = None
         offloaded = [output for output in outputs if offloader and output.holds_images]
         arrays: dict[_Output, Any] = {
             one: memory.empty(one.shape, one.dtype) for one in outputs if one not in offloaded
@@ -83,7 +89,7 @@ def _rows_at_once(draft: Draft) -> int:
 
 
 def _outputs(view: int, draft: Draft, stream: Stream, index: StreamIndex) -> list[_Output]:
-    output, sizes = stream.output, draft.geometry.size
+    output, sizes = index.info.output, draft.geometry.size
     if len(draft):
         largest = int(sizes.prod(axis=1).argmax())
         require_within_limit(sizes[largest].tolist(), draft.sample(largest))
@@ -109,16 +115,8 @@ def _map_dtypes(draft: Draft) -> dict[str, str | None]:
         if {name: plane.kind for name, plane in maps.items()} != kinds:
             problem = f"it has the maps {list(maps)}, and {draft.names[0]} has {list(kinds)} or other kinds"
             raise SampleFailure(draft.sample(row), UserCodeError(problem))
-        for program in _with_partners(draft.program(row)):
+        for program in draft.program(row).with_partners():
             for name, plane in program.maps.items():
                 if dtypes.get(name) == "uint8" and plane.picture.pixels().dtype != np.uint8:
                     dtypes[name] = "int64"
     return dtypes
-
-
-def _with_partners(program: Program) -> Iterator[Program]:
-    """The program, and all whose results are mixed into it."""
-    yield program
-    for step in program.steps:
-        if isinstance(step, Paste | Blend):
-            yield from _with_partners(step.other)

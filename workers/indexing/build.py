@@ -11,13 +11,13 @@ from typing import NamedTuple
 import cv2
 import psutil
 
-from prefetch.config.normalization import normalization
+from prefetch.config.normalization import Moments, normalization
 from prefetch.config.parts import Part, TransformPart
+from prefetch.config.sections import Output
 from prefetch.config.streams import Config, Stream, View
 from prefetch.errors import ConfigError
 from prefetch.sampling.orders import Population
 from prefetch.shard.stream_info import StreamInfo
-from prefetch.system.arrays import Array
 from prefetch.system.inputs import LINK, Inputs, Stamp, Surroundings, digest
 from prefetch.system.settings import stated
 from prefetch.system.tracing import traced
@@ -26,8 +26,10 @@ from prefetch.system.user_modules import import_afresh, may_differ_from_files
 from prefetch.workers.faults import SampleFailure
 from prefetch.workers.index.scan_log import ScanLog, summary
 from prefetch.workers.index.table import Table
+from prefetch.workers.indexing.image_survey import ImageSurvey, survey_images
 from prefetch.workers.indexing.population import population_of, with_kind_of_items
 from prefetch.workers.indexing.statistics import pixel_moments, with_maps_like, with_maps_surveyed
+from prefetch.workers.pixels.levels import ImageForm
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.labels import numbered
@@ -45,6 +47,7 @@ class StreamIndex:
     code_inputs: Inputs  # what the user's cached code read as it was set up
     read_for_a_sample: set[str]  # the files that the user's dataset read for its first
     cache_key: str  # empty without a cache
+    form: ImageForm
 
 
 class Scan(NamedTuple):
@@ -134,11 +137,11 @@ def build_index(
         return scan_stream(name, config.streams[name], here, recorder)
 
     @cache
-    def moments(name: str) -> tuple[Array, Array]:
+    def moments(name: str, bands: tuple[int, ...] | None) -> Moments:
         stream, table = config.streams[name], scan_of(name).table
         if stream.source.user_code() and not table.gives_samples:
             raise ConfigError(f"normalize: dataset cannot measure the reference stream {name}, a python source.")
-        return pixel_moments(stream, table, recorder)
+        return pixel_moments(stream, table, ImageForm(bands), recorder)
 
     @cache
     def surveyed(name: str) -> Table:
@@ -158,6 +161,8 @@ def build_index(
                 table, theirs = _matched_by_name(table), _matched_by_name(theirs)
             table = numbered(table, theirs, source_of(stream))
             population = population_of(stream, table, recorder)
+        with _about(f"streams.{name}"):
+            images = survey_images(stream, table, recorder)
         try:
             length = stream.order.length(population, stream.batch_size)
         except ValueError as error:
@@ -172,9 +177,10 @@ def build_index(
             error_budget=stream.error_budget,
             classes=table.classes,
             category_ids=table.category_ids or list(range(len(table.classes))),
-            image_shape=_image_shape(stream, table),
-            output=stream.output,
-            normalization=normalization(stream.output, lambda: moments(reference)),
+            image_shape=_image_shape(stream, table, images.output),
+            output=images.output,
+            is_deep=images.is_deep,
+            normalization=normalization(images.output, lambda: moments(reference, images.form.bands)),
             settings=stream.portable(),
             data_hash=table.hash(),
             listed_at=began,
@@ -188,9 +194,9 @@ def build_index(
         if not stream.order.follows_world_size:
             info.schedule(1)  # to refuse now what no number of ranks can use
         code_inputs = reduce(or_, [scan.code_inputs.get(code, Inputs()) for code in (None, *cached_code(stream))])
-        cache_key = _cache_key(stream, info, scan) if stream.cache else ""
+        cache_key = _cache_key(stream, info, scan, images) if stream.cache else ""
         return StreamIndex(
-            info, table, population, scan.scan_log.pinned, code_inputs, scan.read_for_a_sample, cache_key
+            info, table, population, scan.scan_log.pinned, code_inputs, scan.read_for_a_sample, cache_key, images.form
         )
 
     wanted = list(names or config.streams)
@@ -204,14 +210,14 @@ def _matched_by_name(table: Table) -> Table:
     return replace(table, named_labels=True) if table.gives_samples and not table.parts else table
 
 
-def _image_shape(stream: Stream, table: Table) -> tuple[int, int, int] | None:
+def _image_shape(stream: Stream, table: Table, output: Output) -> tuple[int, int, int] | None:
     sizes = table.sizes
     common = sizes[0] if sizes is not None and sizes[0].all() and (sizes == sizes[0]).all() else None
     size = final_size(chain_of([*stream.transforms, *next(iter(stream.views.values()), View()).transforms]), common)
-    return None if size is None else stream.output.shape(int(size[1]), int(size[0]))
+    return None if size is None else output.shape(int(size[1]), int(size[0]))
 
 
-def _cache_key(stream: Stream, info: StreamInfo, scan: Scan) -> str:
+def _cache_key(stream: Stream, info: StreamInfo, scan: Scan, images: ImageSurvey) -> str:
     """Released caches are found by it, so it must stay the same for what they could hold."""
     assert stream.cache
     fixed = split_chain(stream.transforms)[0]
@@ -223,6 +229,9 @@ def _cache_key(stream: Stream, info: StreamInfo, scan: Scan) -> str:
         stamps.append(psutil.Process().create_time())  # no other process can know which code ran
     if any(table.unwritten is not None for table in scan.table.parts or [scan.table]):
         stamps.append("unwritten rows")  # released caches hold them as blank images
+    if images.is_deep or images.form.chooses_bands:  # released caches hold 8 bits of RGB
+        holds_levels = fixed is not None or any(one.kind == "image" for one in source_of(stream).all_maps.values())
+        stamps.append([images.form.chooses_bands, holds_levels and [images.form.bands, images.form.rounds]])
     source = stated(stream.source)
     for settings in (source, *source.get("sources", {}).values()):
         settings.pop("part_by", None)  # the hash of the data tells which samples it chose

@@ -103,7 +103,7 @@ class _Trial:
     ) -> None:
         self._stream, self._table, self._recorder = stream, index.table, recorder
         writer = PixelWriter(stream.output, *index.info.normalization)
-        self._reader = open_stream(stream, index.table, writer, Storage(recorder))
+        self._reader = open_stream(stream, index.table, writer, Storage(recorder, form=index.form))
         self._chain, self._codes = split_chain(stream.transforms)[0], cached_code(stream)
         self._results: dict[int, tuple[object, Result | None]] = {}  # each with its sample's stamp
         used = index.table.used()

@@ -17,6 +17,7 @@ from prefetch.system.object_storage import is_url
 from prefetch.workers.faults import SampleFailure
 from prefetch.workers.index.table import Table, texts
 from prefetch.workers.indexing.statistics import picture_sizes
+from prefetch.workers.pixels.levels import ImageForm
 from prefetch.workers.pixels.planes import inferred_settings
 from prefetch.workers.reading.base import Storage
 from prefetch.workers.reading.dataset_reader import DatasetReader
@@ -143,7 +144,7 @@ def _require_room_to_unpack(order: Order, table: Table) -> None:
 
 def _of_samples(stream: Stream, table: Table, recorder: Recorder) -> tuple[Array | None, Array, Array | None]:
     """The labels, which pictures are upright, and the sample and the class of each object."""
-    reader = open_source(source_of(stream), table, Storage(Recorder()))
+    reader = open_source(source_of(stream), table, Storage(Recorder(), form=ImageForm(keeps_stored=True)))
     portrait, labels = np.zeros(table.count, bool), np.full(table.count, -1)
     objects: list[Array] = []
     for index in range(table.count):

@@ -10,11 +10,14 @@ from typing import TypeVar
 import cv2
 import numpy as np
 
+from prefetch.config.normalization import Moments
 from prefetch.config.streams import Stream
 from prefetch.errors import SampleError
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError, SampleFailure
 from prefetch.workers.index.table import Table
+from prefetch.workers.pixels import deep_ops
+from prefetch.workers.pixels.levels import ImageForm
 from prefetch.workers.pixels.small import as_one_image
 from prefetch.workers.reading.base import Storage
 from prefetch.workers.reading.opening import open_source
@@ -69,18 +72,28 @@ def with_maps_like(reference: Table, table: Table) -> Table:
     return replace(table, map_surveys=table.map_surveys | surveys)
 
 
-def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Array, Array]:
-    """The mean and the mean square of R, G, B and grey, in units of 0 to 1, before any transform."""
-    reader = open_source(source_of(stream), table, Storage(Recorder()))
+def _sums(pixels: Array, has_bands: bool) -> Array:
+    """For each band, or for R, G, B and grey: the count, the sum and the sum of squares, and 1 if they are deep."""
+    if pixels.dtype == np.uint8:
+        planes = [pixels] if pixels.shape[2] == 1 else list(cv2.split(pixels))
+        planes += [cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)] if len(planes) == 3 and not has_bands else []
+        return np.array([(plane.size, cv2.sumElems(plane)[0], cv2.norm(plane, cv2.NORM_L2SQR), 0) for plane in planes])
+    planes = list(pixels.transpose(2, 0, 1))
+    planes += [deep_ops.grey(pixels)] if len(planes) == 3 and not has_bands else []
+    present = (plane[np.isfinite(plane)].astype(np.float64) for plane in planes)
+    return np.array([(values.size, values.sum(), np.square(values).sum(), 1) for values in present])
+
+
+def pixel_moments(stream: Stream, table: Table, form: ImageForm, recorder: Recorder) -> Moments:
+    """Of the images in that form, before any transform. Missing pixels are left out."""
+    reader = open_source(source_of(stream), table, Storage(Recorder(), form=form))
+    shape = (len(form.bands) if form.bands else 4, 4)
     is_users = bool(stream.source.user_code())
     is_one_array = table.root is None and not table.parts and table.sizes is not None
     is_serial = is_users or bool(table.parts)  # the user's code is seeded through global generators
 
     def sums(pixels: Array) -> Array:
-        planes = (
-            [pixels] * 4 if pixels.shape[2] == 1 else [*cv2.split(pixels), cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)]
-        )
-        return np.array([(plane.size, cv2.sumElems(plane)[0], cv2.norm(plane, cv2.NORM_L2SQR)) for plane in planes])
+        return np.broadcast_to(_sums(pixels, form.chooses_bands), shape)  # grey stands for every colour
 
     def of_one(index: int) -> Array:
         try:
@@ -89,7 +102,7 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
                 return sums(image if isinstance(image, np.ndarray) else image.pixels())
         except SampleFailure as failure:
             if stream.on_error == "substitute" and failure.is_bad_sample(is_users):
-                return np.zeros((4, 3))
+                return np.zeros(shape)
             raise SampleError(f"{failure}.") from failure.error
         finally:
             if is_serial:
@@ -102,5 +115,6 @@ def pixel_moments(stream: Stream, table: Table, recorder: Recorder) -> tuple[Arr
         return np.asarray(sum([of_one(index) for index in indices.tolist()]))
 
     threads = 1 if is_serial else _THREADS
-    count, total, squares = np.sum(list(_in_chunks(chunk, table.used(), recorder, threads)), axis=0).T
-    return total / count / 255, squares / count / 255**2
+    count, total, squares, deep = np.sum(list(_in_chunks(chunk, table.used(), recorder, threads)), axis=0).T
+    count = np.maximum(count, 1)
+    return Moments(total / count / 255, squares / count / 255**2, bool(deep.any()))

@@ -1,21 +1,25 @@
-"""Encoded images to upright RGB. A file is first only described, and decoded when its pixels are needed."""
+"""Encoded images to upright pixels. A file is first only described, and decoded when its pixels are needed.
+
+Grey and RGB of 8 bits come as RGB. Any other image comes as it is stored, and `levels` takes it from there.
+"""
 
 import io
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
+from prefetch.errors import ConfigError
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.pixels import jpeg
-from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
-from prefetch.workers.pixels.formats import stored_pixels
+from prefetch.workers.pixels import formats, jpeg, png
+from prefetch.workers.pixels.alpha import Alpha, without_alpha
+from prefetch.workers.pixels.header import MIRRORED, Declared, Header
 from prefetch.workers.pixels.jpeg import PlainJpeg
 from prefetch.workers.pixels.picture_cache import PictureCache
 from prefetch.workers.pixels.program import Rectangle, within
@@ -23,8 +27,9 @@ from prefetch.workers.pixels.quiet import quietly
 from prefetch.workers.recorder import Recorder
 
 MAX_PIXELS = 120_000_000
+MAX_VALUES = 4 * MAX_PIXELS  # of all bands together
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _UPRIGHT: dict[int, Callable[[Array], Array]] = {
     2: lambda pixels: cv2.flip(pixels, 1),
@@ -36,89 +41,49 @@ _UPRIGHT: dict[int, Callable[[Array], Array]] = {
     8: lambda pixels: cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE),
 }
 
-# The orientations that mirror each axis of the upright image. Those from 5 on also swap the axes.
-_MIRRORED = ((2, 3, 6, 7), (3, 4, 7, 8))
 
-
-class Header(NamedTuple):
-    size: tuple[int, int]  # width and height, as delivered
-    format: str = "JPEG"
-    orientation: int = 1  # as its EXIF tag states
-    applied_orientation: int = 1  # the orientation that is applied
-    has_more_frames: bool = False
-    has_alpha: bool = False
-
-    @property
-    def stored_size(self) -> tuple[int, int]:
-        return self.size[::-1] if self.applied_orientation >= 5 else self.size
-
-    @property
-    def most_reduction(self) -> int:
-        """A JPEG's last, partial pixel must not move to the front, so a reduction has to divide a mirrored side."""
-        sides = [side for side, those in zip(self.size, _MIRRORED, strict=True) if self.applied_orientation in those]
-        return math.gcd(8, *sides) if self.format == "JPEG" else 1
-
-
-def _stated(file: BinaryIO) -> tuple[str, int, int, object, bool, bool]:
-    """The format, the width, the height, the orientation tag, and whether there are more frames, and alpha."""
-    is_tiff = file.read(4) in _TIFF_STARTS
+def _stated(file: BinaryIO) -> Header:
+    """With the size as it is stored."""
+    start = file.read(132)
     file.seek(0)
-    if is_tiff:
+    if start[128:] == b"DICM":
+        from prefetch.workers.pixels import dicom
+
+        return dicom.describe(file)
+    if start.startswith(_TIFF_STARTS):
         from prefetch.workers.pixels import tiff
 
-        return "TIFF", *tiff.describe(file)
-    image = Image.open(file, formats=_FORMATS)
-    try:
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own method decodes the pixels
-    except Exception:  # a damaged tag does not spoil the picture
-        orientation = None
-    if image.format == "MPO":  # its further pictures are previews
-        return "JPEG", *image.size, orientation, False, False
-    has_alpha = image.has_transparency_data
-    return str(image.format), *image.size, orientation, getattr(image, "is_animated", False), has_alpha
+        return tiff.describe(file)
+    if start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start[: int.from_bytes(start[:4])]:
+        from prefetch.workers.pixels import heic
+
+        return heic.describe(file)
+    return formats.describe(file, start)
+
+
+def _within_limits(header: Header) -> bool:
+    return math.prod(header.size) <= min(MAX_PIXELS, MAX_VALUES // max(header.bands, 1))
 
 
 def read_header(file: BinaryIO, upright: bool) -> Header:
-    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels, or of {MAX_VALUES:,} values in all its bands"
     try:
         with quietly():
-            kind, width, height, tag, has_more_frames, has_alpha = _stated(file)
+            header = _stated(file)
     except Image.DecompressionBombError:
         raise BadSampleError(too_large) from None
+    except (BadSampleError, ConfigError):
+        raise
     except Exception as error:
         if getattr(error, "errno", None):
             raise
-        file.seek(0)
-        if file.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1"):
-            raise BadSampleError("it is a HEIC image, which cannot be read. Convert it to JPEG") from None
         raise BadSampleError("it is empty, cut short, or not an image in a known format") from None
-    if width * height > MAX_PIXELS:
+    if not _within_limits(header):
         raise BadSampleError(too_large)
-    orientation = next((known for known in _UPRIGHT if known == tag), 1)
+    orientation = next((known for known in _UPRIGHT if known == header.orientation), 1)
     applied_orientation = orientation if upright else 1
-    size = (height, width) if applied_orientation >= 5 else (width, height)
-    return Header(size, kind, orientation, applied_orientation, has_more_frames, has_alpha)
-
-
-def _eight_bits(pixels: Array, recorder: Recorder) -> Array:
-    if pixels.dtype.kind != "u" or pixels.itemsize != 2:
-        raise BadSampleError(f"its pixels are {pixels.dtype}, and only 8 and 16 bits can be read")
-    if 0 < pixels.max() < 4096:
-        recorder.warn(
-            f"{recorder.location} has 16 bits but no value above 4095, so its high byte is nearly black. "
-            "Scale such images to the full range."
-        )
-    return (pixels >> 8).astype(np.uint8)
-
-
-def delivered(pixels: Array, background: Background, recorder: Recorder, is_premultiplied: bool = False) -> Array:
-    """From (..., C) as stored, with or without alpha, to grey or RGB of 8 bits."""
-    if pixels.dtype != np.uint8:
-        colours, alpha = split_alpha(pixels)
-        pixels = _eight_bits(colours, recorder)
-        if alpha is not None:
-            pixels = np.concatenate([pixels, (alpha >> 8).astype(np.uint8)], axis=-1)
-    return without_alpha(pixels, background, is_premultiplied)
+    size = header.size[::-1] if applied_orientation >= 5 else header.size
+    return header._replace(size=size, orientation=orientation, applied_orientation=applied_orientation)
 
 
 @contextmanager
@@ -137,7 +102,7 @@ def oriented(pixels: Array, orientation: int) -> Array:
     """(H, W, C) pixels that were stored with this EXIF orientation, upright."""
     if orientation == 1:
         return pixels
-    if pixels.dtype == np.uint8:
+    if pixels.dtype == np.uint8 and pixels.shape[2] <= 4:
         return np.atleast_3d(_UPRIGHT[orientation](pixels))
     places = np.arange(pixels.shape[0] * pixels.shape[1], dtype=np.int32).reshape(pixels.shape[:2])
     return pixels.reshape(places.size, -1)[_UPRIGHT[orientation](places)]  # OpenCV takes only some dtypes
@@ -150,8 +115,8 @@ def unoriented(pixels: Array, orientation: int) -> Array:
 def _stored_rectangle(rectangle: Rectangle, upright_size: tuple[int, int], orientation: int) -> list[int]:
     """Where a rectangle of the upright image lies in the stored one."""
     (x1, y1, x2, y2), (width, height) = rectangle, upright_size
-    x1, x2 = (width - x2, width - x1) if orientation in _MIRRORED[0] else (x1, x2)
-    y1, y2 = (height - y2, height - y1) if orientation in _MIRRORED[1] else (y1, y2)
+    x1, x2 = (width - x2, width - x1) if orientation in MIRRORED[0] else (x1, x2)
+    y1, y2 = (height - y2, height - y1) if orientation in MIRRORED[1] else (y1, y2)
     return [y1, x1, y2, x2] if orientation >= 5 else [x1, y1, x2, y2]
 
 
@@ -161,8 +126,9 @@ class Encoded:
     header: Header
     plain: PlainJpeg | None
     recorder: Recorder
-    background: Background = "white"
+    alpha: Alpha = "white"
     cache: PictureCache | None = None
+    in_place: Callable[[bytes], Array] | None = None  # gives the pixels, if the file holds them as they are
 
     @classmethod
     def of(
@@ -170,16 +136,30 @@ class Encoded:
         data: bytes,
         upright: bool,
         recorder: Recorder,
-        background: Background = "white",
+        alpha: Alpha = "white",
         cache: PictureCache | None = None,
     ) -> "Encoded":
-        plain = PlainJpeg.of(data)
+        plain = PlainJpeg.of(data) if alpha != "band" else None  # its short cuts make RGB of grey
         if plain and not plain.may_have_orientation and math.prod(plain.size) <= MAX_PIXELS:
-            return cls(data, Header(plain.size), plain, recorder, background, cache)
+            return cls(data, Header(plain.size), plain, recorder, alpha, cache)
+        if data.startswith(_TIFF_STARTS) and data[128:132] != b"DICM":
+            from prefetch.workers.pixels.tiff import PlainTiff
+
+            if (layout := PlainTiff.of(data)) and _within_limits(layout.header):
+                return cls(data, layout.header, None, recorder, alpha, None, layout.pixels)
         header = read_header(io.BytesIO(data), upright)
         if header.has_more_frames:
-            recorder.warn(f"{recorder.location} has several pages or frames, and only the first is used.")
-        return cls(data, header, plain, recorder, background, cache)
+            recorder.warn(f"{recorder.location} has several frames, and only the first is used.")
+        return cls(data, header, plain, recorder, alpha, cache)
+
+    @property
+    def is_deep(self) -> bool:
+        return self.header.is_deep
+
+    @property
+    def declared(self) -> Declared:
+        """A photo of 8 bits keeps its black, even where that stands for no data."""
+        return self.header.declared if self.is_deep or self.alpha == "band" else Declared()
 
     @property
     def size(self) -> tuple[int, int]:
@@ -200,7 +180,8 @@ class Encoded:
         rows = slice(*jpeg.reduced_rectangle(needed, reduction)[1::2]) if needed else slice(None)
         if hit := self.cache.get(key, rows):
             return hit.pixels
-        if self.cache.has_room(3 * math.prod(jpeg.reduced(self.size, reduction))):
+        bytes_a_pixel = 2 * self.header.bands if self.is_deep else 3  # an estimate
+        if self.cache.has_room(bytes_a_pixel * math.prod(jpeg.reduced(self.size, reduction))):
             times_warned = self.recorder.times_warned
             with suppress(BadSampleError):  # the damage may lie outside what is needed
                 whole = self.decoded(reduction)
@@ -216,8 +197,8 @@ class Encoded:
         return hit.pixels if hit else None
 
     def _key(self, cache: PictureCache, reduction: int) -> bytes:
-        background = self.header.format != "JPEG" and self.background
-        return cache.key(self.data, "image", self.header.applied_orientation, background, reduction)
+        alpha = (self.header.format != "JPEG" or self.alpha == "band") and self.alpha
+        return cache.key(self.data, "image", self.header.applied_orientation, alpha, reduction)
 
     def decoded(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
         """As `pixels`, but never from the picture cache."""
@@ -234,28 +215,47 @@ class Encoded:
                 return pixels
             if orientation == 1 and top is not None:
                 return top
+        if self.is_deep and self.header.format == "PNG" and orientation == 1:
+            is_plain = not self.header.has_alpha or self.alpha == "band"
+            if (deep := png.deep_part(self.data, needed if is_plain else None)) is not None:
+                return without_alpha(deep, self.alpha)
         return oriented(self._whole(reduction), orientation)
 
     def _whole(self, reduction: int) -> Array:
-        """RGB, not yet upright."""
-        with decoding():
-            pixels = self._as_stored(reduction)
-        if pixels.shape[2] == 1:
-            pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+        """Not yet upright."""
+        if self.in_place:
+            pixels = self.in_place(self.data)
+        else:
+            with decoding():
+                pixels = self._as_stored(reduction)
         if pixels.shape[1::-1] != jpeg.reduced(self.header.stored_size, reduction):
             raise BadSampleError(f"its header says {self.header.stored_size}, and its pixels are {pixels.shape[1::-1]}")
+        if self.is_deep:
+            return formats.as_numbers(pixels)
+        if pixels.shape[2] == 1 and self.alpha != "band":
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
         return np.ascontiguousarray(pixels)
 
     def _as_stored(self, reduction: int) -> Array:
-        if self.header.format == "JPEG":
-            pixels, complaint = jpeg.decode(self.data, self.header.stored_size, reduction)
+        header = self.header
+        if header.format == "JPEG":
+            pixels, complaint = jpeg.decode(self.data, header.stored_size, reduction)
             if complaint:
                 self.recorder.warn(f"{self.recorder.location} is used, though its decoder says: {complaint}.")
-            return pixels
-        if self.header.format != "TIFF":
-            return delivered(stored_pixels(self.data, self.header.format), self.background, self.recorder)
+            return pixels[..., :1] if header.bands == 1 and self.alpha == "band" else pixels
+        if header.format == "DICOM":
+            from prefetch.workers.pixels import dicom
+
+            return dicom.decode(self.data)
+        if header.format == "HEIC":
+            from prefetch.workers.pixels import heic
+
+            return heic.decode(self.data, self.alpha)
+        alpha = self.alpha if header.has_alpha or not header.is_deep else "band"
+        if header.format != "TIFF":
+            return without_alpha(formats.stored_pixels(self.data, header.format), alpha)
         from prefetch.workers.pixels import tiff
 
         pixels, is_oriented, is_premultiplied = tiff.decode(self.data)
-        pixels = delivered(pixels, self.background, self.recorder, is_premultiplied)
+        pixels = without_alpha(pixels, alpha, is_premultiplied)
         return unoriented(pixels, self.orientation) if is_oriented else pixels

@@ -62,13 +62,14 @@ class RenderedSample(NamedTuple):
     ref: SampleRef
     name: str
     id: Any
-    image: Array  # (H, W, C) uint8. Never write to it.
+    image: Array  # (H, W, C) levels. Never write to it.
     maps: Mapping[str, Plane]
     objects: Objects | None
     label: Label | None
     extras: Mapping[str, Any]
     original_size: Array
     history: Array
+    no_data: float | None = None  # see `no_data_of`
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Draft:
     def of_rendered(cls, samples: Sequence[RenderedSample]) -> "Draft":
         return cls.of(
             np.array([sample.ref.index for sample in samples]),
-            [Decoded(sample.image) for sample in samples],
+            [Decoded(sample.image, sample.no_data) for sample in samples],
             locations=[sample.ref.location for sample in samples],
             names=[sample.name for sample in samples],
             ids=[sample.id for sample in samples],
@@ -138,6 +139,16 @@ class Draft:
     def program(self, row: int) -> Program:
         """Up to the current picture."""
         return Program(self.sample(row), self.picture(row), self.maps[row], self.steps[row])
+
+    def has_deep_images(self, name: str | None = None) -> bool:
+        """Whether the images, or the maps of that name, may be other than grey or RGB of 8 bits."""
+        if name is None and isinstance(self.pictures, np.ndarray):
+            if self.pictures.dtype != np.uint8 or not any(self.steps):
+                return self.pictures.dtype != np.uint8
+        elif name is None and not any(self.steps):
+            return any(picture.is_deep for picture in self.pictures)
+        programs = (one for row in range(len(self)) for one in self.program(row).with_partners())
+        return any(one.plane(name).picture.is_deep for one in programs if name is None or name in one.maps)
 
     def mixture(self, row: int) -> Mapping[Label, float]:
         """Each label's share."""

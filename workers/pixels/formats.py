@@ -1,22 +1,89 @@
-"""Decodes all formats but JPEG and TIFF, and Pillow's images.
+"""Describes and decodes the formats that have no module of their own, and Pillow's images.
 
-These decoders raise where OpenCV's would print to standard error. Pixels come as (H, W, C) at their full depth, in
-grey or RGB, with alpha last if there is any.
+These decoders raise where OpenCV's would print to standard error. Pixels come as (H, W, C) at their full depth, with
+alpha last if there is any.
 """
 
 import io
 import math
 import re
-from typing import Any
+import struct
+from typing import Any, BinaryIO
 
 import imagecodecs
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
+from prefetch.workers.pixels.header import Header
 
+NPY_START = b"\x93NUMPY"
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "AVIF")
+_JP2_START, _CODESTREAM_START = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
+_MOST_LEADING_BANDS = 16
 _NETPBM_TEXT, _NETPBM_BINARY = (b"P2", b"P3"), (b"P5", b"P6")
+
+
+def describe(file: BinaryIO, start: bytes) -> Header:
+    """`start` is the file's first bytes."""
+    if start.startswith(NPY_START):
+        return _describe_npy(file)
+    if start.startswith((_JP2_START, _CODESTREAM_START)):
+        return _describe_jpeg2000(file.read())
+    image = Image.open(file, formats=_FORMATS)
+    try:
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)  # PNG's own method would decode
+    except Exception:  # a damaged tag does not spoil the picture
+        orientation = 1
+    if image.format == "MPO":  # its further pictures are previews
+        return Header(image.size, "JPEG", orientation, bands=len(image.getbands()))
+    is_deep = image.mode.startswith(("I", "F")) or (image.format == "PNG" and start[24] == 16)
+    if image.format == "PPM" and image.mode == "RGB":
+        is_deep = isinstance(options := image.tile[0].args, tuple) and len(options) == 2 and options[1] > 255
+    has_more_frames, has_alpha = getattr(image, "is_animated", False), image.has_transparency_data
+    bands = len(image.getbands())
+    return Header(image.size, str(image.format), orientation, 1, has_more_frames, has_alpha, bands, is_deep)
+
+
+def _describe_jpeg2000(data: bytes) -> Header:
+    """Pillow opens at most four bands, and does not tell their depth."""
+    start = data.index(_CODESTREAM_START)
+    right, bottom, left, top, bands = struct.unpack_from(">4I16xH", data, start + 8)
+    has_8_bits = max(data[start + 42 : start + 42 + 3 * bands : 3]) < 8  # each is its bits less 1, and a bit for a sign
+    has_alpha = bands in (2, 4) and (has_8_bits or b"cdef" in data[:start])
+    is_deep = not has_8_bits or bands > 4
+    return Header((right - left, bottom - top), "JPEG2000", has_alpha=has_alpha, bands=bands, is_deep=is_deep)
+
+
+def has_bands_first(shape: tuple[int, ...]) -> bool:
+    """Whether an array of three axes is taken for (C, H, W), and not for (H, W, C)."""
+    first, middle, last = shape
+    if last in (1, 3, 4) or first == middle:
+        return False
+    return middle == last or first <= min(_MOST_LEADING_BANDS, middle, last)
+
+
+def _describe_npy(file: BinaryIO) -> Header:
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read(file)
+    if len(shape) not in (2, 3) or dtype.kind not in "biuf" or not all(shape):
+        raise BadSampleError(f"it holds {dtype} {shape}, and an image needs numbers shaped (H, W) or (H, W, C)")
+    height, width, bands = (*shape[1:], shape[0]) if len(shape) == 3 and has_bands_first(shape) else (*shape, 1)[:3]
+    has_alpha = dtype == np.uint8 and bands == 4
+    is_deep = dtype != np.uint8 or bands not in (1, 3, 4)
+    return Header((width, height), "NPY", has_alpha=has_alpha, bands=bands, is_deep=is_deep)
+
+
+def as_numbers(pixels: Array) -> Array:
+    """In this machine's byte order, and with True as white."""
+    if pixels.dtype.kind == "b":
+        return np.asarray(pixels * np.uint8(255))
+    if pixels.dtype.kind not in "iuf":
+        raise BadSampleError(f"its pixels are {pixels.dtype}, and only real numbers can be read")
+    return pixels if pixels.dtype.isnative else pixels.astype(pixels.dtype.newbyteorder("="))
 
 
 class _WholeFile(io.BytesIO):
@@ -91,9 +158,14 @@ def stored_pixels(data: bytes, kind: str) -> Array:
     if kind == "WEBP" and not (data[12:16] == b"VP8X" and data[20] & 2):  # an animation's frames need a canvas
         return np.asarray(imagecodecs.webp_decode(data))
     if kind == "JPEG2000":
-        if Image.open(io.BytesIO(data), formats=[kind]).mode == "CMYK":
+        if b"colr\1\0\0\0\0\0\x0c" in data[: data.index(_CODESTREAM_START)]:
             raise BadSampleError("it is a JPEG 2000 in CMYK, which cannot be read. Convert it to RGB")
-        return np.atleast_3d(imagecodecs.jpeg2k_decode(data))
+        return np.atleast_3d(imagecodecs.jpeg2k_decode(data, planar=False))
+    if kind == "NPY":
+        values = np.load(io.BytesIO(data), allow_pickle=False)
+        return (
+            values.transpose(1, 2, 0) if values.ndim == 3 and has_bands_first(values.shape) else np.atleast_3d(values)
+        )
     if is_netpbm(data):
         values, white = netpbm_values(data)
         return (values.clip(max=white) * np.uint16(255) // white).astype(np.uint8) if white < 255 else values

@@ -10,14 +10,14 @@ from PIL import Image
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.pixels import formats, jpeg
-from prefetch.workers.pixels.alpha import Background, split_alpha, without_alpha
-from prefetch.workers.pixels.decode import MAX_PIXELS, Header, decoding, oriented, read_header, unoriented
+from prefetch.workers.pixels.alpha import Background, split_alpha
+from prefetch.workers.pixels.decode import MAX_VALUES, decoding, oriented, read_header, unoriented
+from prefetch.workers.pixels.header import Header
 from prefetch.workers.pixels.picture_cache import PictureCache
-from prefetch.workers.pixels.program import Decoded, Plane
+from prefetch.workers.pixels.program import Decoded, Plane, no_data_of
 from prefetch.workers.targets.map_survey import Style, Survey, levels_in, style_of
 from prefetch.workers.targets.maps import Map
 
-_NPY_START = b"\x93NUMPY"
 _COLOUR_NOISE = 32  # by how much the channels of a grey picture may differ after lossy compression
 
 
@@ -35,7 +35,7 @@ class StoredMap(NamedTuple):
             return cls(_checked(np.asarray(given)))
         try:
             with decoding():
-                if not given.startswith(_NPY_START):
+                if not given.startswith(formats.NPY_START):
                     header = read_header(io.BytesIO(given), upright=False)
                     return _from_file(given, header)._replace(orientation=header.orientation)
                 values = np.load(io.BytesIO(given), allow_pickle=False)
@@ -46,7 +46,7 @@ class StoredMap(NamedTuple):
     @classmethod
     def through(cls, cache: PictureCache | None, given: Any) -> "StoredMap":
         """The same, with a file's values from the picture cache if that has them."""
-        if not (cache and cache.is_in_use and isinstance(given, bytes)) or given.startswith(_NPY_START):
+        if not (cache and cache.is_in_use and isinstance(given, bytes)) or given.startswith(formats.NPY_START):
             return cls.of(given)
         key = cache.key(given, "map")
         if hit := cache.get(key):
@@ -72,7 +72,7 @@ class StoredMap(NamedTuple):
 def _checked(values: Array) -> Array:
     """An array of the user's, as (H, W, C)."""
     values = values[..., None] if values.ndim == 2 else values
-    is_shaped = values.ndim == 3 and values.shape[2] in (1, 3, 4) and 0 < values.size <= 4 * MAX_PIXELS
+    is_shaped = values.ndim == 3 and values.shape[2] in (1, 3, 4) and 0 < values.size <= MAX_VALUES
     if not is_shaped or values.dtype.kind not in "biuf":
         raise BadSampleError(f"is {values.dtype} {values.shape}, and a map needs numbers shaped (H, W) or (H, W, 3)")
     return values
@@ -104,6 +104,8 @@ def _from_file(data: bytes, header: Header) -> StoredMap:
         values, colours = tiff.values(data)
         values = values if header.has_alpha else _checked(values)
         return StoredMap(values, None if colours is None else _whole_palette(colours))
+    if header.format in ("DICOM", "HEIC"):
+        raise BadSampleError(f"it is a {header.format} file, which can be only a map of the kind image")
     if formats.is_netpbm(data):
         return StoredMap(formats.netpbm_values(data)[0])
     if header.format in ("WEBP", "JPEG2000"):
@@ -189,11 +191,8 @@ def inferred_settings(values: Array) -> Map:
 def plane_in_set(
     stored: StoredMap, settings: Map | None, background: Background, survey: Callable[[], Survey]
 ) -> Plane:
-    """The plane of a source's map, read as the others of its set are."""
+    """The plane of a source's labels or values, read as the others of its set are."""
     settings = settings or inferred_settings(stored.values)
-    if settings.kind == "image":
-        pixels = stored.values * np.uint8(255) if stored.values.dtype == bool else stored.coloured()
-        return plane_of(without_alpha(pixels, background) if pixels.dtype == np.uint8 else pixels[..., :1], settings)
     if background != "ignore" and (matte := _matte(stored, lambda: survey().has_mattes)) is not None:
         stored = StoredMap(matte.repeat(3, axis=2) if settings.colors else matte)
     if settings.colors:
@@ -221,3 +220,14 @@ def plane_of(values: Array, settings: Map | None) -> Plane:
     if values.dtype != np.uint8:
         raise BadSampleError(f"is {values.dtype}, and kind: image needs uint8")
     return Plane(Decoded(np.array(values[..., :3], order="C")))
+
+
+def plane_record(plane: Plane) -> tuple[Any, ...]:
+    """The plain tuple that a cache stores."""
+    no_data = no_data_of(plane.picture)
+    return np.ascontiguousarray(plane.picture.pixels()), plane.kind, plane.fill, *[no_data] * (no_data is not None)
+
+
+def plane_from_record(record: tuple[Any, ...]) -> Plane:
+    pixels, kind, fill, *no_data = record
+    return Plane(Decoded(pixels, *no_data), kind, fill)

@@ -4,7 +4,7 @@ Steps are plain data, in the order in which they apply. `render` runs them, and 
 Pairs are (x, y), and rectangles are (x1, y1, x2, y2).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -28,8 +28,12 @@ class Picture(Protocol):
     def most_reduction(self) -> int:
         """The largest that `pixels` takes, of 1, 2, 4 and 8."""
 
+    @property
+    def is_deep(self) -> bool:
+        """False if `pixels` is sure to give grey or RGB as uint8."""
+
     def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
-        """(H, W, C), for an image uint8 RGB or grey. Never write to it.
+        """(H, W, C). An image has uint8 or float32 levels, as `levels` describes them. Never write to it.
 
         What lies outside `needed`, a rectangle of the unreduced image, may be missing or unset.
         """
@@ -38,7 +42,12 @@ class Picture(Protocol):
 @dataclass(frozen=True)
 class Decoded:
     array: Array
+    no_data: float | None = None
     most_reduction = 1
+
+    @property
+    def is_deep(self) -> bool:
+        return self.array.dtype != "uint8" or self.array.shape[2] not in (1, 3)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -46,6 +55,11 @@ class Decoded:
 
     def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
         return self.array
+
+
+def no_data_of(picture: Picture) -> float | None:
+    """The level that its file gives to missing pixels, which are NaN on their way."""
+    return getattr(picture, "no_data", None)
 
 
 class Plane(NamedTuple):
@@ -177,6 +191,13 @@ class Program(NamedTuple):
     def plane(self, name: str | None) -> Plane:
         """A map, or the image for None."""
         return Plane(self.picture) if name is None else self.maps[name]
+
+    def with_partners(self) -> Iterator["Program"]:
+        """Itself, and all whose results are mixed into it."""
+        yield self
+        for step in self.steps:
+            if isinstance(step, Paste | Blend):
+                yield from step.other.with_partners()
 
 
 def places(geometry: Geometry) -> list[Placement]:

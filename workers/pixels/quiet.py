@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 _is_decoding = ContextVar("is_decoding", default=False)
 
-for _library in ("imagecodecs", "tifffile"):
+for _library in ("imagecodecs", "tifffile", "pydicom"):
     logging.getLogger(_library).addFilter(lambda record: not _is_decoding.get())
 
 
@@ -21,7 +21,7 @@ def quietly() -> Iterator[None]:
     try:
         with warnings.catch_warnings() if is_main else nullcontext():
             if is_main:
-                warnings.filterwarnings("ignore", module=r"PIL\.")
+                warnings.filterwarnings("ignore", module=r"(PIL|pydicom)\.")
             yield
     finally:
         _is_decoding.reset(token)

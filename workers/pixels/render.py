@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import cv2
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from prefetch.shard.geometry import ANTIALIAS, LINEAR, Homography, ScaleShift
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError, SampleFailure, SampleRef
-from prefetch.workers.pixels import colour_ops, small
+from prefetch.workers.pixels import colour_ops, deep_ops, small
 from prefetch.workers.pixels.decode import MAX_PIXELS, Encoded
 from prefetch.workers.pixels.draft import Draft, RenderedSample
 from prefetch.workers.pixels.program import (
@@ -27,6 +27,7 @@ from prefetch.workers.pixels.program import (
     Rectangle,
     Step,
     Warp,
+    no_data_of,
     places,
     within,
 )
@@ -73,13 +74,15 @@ class Renderer:
                 id=draft.ids[row],
                 image=np.ascontiguousarray(self.run(program)),
                 maps={
-                    name: one._replace(picture=Decoded(self.run(program, name))) for name, one in program.maps.items()
+                    name: one._replace(picture=Decoded(self.run(program, name), no_data_of(one.picture)))
+                    for name, one in program.maps.items()
                 },
                 objects=draft.objects[row],
                 label=draft.labels[row],
                 extras=draft.extras[row],
                 original_size=draft.original_sizes[row],
                 history=draft.history[row],
+                no_data=no_data_of(program.picture),
             )
 
     def run(self, program: Program, name: str | None = None) -> Array:
@@ -143,11 +146,14 @@ class Renderer:
         program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
         require_within_limit(place.size, program.sample)
+        return self._placed(pixels, reduction, place)
+
+    def _placed(self, pixels: Array, reduction: int, place: Placement) -> Array:
         if not place.is_blank:
             pixels = flipped(resized(pixels, reduction, place, self._scratch, self.resize_exactly), place.flip)
         if place.visible == [0, 0, *place.size]:
             return pixels
-        canvas = np.empty((place.size[1], place.size[0], pixels.shape[2]), pixels.dtype)
+        canvas = np.empty_like(pixels, shape=(place.size[1], place.size[0], pixels.shape[2]), order=_order(pixels))
         _fill(canvas, place, lambda level: level)
         if not place.is_blank:
             within(canvas, place.visible)[...] = pixels
@@ -156,10 +162,11 @@ class Renderer:
     def _changed(self, pixels: Array, step: Step, plane: Plane, name: str | None) -> Array:
         match step:
             case ColourOp(function, values) if plane.kind == "image":
-                pixels = getattr(colour_ops, function)(pixels, *values)
+                pixels = _recoloured(pixels, function, values)
             case Blank(rectangle) if plane.kind == "image":
-                pixels = _writable(pixels, self._writer.blank)
-                within(pixels, rectangle)[...] = self._writer.blank
+                blank = self._writer.blank if pixels.dtype == np.uint8 else self._writer.deep_blank
+                pixels = _writable(pixels, blank)
+                within(pixels, rectangle)[...] = blank
             case Warp():
                 pixels = warped(pixels, step.for_plane(plane))
             case Paste(other, rectangle, mask):
@@ -167,23 +174,23 @@ class Renderer:
                 pixels = _writable(pixels, patch)
                 if mask is None:
                     within(pixels, rectangle)[...] = patch
+                elif pixels.dtype == np.float32:
+                    np.copyto(within(pixels, rectangle), patch, where=mask[..., None] != 0)
                 else:
                     cv2.copyTo(_alike(patch, pixels), mask, within(pixels, rectangle))
             case Blend(other, share) if plane.kind == "image":
-                theirs = self.run(other, name)
-                pixels = np.atleast_3d(
-                    cv2.addWeighted(_alike(pixels, theirs), 1 - share, _alike(theirs, pixels), share, 0)
-                )
+                pixels = _blended(pixels, self.run(other, name), share)
             case Blend(other, share) if share > 0.5:
                 pixels = self.run(other, name)
         return pixels
 
     def write_images(self, draft: Draft, name: str | None, images: Array) -> None:
         """Fills every byte of `images`, an (N, H, W, C) view."""
-        if name is None and small.can_gather(draft):
+        is_deep = draft.has_deep_images(name)
+        if name is None and (not is_deep or isinstance(draft.pictures, np.ndarray)) and small.can_gather(draft):
             stack = small.gathered(self._stack(draft), draft.geometry, self._scratch)
             small.write_stack(stack, self._writer, images, self._scratch)
-        elif small.are_small_and_alike(draft.geometry):
+        elif not is_deep and small.are_small_and_alike(draft.geometry):
             canvases = [self._canvas(draft.program(row), name, one) for row, one in enumerate(places(draft.geometry))]
             small.write_stack(small.stacked(canvases), self._writer, images, self._scratch)
         else:
@@ -204,8 +211,12 @@ class Renderer:
         writer, (width, height) = self._writer, place.size
         program, place = with_one_resampling(program, place)
         pixels, reduction = self._input(program, name, place)
-        _fill(image[:height, :width], place, writer.levels.__getitem__)
         _around(image, [0, 0, width, height], 0)
+        if pixels.dtype != np.uint8:
+            no_data = no_data_of(program.plane(name).picture)
+            writer.write_deep(self._placed(pixels, reduction, place), image[:height, :width], no_data)
+            return
+        _fill(image[:height, :width], place, writer.levels.__getitem__)
         if writer.is_float_planes and _only_enlarges(place):
             writer.write_enlarged(within(pixels, place.crop), place.flip, within(image, place.visible))
         elif not place.is_blank:
@@ -251,6 +262,25 @@ def with_one_resampling(program: Program, place: Placement) -> tuple[Program, Pl
     return program._replace(steps=steps), place._replace(crop=[0, 0, *size], extent=size, offset=place.visible[:2])
 
 
+def _order(pixels: Array) -> Literal["C", "K"]:
+    """OpenCV needs 8 bits interleaved, and deep images keep their bands apart."""
+    return "K" if pixels.dtype == np.float32 else "C"
+
+
+def _recoloured(pixels: Array, function: str, values: Sequence[float]) -> Array:
+    if pixels.dtype == np.uint8:
+        return np.asarray(getattr(colour_ops, function)(pixels, *values))
+    if (result := deep_ops.colour_op(pixels, function, list(values))) is None:
+        raise BadSampleError(f"it is no grey or RGB image of 8 bits, which a transform needs for its step {function}")
+    return result
+
+
+def _blended(ours: Array, theirs: Array, share: float) -> Array:
+    if ours.dtype == theirs.dtype == np.uint8:
+        return np.atleast_3d(cv2.addWeighted(_alike(ours, theirs), 1 - share, _alike(theirs, ours), share, 0))
+    return np.asarray(ours * np.float32(1 - share) + theirs * np.float32(share))
+
+
 def _alike(pixels: Array, other: Array) -> Array:
     """`pixels` with the channels and the dtype that `other` needs too."""
     channels, dtype = max(pixels.shape[2], other.shape[-1]), np.result_type(pixels, other)
@@ -262,7 +292,7 @@ def _alike(pixels: Array, other: Array) -> Array:
 def _writable(pixels: Array, other: Array) -> Array:
     """The same, in memory of the renderer's own."""
     pixels = _alike(pixels, other)
-    return pixels if pixels.flags.owndata else pixels.copy()
+    return pixels if pixels.flags.owndata else pixels.copy(_order(pixels))
 
 
 def _fill(canvas: Array, place: Placement, value_of: Callable[[int], Array | int]) -> None:

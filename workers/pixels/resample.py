@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import cv2
 import numpy as np
@@ -10,6 +10,7 @@ from PIL import Image
 
 from prefetch.shard.geometry import CUBIC, FILTERED, NEAREST, PILLOWS_CUBIC, PILLOWS_LINEAR, ScaleShift
 from prefetch.system.arrays import Array
+from prefetch.workers.pixels import deep_ops
 from prefetch.workers.pixels.program import PICK, Placement, Warp, within
 from prefetch.workers.pixels.scratch import Scratch
 
@@ -24,6 +25,8 @@ _LARGEST_MADE_WHOLE = 1 << 25  # pixels of an enlarged crop. Of a larger one, on
 def flipped(pixels: Array, flip: list[bool], out: Array | None = None) -> Array:
     if not any(flip):
         return pixels
+    if pixels.dtype == np.float32:
+        return deep_ops.flipped(pixels, flip)
     return cv2.flip(pixels, -1 if all(flip) else int(flip[0]), dst=out).reshape(pixels.shape)
 
 
@@ -31,6 +34,20 @@ def resized(pixels: Array, reduction: int, place: Placement, scratch: Scratch, e
     """The part of the resized crop that shows, not yet flipped. `pixels` were decoded at `reduction`."""
     if reduction == 1 and place.crop_size == place.extent:
         return within(within(pixels, place.crop), place.shown)
+    if pixels.dtype == np.uint8 or place.interpolation == PICK:
+        return _resampled(pixels, reduction, place, scratch, exactly)
+    whole = place._replace(crop=[0, 0, *place.crop_size])
+
+    def linear(band: Array, fill: float) -> Array:
+        return _resampled(band, 1, whole, scratch, with_pillow)
+
+    def nearest(band: Array) -> Array:
+        return _resampled(band, 1, whole._replace(interpolation=PICK), scratch, with_pillow)
+
+    return deep_ops.each_band(within(pixels, place.crop), lambda band, _: deep_ops.filtered(band, linear, nearest))
+
+
+def _resampled(pixels: Array, reduction: int, place: Placement, scratch: Scratch, exactly: ExactResize) -> Array:
     is_huge = math.prod(place.extent) > max(_LARGEST_MADE_WHOLE, math.prod(place.crop_size))
     if place.interpolation == PICK or (is_huge and place.interpolation == NEAREST):
         x1, y1, x2, y2 = place.shown
@@ -67,8 +84,10 @@ def warped(pixels: Array, warp: Warp) -> Array:
     pixels = within(pixels, warp.crop)
     if pixels.shape[2] == 1 and len(set(warp.fill)) > 1:
         pixels = pixels.repeat(3, axis=2)
+    bands = pixels.shape[2]
+    fills: list[float] = [*warp.fill] if len(warp.fill) == bands else [sum(warp.fill) / len(warp.fill)] * bands
     if not pixels.size:
-        return np.full((*warp.size[::-1], pixels.shape[2]), warp.fill[: pixels.shape[2]], pixels.dtype)
+        return np.full((*warp.size[::-1], bands), fills, pixels.dtype)
     # OpenCV counts from the centre of the first pixel.
     before, after = (
         ScaleShift(np.ones(2), shift).matrices() for shift in (np.add(warp.crop[:2], 0.5), np.full(2, -0.5))
@@ -77,12 +96,20 @@ def warped(pixels: Array, warp: Warp) -> Array:
     flags = {CUBIC: cv2.INTER_CUBIC, NEAREST: cv2.INTER_NEAREST, PICK: cv2.INTER_NEAREST}.get(
         warp.interpolation, cv2.INTER_LINEAR
     )
-    fill = [*warp.fill] * 3
-    if matrix[2, :2].any():
-        result = cv2.warpPerspective(pixels, matrix, warp.size, flags=flags, borderValue=fill[:3])
-    else:
-        result = cv2.warpAffine(pixels, matrix[:2], warp.size, flags=flags, borderValue=fill[:3])
-    return result if result.ndim == 3 else result[..., None]
+
+    def moved(values: Array, fill: float | list[float], flags: int = flags) -> Array:
+        border = fill if isinstance(fill, list) else [fill]
+        if matrix[2, :2].any():
+            return cv2.warpPerspective(values, matrix, warp.size, flags=flags, borderValue=border)
+        return cv2.warpAffine(values, matrix[:2], warp.size, flags=flags, borderValue=border)
+
+    def moved_band(band: Array, number: int) -> Array:
+        if flags == cv2.INTER_NEAREST:
+            return moved(band, fills[number])
+        nearest = partial(moved, fill=fills[number], flags=cv2.INTER_NEAREST)
+        return deep_ops.filtered(band, moved, nearest, fills[number])
+
+    return deep_ops.each_band(pixels, moved_band) if pixels.dtype == np.float32 else np.atleast_3d(moved(pixels, fills))
 
 
 def _sigma(ratio: float, variance: float) -> float:
@@ -120,7 +147,7 @@ def _filtered(pixels: Array, crop: list[float], is_cubic: bool, out: Array, scra
             start[axis] *= halved / size[axis]
             span[axis] *= halved / size[axis]
             size[axis], variance[axis] = halved, (variance[axis] + 0.25) / 4
-        smaller = scratch.get(f"halved{halving % 2}", (size[1], size[0], channels))
+        smaller = scratch.get(f"halved{halving % 2}", (size[1], size[0], channels), pixels.dtype)
         cv2.resize(pixels, size, dst=smaller)
         pixels = smaller
 
@@ -129,12 +156,12 @@ def _filtered(pixels: Array, crop: list[float], is_cubic: bool, out: Array, scra
     if is_cubic and max(ratio_x, ratio_y) > 1.1:
         taps, blurred = (
             [_cubic_taps(round(ratio, 2)) for ratio in (ratio_x, ratio_y)],
-            scratch.get("blurred", pixels.shape),
+            scratch.get("blurred", pixels.shape, pixels.dtype),
         )
         cv2.sepFilter2D(pixels, -1, taps[0], taps[1], dst=blurred, borderType=cv2.BORDER_REPLICATE)
         pixels = blurred
     elif not is_cubic and (sigma_x or sigma_y):
-        blurred = scratch.get("blurred", pixels.shape)
+        blurred = scratch.get("blurred", pixels.shape, pixels.dtype)
         cv2.GaussianBlur(
             pixels, (3, 3), sigma_x or 0.1, dst=blurred, sigmaY=sigma_y or 0.1, borderType=cv2.BORDER_REPLICATE
         )

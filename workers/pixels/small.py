@@ -44,6 +44,11 @@ def can_gather(draft: Draft) -> bool:
 def write_stack(stack: Array, writer: PixelWriter, images: Array, scratch: Scratch) -> None:
     """`stack` holds the canvases, (N, h, w, C), and `images` is an (N, H, W, C) view."""
     count, height, width = stack.shape[:3]
+    images[:, height:] = 0
+    images[:, :, width:] = 0
+    if stack.dtype != np.uint8:
+        writer.write_deep(stack, images[:, :height, :width])
+        return
     for channel, planes in enumerate(writer.planes(as_one_image(stack))):
         if writer.output.layout == "CHW" and images.shape[1:3] == (height, width):
             writer.write_plane(planes.reshape(count, -1), channel, images[..., channel].reshape(count, -1))
@@ -51,8 +56,6 @@ def write_stack(stack: Array, writer: PixelWriter, images: Array, scratch: Scrat
             values = scratch.get("values", (count, height * width), images.dtype)
             writer.write_plane(planes.reshape(count, -1), channel, values)
             images[:, :height, :width, channel] = values.reshape(count, height, width)
-    images[:, height:] = 0
-    images[:, :, width:] = 0
 
 
 def gathered(stack: Array, geometry: Geometry, scratch: Scratch) -> Array:
@@ -66,14 +69,16 @@ def gathered(stack: Array, geometry: Geometry, scratch: Scratch) -> Array:
         np.maximum(-starts.min(axis=0), 0),
         np.maximum(starts.max(axis=0) + size, (width, height)),
     )
-    framed = scratch.get("framed", (count, top + bottom, left + right, channels))
+    framed = scratch.get("framed", (count, top + bottom, left + right, channels), stack.dtype)
     framed.reshape(count, -1)[...] = geometry.fill.astype(np.uint8)[:, None]
     framed[:, top : top + height, left : left + width] = stack
     views = sliding_window_view(framed.reshape(count, top + bottom, -1), (size[1], size[0] * channels), axis=(1, 2))
     windows: Array = views[np.arange(count), starts[:, 1] + top, (starts[:, 0] + left) * channels]
     windows = windows.reshape(count, size[1], size[0], channels)
     across, down = geometry.flip.T
-    if across.any():
+    if across.any() and channels > 4:
+        windows[across] = windows[across, :, ::-1]
+    elif across.any():
         windows[across] = cv2.flip(as_one_image(windows[across]), 1).reshape(-1, *windows.shape[1:])
     if down.any():
         windows[down] = windows[down, ::-1]

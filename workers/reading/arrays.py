@@ -6,7 +6,6 @@ import numpy as np
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import SampleFailure, SampleRef
-from prefetch.workers.pixels.decode import delivered
 from prefetch.workers.reading.base import MAIN_CACHE, Storage
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.storage.files import CompressedRows, ReadRows
@@ -16,8 +15,8 @@ _PIXELS = 1  # the kind of their records
 
 class ImageArray:
     def __init__(self, source: BuiltInSource, read_rows: ReadRows, first_used: Array, storage: Storage) -> None:
-        self._source, self._read_rows, self._first_used, self._storage = source, read_rows, first_used, storage
-        self._origin = source.origin()
+        self._read_rows, self._first_used, self._storage = read_rows, first_used, storage
+        self._origin, self._form = source.origin(), source.image_form(storage.form)
         self._opened_as = read_rows.identity() if isinstance(read_rows, CompressedRows) else None
 
     @cached_property
@@ -25,9 +24,16 @@ class ImageArray:
         return bool(np.asarray(self._read_rows(self._first_used)).shape[-1] == 4)
 
     def read(self, indices: Array) -> Array:
-        """(N, H, W, C) uint8."""
+        """(N, H, W, C) levels."""
+        if not len(indices):
+            return np.empty((*np.shape(self._read_rows(indices))[:3], 1), np.uint8)
+        stored = self._stored(indices)
+        with self._storage.recorder.working_on("decode", SampleRef(None, self._origin)):
+            return self._form.levels(self._form.without_alpha(stored))
+
+    def _stored(self, indices: Array) -> Array:
         cache = self._storage.cache(MAIN_CACHE)
-        if cache is None or not len(indices):
+        if cache is None:
             return self._through_picture_cache(indices)
         hits = {index: cache.get(index, _PIXELS, None, was_right=self._was_read_right) for index in indices.tolist()}
         found = {index: hit[0] for index, hit in hits.items() if hit}
@@ -39,7 +45,7 @@ class ImageArray:
 
     def _through_picture_cache(self, indices: Array) -> Array:
         pictures, rows, recorder = self._storage.pictures, self._read_rows, self._storage.recorder
-        is_wanted = pictures and pictures.is_in_use and len(indices)
+        is_wanted = pictures and pictures.is_in_use
         if not (pictures and is_wanted and isinstance(rows, CompressedRows) and rows.identity() == self._opened_as):
             return self._uncached(indices)
         keys = {index: pictures.key(self._opened_as, "row", index) for index in indices.tolist()}
@@ -68,4 +74,4 @@ class ImageArray:
     def _rows(self, indices: Array, blamed: SampleRef) -> Array:
         recorder = self._storage.recorder
         with recorder.working_on("decode" if self._opened_as else "read", blamed):
-            return delivered(np.asarray(self._read_rows(indices)), self._source.alpha, recorder)
+            return np.asarray(self._read_rows(indices))

@@ -8,6 +8,7 @@ from prefetch.system.arrays import Array
 from prefetch.workers.faults import SampleRef
 from prefetch.workers.index.table import Packs, Table
 from prefetch.workers.pixels.draft import Draft, Pictures
+from prefetch.workers.pixels.levels import ImageForm
 from prefetch.workers.pixels.picture_cache import PictureCache
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.cache import CacheFile
@@ -25,12 +26,13 @@ def no_cache(purpose: str) -> None:
 
 @dataclass(frozen=True)
 class Storage:
-    """One stream's access to its files and caches."""
+    """One stream's access to its files and caches, and the form that its images are read in."""
 
     recorder: Recorder
     cache: Callable[[str], CacheFile | None] = no_cache  # opens the stream's cache file for a purpose, if it has one
     downloads_packs: bool = False  # whether a plain tar in object storage is fetched whole
     pictures: PictureCache | None = None
+    form: ImageForm = ImageForm()  # noqa: RUF009 (it is frozen)
     ahead: ReadAhead = field(default_factory=ReadAhead)
     _pack_readers: list[PackReader] = field(default_factory=list)
 

@@ -100,7 +100,7 @@ class DatasetReader(Reader):
             elif isinstance(given, bytes | bytearray | memoryview):
                 image = self._images.open(index, GivenBytes(bytes(given)))
             else:
-                image = given_pixels(given, self._source.alpha, self.recorder)
+                image = given_pixels(given, self._images.form)
             return self._checker.columns(index, sample, image.size) | {
                 "pictures": image,
                 "maps": self._maps.read(index, maps, image),

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from prefetch.system.arrays import Array
-from prefetch.workers.pixels.decode import Encoded, Header
+from prefetch.workers.pixels.decode import Encoded
+from prefetch.workers.pixels.header import Declared, Header
+from prefetch.workers.pixels.levels import StoredPicture
 from prefetch.workers.pixels.program import Picture, Rectangle
 from prefetch.workers.reading.base import ENCODED_CACHE, Storage
 from prefetch.workers.sources.base import BuiltInSource
@@ -18,12 +20,13 @@ from prefetch.workers.storage.read_ahead import NeededFile
 
 def was_decoded_right(header: Header) -> bool:
     """Whether releases that wrote caches of format 1 decoded such a file as this one does."""
-    return not header.has_alpha and header.format not in ("BMP", "PPM")
+    return not header.has_alpha and not header.is_deep and header.format not in ("BMP", "PPM")
 
 
 class ImageFiles:
     def __init__(self, source: BuiltInSource, storage: Storage, cache_purpose: str) -> None:
         self._source, self._storage, self._cache_purpose = source, storage, cache_purpose
+        self.form = source.image_form(storage.form)
 
     def _caches(self) -> tuple[CacheFile | None, CacheFile | None]:
         """For pixels and for files. Slow storage needs both, since each new size of a JPEG needs the file again."""
@@ -36,6 +39,9 @@ class ImageFiles:
         return NeededFile(file, needs_stamp=bool(caches), needs_data=not any(cache.has(index) for cache in caches))
 
     def open(self, index: int, file: StoredFile) -> Picture:
+        return self.form.picture(self._stored(index, file))
+
+    def _stored(self, index: int, file: StoredFile) -> StoredPicture:
         pixel_cache, file_cache = self._caches()
         stamp = self._storage.ahead.stamp(file) if pixel_cache or file_cache else None
         if pixel_cache:
@@ -46,7 +52,7 @@ class ImageFiles:
         recorder = self._storage.recorder
         with recorder.working_on("read"):
             data = self._data(index, file, stamp)
-        return Encoded.of(data, self._source.exif == "apply", recorder, self._source.alpha, self._storage.pictures)
+        return Encoded.of(data, self._source.exif == "apply", recorder, self.form.alpha, self._storage.pictures)
 
     def _data(self, index: int, file: StoredFile, stamp: object) -> bytes:
         pixel_cache, file_cache = self._caches()
@@ -67,12 +73,14 @@ class _CachedImage:
         hit = cache.get(index, 0, stamp)
         record: tuple[Any, ...] = hit[0] if hit else ()
         if len(record) == 2 and record[1]:  # format 1 has only the size, and whether it is a JPEG that is upright
-            record = (record[0], 8, 1, True)
-        if len(record) < 4:
+            record = (record[0], 8, 1, True, False)
+        if len(record) < 5:
             encoded = self._encoded
             record = encoded.size, encoded.most_reduction, encoded.orientation, was_decoded_right(encoded.header)
+            record += (encoded.is_deep, *encoded.declared)
             cache.put(index, 0, stamp, record)
-        self.size, self.most_reduction, self.orientation, self._was_decoded_right = record
+        self.size, self.most_reduction, self.orientation, self._was_decoded_right, self.is_deep = record[:5]
+        self.declared = Declared(*record[5:])
 
     @cached_property
     def _encoded(self) -> Encoded:
@@ -82,6 +90,6 @@ class _CachedImage:
         kind = reduction.bit_length()
         if hit := self._cache.get(self._index, kind, self._stamp, was_right=lambda pixels: self._was_decoded_right):
             return np.asarray(hit[0])
-        pixels = self._encoded.pixels(reduction)
+        pixels = np.ascontiguousarray(self._encoded.pixels(reduction))
         self._cache.put(self._index, kind, self._stamp, pixels)
         return pixels

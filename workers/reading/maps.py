@@ -1,6 +1,7 @@
 """Reads a sample's maps, through the stream's cache if it has one, and surveys those of a whole source."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,14 +9,25 @@ import numpy as np
 
 from prefetch.system.arrays import Array
 from prefetch.system.url_secrets import shown
-from prefetch.workers.faults import BadSampleError, is_bad_sample
-from prefetch.workers.pixels.planes import StoredMap, add_to_survey, aligned, plane_in_set
-from prefetch.workers.pixels.program import Decoded, Picture, Plane
+from prefetch.workers.faults import BadSampleError, UserCodeError, is_bad_sample
+from prefetch.workers.pixels.decode import Encoded
+from prefetch.workers.pixels.planes import (
+    StoredMap,
+    add_to_survey,
+    aligned,
+    inferred_settings,
+    plane_from_record,
+    plane_in_set,
+    plane_record,
+)
+from prefetch.workers.pixels.program import Decoded, Picture, Plane, no_data_of
 from prefetch.workers.reading.base import Storage
+from prefetch.workers.reading.samples import given_pixels
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.storage.files import LooseFile
 from prefetch.workers.storage.read_ahead import NeededFile
 from prefetch.workers.targets.map_survey import Style, Survey, style_of
+from prefetch.workers.targets.maps import Map
 
 # By name, a LooseFile or what the user's dataset has given: bytes, an array or a Pillow image.
 GivenMaps = Mapping[str, Any]
@@ -26,6 +38,7 @@ _MOST_SURVEYED = 512  # samples, if nearly all their maps are blank
 class MapFiles:
     def __init__(self, source: BuiltInSource, surveys: Mapping[str, Survey], storage: Storage) -> None:
         self._source, self._surveys, self._storage = source, surveys, storage
+        self._form = replace(source.image_form(storage.form), rounds=False)  # a cache is shared between outputs
 
     def needed(self, index: int, maps: GivenMaps) -> list[NeededFile]:
         files = []
@@ -68,18 +81,38 @@ class MapFiles:
         stamp += (_orientation(image),) if _orientation(image) != 1 else ()
         stamp += tuple(self._survey(name).findings)
         if hit := cache.get(index, 0, stamp, was_right=partial(_was_read_right, given.path)):
-            pixels, kind, fill = hit[0]
-            return Plane(Decoded(pixels), kind, fill)
+            return plane_from_record(hit[0])
         plane = self._decoded(name, ahead.read(given), image)
-        cache.put(index, 0, stamp, (plane.picture.pixels(), plane.kind, plane.fill))
+        cache.put(index, 0, stamp, plane_record(plane))
         return plane
 
     def _decoded(self, name: str, given: Any, image: Picture) -> Plane:
         settings, upright = self._source.maps.get(name), self._source.exif == "apply"
         with self._storage.recorder.working_on("decode"):
+            if settings and settings.kind == "image":
+                return self._second_image(given, settings, image)
             stored = StoredMap.through(self._storage.pictures, given)
+            if not settings and inferred_settings(stored.values).kind == "image":
+                return self._second_image(given, None, image)
             stored = aligned(stored, settings, image.size, _orientation(image), upright)
             return plane_in_set(stored, settings, self._source.alpha, partial(self._survey, name))
+
+    def _second_image(self, given: Any, settings: Map | None, image: Picture) -> Plane:
+        """It is read as the first is, but for its orientation."""
+        picture: Picture
+        try:
+            if isinstance(given, bytes):
+                storage = self._storage
+                picture = self._form.picture(
+                    Encoded.of(given, False, storage.recorder, self._form.alpha, storage.pictures)
+                )
+            else:
+                picture = given_pixels(given, self._form)
+            stored = StoredMap(picture.pixels(), orientation=_orientation(picture))
+        except (BadSampleError, UserCodeError) as error:
+            raise BadSampleError(f"cannot be used: {error}") from None
+        stored = aligned(stored, settings, image.size, _orientation(image), self._source.exif == "apply")
+        return Plane(Decoded(stored.values, no_data_of(picture)))
 
     def _survey(self, name: str) -> Survey:
         return self._surveys.get(name) or Survey()

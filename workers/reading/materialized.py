@@ -23,7 +23,9 @@ class MaterializedReader(Reader):
         super().__init__(source_reader.table, storage)
         self._source_reader, self._chain = source_reader, chain
         self._renderer = Renderer(writer, self.recorder)
-        self._context = Context(epoch=0, step_draws=Draws.keyed(Topic.STEP), renderer=self._renderer, partners=None)
+        self._context = Context(
+            0, Draws.keyed(Topic.STEP), self._renderer, partners=None, has_range=storage.form.has_range
+        )
 
     def read(self, indices: Array, seeds: Array) -> Draft:
         if not len(indices):

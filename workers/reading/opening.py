@@ -18,6 +18,7 @@ from prefetch.workers.transforms.chain import split_chain
 
 def open_source(source: BuiltInSource, table: Table, storage: Storage) -> Reader:
     if isinstance(source, Mix):
+        storage = replace(storage, form=source.image_form(storage.form))
         parts = zip(source.parts.items(), table.parts, strict=True)
         return MixReader(
             [open_source(one, part, storage.for_part(name)) for (name, one), part in parts], table, storage

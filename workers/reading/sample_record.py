@@ -12,7 +12,7 @@ from prefetch.system.url_secrets import has_secret
 from prefetch.workers.faults import SampleRef
 from prefetch.workers.index.table import Table
 from prefetch.workers.pixels.draft import RenderedSample
-from prefetch.workers.pixels.program import Decoded, Plane
+from prefetch.workers.pixels.planes import plane_from_record, plane_record
 from prefetch.workers.storage.files import current_state
 from prefetch.workers.targets.mask_shapes import Bitmap
 from prefetch.workers.targets.objects import Objects
@@ -41,7 +41,9 @@ def to_record(sample: RenderedSample, files: tuple[str, ...], table: Table) -> R
     given = {"names": sample.name, "ids": sample.id, "labels": sample.label}
     more = {key: given[key] for key, indexed in _indexed(sample.ref.index, table).items() if given[key] != indexed}
     if sample.maps:
-        more["maps"] = {name: (plane.picture.pixels(), plane.kind, plane.fill) for name, plane in sample.maps.items()}
+        more["maps"] = {name: plane_record(plane) for name, plane in sample.maps.items()}
+    if sample.no_data is not None:
+        more["no_data"] = sample.no_data
     if files:
         more["files"] = {file: _state(file) for file in files}
     if history[0, 1] or history[1, 0] or history[2, :2].any() or np.isnan(history).any():
@@ -71,12 +73,13 @@ def from_record(record: Record, ref: SampleRef, table: Table) -> RenderedSample:
         name=more["names"],
         id=more["ids"],
         image=fields.pixels,
-        maps={name: Plane(Decoded(pixels), *rest) for name, (pixels, *rest) in more.get("maps", {}).items()},
+        maps={name: plane_from_record(one) for name, one in more.get("maps", {}).items()},
         objects=objects,
         label=more["labels"],
         extras=copy.deepcopy(fields.extras),
         original_size=fields.original_size,
         history=more.get("history", ScaleShift(fields.scale, fields.shift).matrices()),
+        no_data=more.get("no_data"),
     )
 
 

@@ -11,11 +11,10 @@ from prefetch.system.arrays import Array, as_list
 from prefetch.system.url_secrets import public_name
 from prefetch.workers.faults import UserCodeError
 from prefetch.workers.index.table import Table
-from prefetch.workers.pixels.alpha import Background
-from prefetch.workers.pixels.decode import delivered
-from prefetch.workers.pixels.formats import pillow_pixels
+from prefetch.workers.pixels.alpha import without_alpha
+from prefetch.workers.pixels.formats import as_numbers, pillow_pixels
+from prefetch.workers.pixels.levels import ImageForm
 from prefetch.workers.pixels.program import Decoded
-from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.targets.objects import Objects
 
@@ -54,29 +53,30 @@ class SampleChecker:
         return int(numbers[int(label)] if numbers is not None and 0 <= label < len(numbers) else label)
 
 
-def given_pixels(image: Any, background: Background, recorder: Recorder) -> Decoded:
+def given_pixels(image: Any, form: ImageForm) -> Decoded:
     """From a Pillow image or an array."""
-    pixels = _from_pillow(image) if isinstance(image, Image.Image) else _from_array(np.asarray(image))
-    return Decoded(np.array(delivered(pixels, background, recorder), order="C"))
+    return form.decoded(_from_pillow(image, form) if isinstance(image, Image.Image) else _from_array(image, form))
 
 
-def _from_array(pixels: Array) -> Array:
+def _from_array(image: Any, form: ImageForm) -> Array:
+    pixels = np.asarray(image)
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
-    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or pixels.dtype.kind != "u" or not pixels.size:
-        raise UserCodeError(f"its image is {pixels.dtype} {pixels.shape}, and must be uint8 (H, W, 3) or (H, W)")
+    is_planar = pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] > 4 and not form.chooses_bands
+    if pixels.ndim != 3 or is_planar or pixels.dtype.kind not in "biuf" or not pixels.size:
+        raise UserCodeError(f"its image is {pixels.dtype} {pixels.shape}, and must be numbers, (H, W, C) or (H, W)")
     return pixels
 
 
-def _from_pillow(image: Image.Image) -> Array:
+def _from_pillow(image: Image.Image, form: ImageForm) -> Array:
     if not image.width or not image.height:
         raise UserCodeError(f"its image is {image.width} wide and {image.height} high")
-    pixels = pillow_pixels(image)
-    if image.mode != "I":
-        return pixels
-    lowest, highest = pixels[..., 0].min(), pixels[..., 0].max()
-    if lowest < 0 or highest > 65535 or 0 < highest < 256:  # Pillow opens 16-bit files in this mode, and others too
-        raise UserCodeError(
-            f"its image has Pillow's mode I and values from {lowest} to {highest}, which do not tell its depth. "
-            "Give it in mode L for 8 bits, or I;16 for 16"
-        )
-    return pixels.astype(np.uint16)
+    pixels = as_numbers(pillow_pixels(image))
+    if image.mode == "I" and not form.value_range:
+        lowest, highest = pixels[..., 0].min(), pixels[..., 0].max()
+        if lowest < 0 or highest > 65535 or 0 < highest < 256:  # Pillow opens 16-bit files in this mode, and others too
+            raise UserCodeError(
+                f"its image has Pillow's mode I and values from {lowest} to {highest}, which do not tell its depth. "
+                "Give it in mode L for 8 bits, in I;16 for 16, or as an array, or set value_range on the source"
+            )
+        pixels = pixels.astype(np.uint16)
+    return without_alpha(pixels, form.alpha)

@@ -7,8 +7,9 @@ from prefetch.system.arrays import Array
 from prefetch.system.object_storage import is_url
 from prefetch.workers.faults import BadSampleError, SampleRef
 from prefetch.workers.index.table import Table, texts
-from prefetch.workers.pixels.decode import Header, read_header
+from prefetch.workers.pixels.decode import read_header
 from prefetch.workers.pixels.draft import Draft, Pictures, sizes_of
+from prefetch.workers.pixels.header import Header
 from prefetch.workers.pixels.program import Picture
 from prefetch.workers.reading.arrays import ImageArray
 from prefetch.workers.reading.base import MAIN_CACHE, Reader, Storage

@@ -32,11 +32,6 @@ class KeyedArrays(Labelled, frozen=True):
     ids: str | None = None
     layout: Literal["auto", "NHWC", "NCHW"] = "auto"
     channels: Literal["RGB", "BGR"] = "RGB"
-    value_range: tuple[float, float] | None = None  # the stored values of black and white, unless they are uint8
-
-    def __post_init__(self) -> None:
-        if self.value_range and self.value_range[0] >= self.value_range[1]:
-            raise ValueError("value_range must be [black, white], with black the lower")
 
     def files(self) -> list[Path]:
         return [self.path, *super().files()]
@@ -84,14 +79,14 @@ class KeyedArrays(Labelled, frozen=True):
         return columns
 
     def _channels_first(self, shape: tuple[int, ...]) -> bool:
-        first, last = (shape[axis] in (1, 3, 4) for axis in (1, 3))
-        if self.layout == "auto" and first != last:
-            return first
-        if {"NCHW": first, "NHWC": last}.get(self.layout):
+        if self.layout != "auto":
             return self.layout == "NCHW"
-        raise ConfigError(
-            f"{self.path}: {self.images} has the shape {shape}. Set layout to NHWC or NCHW, with 1, 3 or 4 channels."
-        )
+        first, last = (shape[axis] in (1, 3, 4) for axis in (1, 3))
+        if not first and not last:  # then the images have to be square
+            first, last = shape[2] == shape[3], shape[1] == shape[2]
+        if first == last:
+            raise ConfigError(f"{self.path}: {self.images} has the shape {shape}. Set layout to NHWC or NCHW.")
+        return first
 
     def picture_sizes(self, images: Any) -> Array:
         """Each picture's (width, height), after checking that `pictures` can read them."""
@@ -100,28 +95,17 @@ class KeyedArrays(Labelled, frozen=True):
             raise ConfigError(
                 f"{self.path}: {self.images} has the shape {shape}, which is no stack of images. Set images."
             )
-        if not self.value_range and (images.dtype.kind != "u" or images.dtype.itemsize > 2):
-            raise ConfigError(
-                f"{self.path}: {self.images} is {images.dtype}. Set value_range to its black and white, such as "
-                "[0, 1] or [0, 255]; they are then rounded to 256 levels."
-            )
+        if images.dtype.kind not in "biuf":
+            raise ConfigError(f"{self.path}: {self.images} is {images.dtype}, and images need real numbers.")
         height, width = shape[2:] if len(shape) == 4 and self._channels_first(shape) else shape[1:3]
         return np.broadcast_to(np.array([width, height], np.int32), (shape[0], 2))
 
     def pictures(self, rows: Array) -> Array:
-        """Stored rows as (N, H, W, C), grey, RGB or RGBA, of 8 or 16 bits."""
+        """Stored rows as (N, H, W, C), in their own dtype, with red first."""
         if rows.ndim == 3:
             rows = rows[..., None]
         elif self._channels_first(rows.shape):
             rows = rows.transpose(0, 2, 3, 1)
-        if self.alpha == "ignore":
-            rows = rows[..., :3]
-        if self.channels == "BGR" and rows.shape[3] > 1:
-            rows = rows[..., [2, 1, 0, 3][: rows.shape[3]]]
-        if self.value_range:
-            black, white = self.value_range
-            levels = np.rint((rows.astype(np.float32) - black) * (255 / (white - black)))
-            if not ((levels >= 0) & (levels <= 255)).all():
-                raise ValueError(f"its values run from {rows.min()} to {rows.max()}, outside value_range")
-            rows = levels.astype(np.uint8)
-        return np.ascontiguousarray(rows)
+        if self.channels == "BGR" and rows.shape[3] >= 3:
+            rows = rows[..., [2, 1, 0, *range(3, rows.shape[3])]]
+        return np.ascontiguousarray(rows, rows.dtype.newbyteorder("="))

@@ -1,9 +1,11 @@
 """What every source is: typed settings that can list their samples and read them."""
 
+import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
 import msgspec
 import numpy as np
@@ -22,6 +24,9 @@ from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.files import ReadRows
 from prefetch.workers.storage.packs import local_copy
 from prefetch.workers.targets.maps import Map
+
+if TYPE_CHECKING:  # it needs OpenCV, as the settings do not
+    from prefetch.workers.pixels.levels import ImageForm
 
 
 class Subset(Settings, frozen=True):
@@ -56,12 +61,19 @@ class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=Tru
     part: tuple[Chance, Chance] | None = None  # from which share of the samples to which
     part_by: str = "name"  # or `class`, `folder`, or a column among the extras
     alpha: Literal["white", "black", "ignore"] = "white"  # what is put behind transparent pixels
+    value_range: tuple[float, float] | None = None  # the stored numbers of black and white
     keypoint_flip: tuple[Natural, ...] | None = None  # for each keypoint, the one that takes its place in a mirror
 
     @property
     def saves_its_index(self) -> bool:
         """If so, `scan` has to tell the scan log of all that its result depends on."""
         return not self.needs_local_files
+
+    def image_form(self, outer: "ImageForm") -> "ImageForm":
+        """Adds its own settings to the form of its stream, or of the mix that holds it."""
+        if self.value_range and not -math.inf < self.value_range[0] < self.value_range[1] < math.inf:
+            raise ConfigError(f"value_range is {list(self.value_range)}. Give [black, white], with black the lower.")
+        return dataclasses.replace(outer, value_range=self.value_range or outer.value_range, background=self.alpha)
 
     def paths(self) -> dict[str, Path]:
         """By their keys."""

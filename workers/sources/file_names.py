@@ -11,7 +11,7 @@ from prefetch.workers.index.table import on_disk
 
 IMAGE_SUFFIXES = (
     "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2",
-    "avif",
+    "j2k", "avif", "heic", "heif", "dcm", "dicom",
 )  # fmt: skip
 
 
@@ -41,9 +41,10 @@ class ByStem:
 
 def images_under(folder: Path, scan_log: ScanLog, companions: tuple[str, ...] = ()) -> list[str]:
     """Relative paths, sorted. `companions` are the suffixes of other files that belong there."""
-    names = []
-    for name in scan_log.files_under(folder):
-        if is_image(name):
+    names, found = [], list(scan_log.files_under(folder))
+    takes_arrays = not any(map(is_image, found))  # beside images, they are a trainer's cache or hold something else
+    for name in found:
+        if is_image(name) or (takes_arrays and name.lower().endswith(".npy")):
             names.append(name)
         elif not name.lower().endswith(companions):
             scan_log.warn("files that are no images of a known kind, skipped", f"{folder}/{name}")

@@ -90,5 +90,5 @@ class Hdf5(KeyedArrays, frozen=True, tag="hdf5"):
 
         if not _is_compressed(images):
             return read
-        form = [images.name, self.layout, self.channels, self.value_range, self.alpha]
+        form = [images.name, self.layout, self.channels]
         return CompressedRows(read, Path(images.file.filename), str(form))

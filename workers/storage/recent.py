@@ -2,7 +2,7 @@
 
 It is a ring of entries in the shared memory, 16 MiB apart. Position p has the entry p modulo the ring's length:
 
-    | key | height, width, channels | pixels ...
+    | key | height, width, channels, dtype | pixels ...
 
 An entry is locked while it is read or written, and nobody waits for a lock. A writer clears the key first and sets it
 last. So a worker that dies or stalls, and a ring that is too short, only cause misses, which give the same bytes.
@@ -22,7 +22,7 @@ from prefetch.system.arrays import Array
 from prefetch.system.posix import fcntl
 from prefetch.system.resources import available_memory
 
-_HEADER = struct.Struct("<16s3Q24x")
+_HEADER = struct.Struct("<16s3Qc23x")
 _STRIDE = 16 << 20
 _LONGEST, _RINGS = 2048, 32
 _SPARE_MEMORY = 1 << 30  # below it, a ring stops growing
@@ -63,21 +63,24 @@ class SharedPictures(RecentPictures):
 
     def get(self, entry: int, key: object) -> Array | None:
         with suppress(OSError), self._locked(entry, fcntl.LOCK_SH) as offset:
-            stored, *shape = _HEADER.unpack(os.pread(self._arena.fileno(), _HEADER.size, offset))
+            stored, *shape, dtype = _HEADER.unpack(os.pread(self._arena.fileno(), _HEADER.size, offset))
             if stored == self._hash(key):
-                pixels = np.empty(shape, np.uint8)
-                if os.preadv(self._arena.fileno(), [pixels.data], offset + _HEADER.size) == pixels.size:
+                pixels = np.empty(shape, dtype.decode())
+                if os.preadv(self._arena.fileno(), [pixels.data], offset + _HEADER.size) == pixels.nbytes:
                     return pixels
         return None
 
     def put(self, entry: int, key: object, pixels: Array) -> None:
-        if pixels.size > _STRIDE - _HEADER.size or (entry not in self._written and available_memory() < _SPARE_MEMORY):
+        if pixels.nbytes > _STRIDE - _HEADER.size or (
+            entry not in self._written and available_memory() < _SPARE_MEMORY
+        ):
             return
         self._written.add(entry)
         with suppress(OSError), self._locked(entry, fcntl.LOCK_EX) as offset:
             parts: list[bytes | memoryview] = [bytes(_HEADER.size), np.ascontiguousarray(pixels).data]
-            if os.pwritev(self._arena.fileno(), parts, offset) == _HEADER.size + pixels.size:
-                os.pwrite(self._arena.fileno(), _HEADER.pack(self._hash(key), *pixels.shape), offset)
+            if os.pwritev(self._arena.fileno(), parts, offset) == _HEADER.size + pixels.nbytes:
+                header = _HEADER.pack(self._hash(key), *pixels.shape, pixels.dtype.char.encode())
+                os.pwrite(self._arena.fileno(), header, offset)
 
 
 class WorkerMemory(NamedTuple):

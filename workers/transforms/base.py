@@ -41,6 +41,7 @@ class Context(NamedTuple):
     step_draws: Draws  # one key, which all ranks share in this step
     renderer: "Renderer"
     partners: Partners | None  # there are none before `materialize`
+    has_range: bool = True  # False if the images have no black and white, so that their levels are the stored numbers
 
 
 class Transform(TransformPart):
@@ -60,6 +61,7 @@ class BuiltInTransform(Settings, Transform, frozen=True, tag_field="type", kw_on
     draws_its_chance: ClassVar[bool] = False
     mixes: ClassVar[bool] = False  # whether it needs each sample's partner
     mixes_labels: ClassVar[bool] = False
+    is_for_8_bits: ClassVar[bool] = False
 
     epochs: tuple[Natural, Natural | None] = (0, None)  # the first epoch in which it applies, and the first without
     chance: Chance = 1.0
@@ -72,6 +74,11 @@ class BuiltInTransform(Settings, Transform, frozen=True, tag_field="type", kw_on
     def rotates_boxes(self) -> bool:
         """Whether it may rotate boxes, which are then fitted to their outlines."""
         return False
+
+    @property
+    def needs_8_bits(self) -> str:
+        """What of it only makes sense for grey or RGB of 8 bits, if anything does."""
+        return str(self.__struct_config__.tag) if self.is_for_8_bits else ""
 
     @property
     def inner(self) -> Sequence["BuiltInTransform"]:

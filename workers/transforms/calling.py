@@ -1,7 +1,7 @@
 """Passes rendered samples through the user's function, and checks what comes back."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,23 +15,34 @@ from prefetch.workers.faults import BadSampleError, UserCodeError
 from prefetch.workers.index.table import Label
 from prefetch.workers.pixels.draft import Draft, RenderedSample
 from prefetch.workers.pixels.planes import plane_of
-from prefetch.workers.pixels.program import Plane
-from prefetch.workers.pixels.render import Renderer
+from prefetch.workers.pixels.program import Decoded, Plane, no_data_of
 from prefetch.workers.targets.maps import Map
 from prefetch.workers.transforms.adapters import Adapter, Target
-from prefetch.workers.transforms.base import refuse_extras_left_behind
+from prefetch.workers.transforms.base import Context, refuse_extras_left_behind
 from prefetch.workers.transforms.movement import left_in_place
 
 
-def call_on_each(adapter: Adapter, name: str, draft: Draft, draws: Draws, renderer: Renderer) -> Draft:
-    results = []
+def call_on_each(adapter: Adapter, name: str, draft: Draft, draws: Draws, context: Context) -> Draft:
+    """Libraries take floats from 0 to 1, so that is how a function gets deep images, if they have a range."""
+    renderer, results, white = context.renderer, [], np.float32(255 if context.has_range else 1)
     for sample, seed in zip(renderer.render_samples(draft), draws.keys.tolist(), strict=True):
         with renderer.recorder.working_on("transform", sample.ref):
             seed_globals(seed)
-            results.append(_call(adapter, name, sample))
+            result = _call(adapter, name, _with_deep_images(sample, lambda levels: levels / white))
+            results.append(_with_deep_images(result, lambda units: units * white))
     return replace(
         Draft.of_rendered(results), positions=draft.positions, mixtures=draft.mixtures, partners=draft.partners
     )
+
+
+def _with_deep_images(sample: RenderedSample, change: Callable[[Array], Array]) -> RenderedSample:
+    deep_maps = {
+        name: Plane(Decoded(change(plane.picture.pixels()), no_data_of(plane.picture)))
+        for name, plane in sample.maps.items()
+        if plane.kind == "image" and plane.picture.is_deep
+    }
+    image = sample.image if sample.image.dtype == np.uint8 else change(sample.image)
+    return sample._replace(image=image, maps={**sample.maps, **deep_maps})
 
 
 def _call(adapter: Adapter, name: str, sample: RenderedSample) -> RenderedSample:
@@ -70,7 +81,7 @@ def _target(sample: RenderedSample) -> dict[str, Any]:
         given |= sample.objects.for_user(np.array(_size(sample.image)))
     if sample.maps:
         given["maps"] = {
-            name: np.array(plane.picture.pixels()[..., 0 if plane.kind != "image" else slice(3)])
+            name: np.array(plane.picture.pixels()[..., 0 if plane.kind != "image" else slice(None)])
             for name, plane in sample.maps.items()
         }
     return given
@@ -80,7 +91,9 @@ def _checked(returned: object, given: dict[str, Any], sample: RenderedSample) ->
     if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)):
         raise TypeError(f"a python transform must return (image, target), and not a {type(returned).__name__}")
     image, target = np.atleast_3d(np.asarray(returned[0])), returned[1]
-    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size:
+    if sample.image.dtype != np.uint8:
+        image = _checked_deep(image, sample.image, "image")
+    elif image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (1, 3) or not image.size:
         raise TypeError(
             f"a python transform must return a uint8 image, (H, W, 3) or (H, W), and not {image.dtype} "
             f"{image.shape}. Leave normalising to `output`, and put other arrays into the target"
@@ -93,6 +106,15 @@ def _checked(returned: object, given: dict[str, Any], sample: RenderedSample) ->
         label=_label(target.get("label", sample.label), sample.label),
         extras={name: copy.deepcopy(value) for name, value in target.items() if name not in ours},
     )
+
+
+def _checked_deep(returned: Array, given: Array, what: str) -> Array:
+    if returned.dtype.kind != "f" or returned.shape[2:] != given.shape[2:] or not returned.size:
+        raise TypeError(
+            f"it got a deep {what} as float32 (H, W, {given.shape[2]}), and must return floats with as many bands, "
+            f"and not {returned.dtype} {returned.shape}"
+        )
+    return np.array(returned, np.float32, order="C")
 
 
 def _label(returned: Any, before: Label | None) -> Label | None:
@@ -115,7 +137,11 @@ def _maps(returned: Any, before: Mapping[str, Plane], size: tuple[int, int]) -> 
         old = before.get(name)
         settings = old and Map(kind=old.kind, ignore=old.fill if old.kind == "labels" else 255)
         try:
-            planes[name] = plane_of(np.asarray(values), settings)
+            if old and old.kind == "image" and old.picture.is_deep:
+                levels = _checked_deep(np.atleast_3d(np.asarray(values)), old.picture.pixels(), f"map {name}")
+                planes[name] = Plane(Decoded(levels, no_data_of(old.picture)))
+            else:
+                planes[name] = plane_of(np.asarray(values), settings)
         except BadSampleError as error:
             raise ValueError(f"the map {name} that it returned {error}") from None
         if planes[name].picture.size != size:

@@ -16,6 +16,9 @@ _BOX_TOLERANCE = 0.51  # pixels, since code may round its boxes
 
 def is_rearranged(before: Array, after: Array) -> bool:
     """Whether `after` has the very pixels of `before` in other places, as after a flip or a quarter turn."""
+    if before.dtype != np.uint8:
+        is_changed = before.size == after.size and not np.array_equal(before, after, equal_nan=True)
+        return is_changed and np.array_equal(np.sort(before, None), np.sort(after, None), equal_nan=True)
     if before.size != after.size or cv2.sumElems(before) != cv2.sumElems(after) or np.array_equal(before, after):
         return False
     return np.array_equal(np.bincount(before.ravel()), np.bincount(after.ravel()))
@@ -31,6 +34,10 @@ def is_recoloured(before: Array, after: Array) -> bool:
 
 
 def _follows_from(old: Array, new: Array) -> bool:
+    if old.dtype != np.uint8:  # where no level occurs twice, only their order tells
+        is_there = np.isfinite(old) & np.isfinite(new)
+        steps = np.diff(new[is_there][np.argsort(old[is_there])])
+        return bool((steps >= 0).all() or (steps <= 0).all())
     table = np.zeros(256, np.uint8)
     table[old] = new
     return np.array_equal(table[old], new)

@@ -31,6 +31,10 @@ class ColorJitter(BuiltInTransform, frozen=True, tag="color_jitter"):
     hue: Annotated[float, Meta(ge=0, le=0.5)] = 0.0
     space: Literal["rgb", "hsv"] = "rgb"  # in `hsv`, brightness and saturation scale V and S, as in YOLO
 
+    @property
+    def needs_8_bits(self) -> str:
+        return f"the {'hue' if self.hue else 'saturation'} of color_jitter" if self.hue or self.saturation else ""
+
     def apply(self, draft: Draft, draws: Draws, context: Context) -> Draft:
         strengths = np.array([self.brightness, self.contrast, self.saturation, self.hue])
         low = np.maximum(_UNCHANGED - strengths, (0, 0, 0, -1))
@@ -111,6 +115,8 @@ class Blur(_OfTheCanvas, frozen=True, tag="blur"):
 class Grayscale(_OfTheCanvas, frozen=True, tag="grayscale"):
     """Makes all three channels the picture's grey."""
 
+    is_for_8_bits: ClassVar[bool] = True
+
     @property
     def is_random(self) -> bool:
         return False
@@ -121,6 +127,8 @@ class Grayscale(_OfTheCanvas, frozen=True, tag="grayscale"):
 
 class Solarize(_OfTheCanvas, frozen=True, tag="solarize"):
     """Inverts the levels from `threshold` up."""
+
+    is_for_8_bits: ClassVar[bool] = True
 
     threshold: Level = 128
 
@@ -134,6 +142,8 @@ class Solarize(_OfTheCanvas, frozen=True, tag="solarize"):
 
 class ShuffleChannels(_OfTheCanvas, frozen=True, tag="shuffle_channels"):
     """Puts red, green and blue into a random order."""
+
+    is_for_8_bits: ClassVar[bool] = True
 
     def colour_ops(self, draws: Draws) -> list[ColourOp]:
         return [ColourOp("channels", order) for order in draws.uniform(3).argsort(axis=1).tolist()]

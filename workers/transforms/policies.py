@@ -1,7 +1,7 @@
 """RandAugment and TrivialAugment: each sample draws operations from a table, at some strength."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta
@@ -101,6 +101,8 @@ def _drawn(table: dict[str, Operation], strengths: Array, draft: Draft, draws: D
 class RandAugment(BuiltInTransform, frozen=True, tag="rand_augment"):
     """Applies `ops` random operations. `magnitude` is out of 30 in torchvision's style, and out of 10 in timm's."""
 
+    is_for_8_bits: ClassVar[bool] = True
+
     ops: Annotated[int, Meta(ge=0, le=16)] = 2
     magnitude: Annotated[float, Meta(ge=0, le=30)] = 9
     style: Literal["torchvision", "timm"] = "torchvision"  # timm's applies each operation only half of the time
@@ -133,6 +135,8 @@ class RandAugment(BuiltInTransform, frozen=True, tag="rand_augment"):
 
 class TrivialAugment(BuiltInTransform, frozen=True, tag="trivial_augment"):
     """Applies one random operation at a random strength, as torchvision's TrivialAugmentWide does."""
+
+    is_for_8_bits: ClassVar[bool] = True
 
     interpolation: WarpInterpolation = "nearest"
     fill: Colour = 0

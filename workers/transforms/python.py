@@ -85,7 +85,7 @@ class PythonTransform(BuiltInTransform, frozen=True, dict=True, tag="python"):
         from prefetch.workers.transforms.calling import call_on_each  # it needs OpenCV, as the settings do not
 
         adapter = self._loaded if self.moves_pixels is None else self._loaded._replace(moves_pixels=self.moves_pixels)
-        return call_on_each(adapter, str(self.function), draft, draws, context.renderer)
+        return call_on_each(adapter, str(self.function), draft, draws, context)
 
     def shape(self, size: Array | None) -> Array | None:
         return None

@@ -56,6 +56,8 @@ def _gaussian_taps(sigma: float) -> Array:
 class FilePicture:
     """The pixels that Pillow would give for a file. One that several transforms start from is decoded once."""
 
+    is_deep = False
+
     def __init__(self, data: bytes, mode: str, size: tuple[int, int], attempt: Attempt) -> None:
         self.size, self.users = size, 0
         self._data, self._attempt = data, attempt
@@ -92,6 +94,7 @@ class _Cropped:
     picture: Picture
     box: Rectangle
     most_reduction = 1
+    is_deep = False
 
     @property
     def size(self) -> tuple[int, int]:
