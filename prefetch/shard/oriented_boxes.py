@@ -76,11 +76,3 @@ def rectangles_around(quadrilaterals: Array) -> Array:
     )
     best = np.where(along.any(axis=2), lengths * widths, np.inf).argmin(axis=1)
     return fitted(quadrilaterals, quadrilaterals, along[np.arange(len(along)), best])
-
-
-def centres_sizes_angles(corners: Array) -> Array:
-    """(n, 5): x, y, the longer side, the shorter, and the longer one's angle from -pi/4 to 3 pi/4, clockwise."""
-    lengths, sides = side_lengths(corners), corners[:, 1:3] - corners[:, :2]
-    longer = sides[np.arange(len(sides)), lengths.argmax(axis=1)]
-    angles = (np.arctan2(longer[:, 1], longer[:, 0]) + np.pi / 4) % np.pi - np.pi / 4
-    return np.column_stack([corners.mean(axis=1), lengths.max(axis=1), lengths.min(axis=1), angles])

@@ -63,10 +63,14 @@ class Batch(prefetch.Batch):
         images: torch.Tensor = self.images
         return images if self._legend.output.layout == "CHW" else images.permute(0, 3, 1, 2)
 
+    @property
+    def _is_unlabelled(self) -> bool:
+        return bool(self.targets) and not any(self.targets)
+
     def _objects(self) -> list[dict[str, Any]]:
         """Without crowds, which neither kind of model can learn from."""
         if not all(self.targets):
-            raise ConfigError("The stream has no boxes. Use a coco, voc or yolo source.")
+            raise ConfigError("Some of the stream's samples have boxes, and others have no targets at all.")
         if not self.targets:
             return []
         crowds: list[Any] = [target["iscrowd"] for target in self.targets]
@@ -93,15 +97,18 @@ class Batch(prefetch.Batch):
             "labels": labels if labels.is_floating_point() else labels.long(),
         }
 
-    def for_torchvision(self) -> tuple[list[torch.Tensor], list[dict[str, Any]]]:
-        """For `model(images, targets)`: unpadded images from 0 to 1, and labels from 1, since 0 is the background."""
+    def for_torchvision(self) -> tuple[list[torch.Tensor], list[dict[str, Any]] | None]:
+        """For `model(images, targets)`: unpadded images from 0 to 1, and labels from 1, since 0 is the background.
+
+        The targets are None if the stream has no objects.
+        """
         mean, deviation = self._legend.normalization
         if any(mean) or set(deviation) not in ({1}, {1 / 255}):
             raise ConfigError("The images are normalised, and torchvision would do it again. Use normalize: none.")
         images = self._planes("torchvision").float() * deviation[0]
         return (
             [image[:, :height, :width] for image, (height, width) in zip(images, self.sizes.tolist(), strict=True)],
-            [target | {"labels": target["labels"] + 1} for target in self._objects()],
+            None if self._is_unlabelled else [target | {"labels": target["labels"] + 1} for target in self._objects()],
         )
 
     def for_detr(self) -> dict[str, Any]:
@@ -111,9 +118,12 @@ class Batch(prefetch.Batch):
         images = self._planes("DETR")
         real = torch.zeros((len(images), *images.shape[2:]), dtype=torch.int64, device=images.device)
         sizes, labels = self.sizes.tolist(), []
-        sides = real.new_tensor([[width, height] * 2 for height, width in sizes])
-        for mask, target, (height, width), side in zip(real, self._objects(), sizes, sides, strict=True):
+        for mask, (height, width) in zip(real, sizes, strict=True):
             mask[:height, :width] = 1
+        if self._is_unlabelled:
+            return {"pixel_values": images, "pixel_mask": real}
+        sides = real.new_tensor([[width, height] * 2 for height, width in sizes])
+        for target, side in zip(self._objects(), sides, strict=True):
             corners = target.pop("boxes") / side
             boxes = torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], dim=1)
             labels.append({"class_labels": target.pop("labels"), "boxes": boxes} | target)
