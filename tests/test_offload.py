@@ -16,6 +16,7 @@ from PIL import Image
 
 import prefetch
 from prefetch import ConfigError, DataWarning, SampleError
+from prefetch.shard.geometry import CUBIC
 from tests.chains import affine, mixing, transform
 from tests.kit import (
     AUGMENTED,
@@ -39,7 +40,7 @@ torchvision = pytest.importorskip("torchvision")
 
 from prefetch.torch import Loader, SplitLoader, convert  # noqa: E402
 from prefetch.torch.offload.painting import Painter, has_kernel  # noqa: E402
-from prefetch.workers.pixels.program import ColourOp, Placement  # noqa: E402
+from prefetch.workers.pixels.program import ColourOp, Placement, Warp  # noqa: E402
 from tests import reference  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -120,7 +121,9 @@ def test_every_level_gives_what_the_reference_does(sources, kind, chain, output,
             else:
                 assert errors.mean() < (1 if len(steps) <= 2 else 3) and np.mean(errors > 16) < 0.08
             assert errors.mean() < 1.25 * workers.mean() + 0.6 and np.mean(errors > 16) <= np.mean(workers > 16) + 0.02
-            if len(steps) <= 1 and not colour_ops:
+            # The workers' cubic warp is OpenCV's, whose kernel is not the reference's. The limits above hold for it.
+            is_cubic_warp = any(isinstance(step, Warp) and step.interpolation == CUBIC for step in steps)
+            if len(steps) <= 1 and not colour_ops and not (is_cubic_warp and workers.max() >= 1.6):
                 assert np.mean(errors > 1.6) < (0.002 if workers.max() < 1.6 else 0.05)  # ties of `nearest`
             assert not values[0][height:].any() and not values[0][:, width:].any()
 
