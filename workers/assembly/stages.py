@@ -61,7 +61,8 @@ class Stages:
         recent = RecentPartners(self._shared, task, self.stream.batch_size) if task.is_planned else None
         has_copies = getattr(self.stream.order, "repeats", 1) > 1
         renderer = Renderer(self._writer, self.recorder, recent, has_copies)
-        return Context(task.epoch, task.step_draws, renderer, TaskPartners(task, self.reader, substitutes)), renderer
+        partners = TaskPartners(task, self.reader, substitutes)
+        return Context(task.epoch, task.step_draws, renderer, partners, self.index.form.has_range), renderer
 
     def _run_dataset(self, reader: DatasetReader, task: Task, indices: Array, memory: Memory) -> Shard:
         """Under `convert`, the decoders and transforms that it calls are answered by ours."""

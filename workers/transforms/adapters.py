@@ -27,6 +27,11 @@ _MOVE_NOTHING = {
 _RESIZE_THE_WHOLE_IMAGE = {
     "Resize", "RandomResize", "RandomShortestSize", "ScaleJitter", "LongestMaxSize", "SmallestMaxSize", "RandomScale",
 }  # fmt: skip
+# Given floats, these fail or round them to 256 levels.
+_NEED_8_BITS = {
+    "JPEG", "RandomEqualize", "RandomPosterize", "AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix",
+    "ToPILImage", "CLAHE", "Equalize", "Posterize", "ImageCompression", "HueSaturationValue",
+}  # fmt: skip
 # A library also gets a mask of this one level. Where another comes back, the library has filled in.
 _COVERED = 173
 
@@ -50,6 +55,7 @@ class Target(dict[str, Any]):
 class Adapter(NamedTuple):
     call: Callable[[Array, Target], Any]
     moves_pixels: bool | None = None  # apart from resizing the whole image. None where only its results can tell.
+    needs_8_bits: str = ""  # the step that does
 
 
 def adapted(function: Any, may_take_the_image_alone: bool) -> Adapter:
@@ -65,16 +71,18 @@ def adapted(function: Any, may_take_the_image_alone: bool) -> Adapter:
     steps = list(_steps_within(function))
     stays = all(_moves_nothing(step) or type(step).__name__ in _RESIZE_THE_WHOLE_IMAGE for step in steps)
     moves_pixels = False if stays else None
+    needs_8_bits = min(_NEED_8_BITS.intersection(type(step).__name__ for step in steps), default="")
     if home.startswith("albumentations"):
-        return Adapter(_Albumentations(function), moves_pixels)
+        return Adapter(_Albumentations(function), moves_pixels, needs_8_bits)
     if not home.startswith("torchvision.transforms.v2"):
-        return Adapter(partial(_torchvision_v1, function, all(map(_moves_nothing, steps))), moves_pixels)
+        call = partial(_torchvision_v1, function, all(map(_moves_nothing, steps)))
+        return Adapter(call, moves_pixels, f"{type(function).__name__} from torchvision's first generation")
     strangers = [one for one in getattr(function, "transforms", ()) if not hasattr(one, "forward")]
     if any(map(_needs_only_the_image, strangers)):
         raise TypeError("a function within a v2.Compose would not get the image. Make it a transform of its own")
     if strangers:  # they take (image, target), and so does the Compose
         return Adapter(function)
-    return Adapter(partial(_torchvision_v2, function, any(map(_fills_masks_with_zero, steps))), moves_pixels)
+    return Adapter(partial(_torchvision_v2, function, any(map(_fills_masks_with_zero, steps))), moves_pixels, needs_8_bits)
 
 
 def _steps_within(transform: Any) -> Iterator[Any]:
@@ -123,7 +131,7 @@ def _image_alone(function: Callable[[Any], Any], image: Array, target: Target) -
     result = _pixels(function(image))
     if before is not None and result.shape[:2] != before.shape[:2]:
         problem = "changed its size"
-    elif before is not None and result.dtype == np.uint8 and is_rearranged(before, np.atleast_3d(result)):
+    elif before is not None and result.dtype == before.dtype and is_rearranged(before, np.atleast_3d(result)):
         problem = "moved its pixels"
     else:
         return result, target

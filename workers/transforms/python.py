@@ -40,6 +40,10 @@ class PythonTransform(BuiltInTransform, frozen=True, dict=True, tag="python"):
     def is_random(self) -> bool:
         return False  # a cache finds out by itself
 
+    @property
+    def needs_8_bits(self) -> str:
+        return "" if isinstance(self._loaded, Transform) else self._loaded.needs_8_bits
+
     def user_code(self) -> list[UserCode]:
         return [UserCode(self.function, self.path)]
 
