@@ -10,6 +10,7 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from prefetch import Loader, orders, sources, transforms
@@ -62,6 +63,13 @@ def streams(photos, mapped, shapes, tmp_path_factory):
     )
     (folder / "cifar").mkdir()
     (folder / "cifar/test_batch.bin").write_bytes((noise(10, 3073) % 10).tobytes())
+    (folder / "bands").mkdir()
+    for number, stem in enumerate(stems):
+        bands = np.tile(np.linspace(0, 900, 80 * 70, dtype=np.float32).reshape(80, 70, 1), 5) + noise(80, 70, 5) / 9
+        bands[number, :9] = np.nan
+        tifffile.imwrite(
+            folder / f"bands/{stem}.tif", bands, photometric="minisblack", planarconfig="contig", compression="zlib"
+        )
     masks = shapes | {"targets": ["boxes", "masks"]}
     described = python_source("Described", images=shapes["images"], annotations=shapes["annotations"])
     small = npz(folder, noise(24, 16, 16, 3), labels=np.arange(24) % 4)
@@ -144,6 +152,11 @@ def streams(photos, mapped, shapes, tmp_path_factory):
             chain("flip"),
             {"big": view(2, 72, "blur", "solarize"), "small": view(3, 24, "grayscale")},
         ),
+        "deep": (
+            {"type": "folder", "path": str(folder / "bands"), "value_range": [0, 1000]},
+            SHUFFLE,
+            chain(mosaic={"size": 72, "recent": 6}, color_jitter={"contrast": 0.1}, flip={}, mixup={"chance": 0.5}),
+        ),
         "subclasses": (
             {"type": "tests.user_code:Listed", "path": photos["path"]},
             SHUFFLE,
@@ -158,6 +171,7 @@ def streams(photos, mapped, shapes, tmp_path_factory):
             "transforms": steps,
             "tail": "wrap",
             "views": dict(*views),
+            "output": {"channels": [4, 2, 1, 0]} if name == "deep" else {},
         }
         for name, (source, order, steps, *views) in rows.items()
     }
@@ -166,9 +180,9 @@ def streams(photos, mapped, shapes, tmp_path_factory):
 NAMES = [
     "tar", "table", "mix",
     "maps", "cached_maps", "coco", "voc", "yolo", "dota", "list", "hdf5", "npz", "triplets", "mnist", "cifar",
-    "samples", "cached_samples", "classification", "ssd", "recent", "turned", "views", "subclasses",
+    "samples", "cached_samples", "classification", "ssd", "recent", "turned", "views", "deep", "subclasses",
 ]  # fmt: skip
-HEAVY = ["dota", "cached_maps", "samples", "cached_samples", "classification", "recent", "views"]
+HEAVY = ["dota", "cached_maps", "samples", "cached_samples", "classification", "recent", "views", "deep"]
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in HEAVY)) for name in NAMES])
@@ -239,14 +253,15 @@ def test_preview_draws_the_batch_that_a_loader_gives(settings, tmp_path):
     tile = np.asarray(bare.show(), float)[6:, 6:]
     assert np.array_equal(bare.show(), sheet) != bool(batch.maps or any(batch.targets) or batch.views)
     width = (tile[:50] == 255).all(axis=(0, 2)).argmax()
-    image = Image.fromarray(batch.images[0].transpose(1, 2, 0).round().astype(np.uint8))
+    image = Image.fromarray(np.nan_to_num(batch.images[0, :3]).transpose(1, 2, 0).round().astype(np.uint8))
     expected = np.asarray(image.resize((width, width * image.height // image.width), Image.NEAREST))
     assert np.corrcoef(tile[: len(expected), :width].ravel(), expected.ravel())[0, 1] > 0.9
 
 
 def test_check_passes_and_counts_what_a_loader_gives(settings, tmp_path):
     found = cli_json("check", saved(settings, tmp_path))["train"]
-    with Loader(config(settings["streams"]["train"]["source"], 1000)) as loader:
+    stream = settings["streams"]["train"]
+    with Loader(config(stream["source"], 1000, output=stream["output"])) as loader:
         (batch,) = loader
     labels = np.concatenate([one["labels"] for one in batch.targets]) if any(batch.targets) else batch.labels
     names = dict(enumerate(loader.classes))

@@ -11,13 +11,14 @@ from prefetch.commands.options import AsJson, ConfigFile, EveryStream, Overrides
 from prefetch.commands.screen import console, say, say_json, table
 from prefetch.commands.sweep import chosen_streams, sweep
 from prefetch.config.streams import Config
+from prefetch.shard.contents import widen
 from prefetch.trainer.feed import open_feed
 
 _MOST_SHOWN = 20
 
 
 def check(file: ConfigFile, stream: EveryStream = None, as_json: AsJson = False, overrides: Overrides = None) -> None:
-    """Read and transform every sample, and report bad files, what is skipped, and class counts."""
+    """Read and transform every sample, and report bad files, what is skipped, class counts and the bands' ranges."""
     config = load_alone(file, overrides)
     contents: dict[str, dict[bytes, str]] = {}
     findings = {name: _findings(config, name, contents) for name in chosen_streams(config, stream)}
@@ -57,11 +58,13 @@ def _findings(config: Config, stream: str, contents: dict[str, dict[bytes, str]]
     pixels: Counter[tuple[str, int]] = Counter()
     errors: dict[str, str] = {}
     dropped: dict[str, int] = {}
+    bands: dict[int, tuple[float, float]] = {}
     with closing(open_feed(config, stream)) as feed:
         notes = dict.fromkeys(feed.info.notes)
         for shard in sweep(feed, "check"):
             labels += shard.value.labels
             pixels += shard.value.map_pixels
+            widen(bands, shard.value.bands)
             errors |= shard.value.errors
             dropped |= shard.value.dropped_boxes
             contents[stream] |= shard.value.contents
@@ -82,6 +85,7 @@ def _findings(config: Config, stream: str, contents: dict[str, dict[bytes, str]]
         "counts": {what: {"count": tally.count, "first": tally.first} for what, tally in feed.info.tallies.items()},
         "classes": classes,
         "maps": maps,
+        "bands": [{"band": band, "min": low, "max": high} for band, (low, high) in sorted(bands.items())],
     }
 
 
@@ -90,6 +94,9 @@ def _show(stream: str, found: dict[str, Any]) -> None:
     say(f"{stream}: {found['samples']:,} samples, {len(errors):,} errors, {sum(dropped.values()):,} dropped boxes")
     if found["classes"]:
         console.print(table(["class", "count"], found["classes"].most_common()))
+    if found["bands"]:
+        ranges = [(one["band"], f"{one['min']:g}", f"{one['max']:g}") for one in found["bands"]]
+        console.print(table(["band", "lowest", "highest"], ranges))
     for name, pixels in found["maps"].items():
         rows = [(label, f"{count:,}", f"{count / sum(pixels.values()):.1%}") for label, count in pixels.items()]
         console.print(table([f"label in {name}", "pixels", "share"], rows))

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 import yaml
 
+from prefetch.commands.image_keys import ImageKeys
 from prefetch.commands.layouts.evidence import Finding, spread
 from prefetch.commands.recognise import recognised
 from prefetch.commands.screen import complain, say
@@ -34,7 +35,12 @@ class _Trial(NamedTuple):
 def _tried(streams: dict[str, Settings], name: str) -> _Trial:
     """Lists one of the streams, and loads a few of its samples through its transforms."""
     plain = {
-        key: {"source": stream["source"], "transforms": stream.get("transforms", []), "batch_size": 1}
+        key: {
+            "source": stream["source"],
+            "transforms": stream.get("transforms", []),
+            "output": {"channels": stream.get("output", {}).get("channels", "RGB")},
+            "batch_size": 1,
+        }
         for key, stream in streams.items()
     }
     config = load_config({"runtime": {"workers": 0, "picture_cache_gb": 0}, "streams": plain})
@@ -62,25 +68,28 @@ def _suits(preset: Settings, finding: Finding) -> bool:
     return given is not None and _task(wanted) == _task(given) and has_keypoints[0] <= has_keypoints[1]
 
 
-def _stream(preset: Settings, name: str, source: Settings, finding: Finding) -> Settings:
+def _stream(preset: Settings, name: str, source: Settings, finding: Finding, keys: ImageKeys | None) -> Settings:
     """The preset's stream with this source, which keeps what the preset asks of its objects."""
     stream = preset.get(name) or {key: value for key, value in preset["train"].items() if key != "order"}
     if source["type"] in _WITH_OBJECTS and _task(source) == "objects":
         source = {key: value for key, value in source.items() if key != "targets"}
         source |= {key: value for key, value in stream["source"].items() if key in ("targets", "keep_empty")}
     steps = [step for step in stream.get("transforms", ()) if step["type"] not in finding.unusable_transforms]
-    return dict(plain_copy(stream | {"source": source} | ({"transforms": steps} if steps else {}), "The stream"))
+    stream = stream | {"source": source} | ({"transforms": steps} if steps else {})
+    return dict(plain_copy(keys.fitted(stream) if keys else stream, "The stream"))
 
 
 def _fitted(preset: Settings, finding: Finding) -> dict[str, Settings]:
     """The preset's streams on the dataset. Each has been tried, so that the config is known to work."""
     source = finding.sources["train"]
-    trial = _tried({"train": _stream(preset, "train", source, finding)}, "train")
+    if keys := ImageKeys.of(_stream(preset, "train", source, finding, None)["source"]):
+        complain(keys.remark)
+    trial = _tried({"train": _stream(preset, "train", source, finding, keys)}, "train")
     choices = [finding.sources] if "val" in finding.sources else []
     for rule in [{}, {"part_by": "class"}] if trial.samples >= _FEWEST_TO_SPLIT else []:
         choices.append({"train": source | {"part": [0, 0.8]} | rule, "val": source | {"part": [0.8, 1]} | rule})
     for sources in [*choices, {"train": source}]:
-        streams = {name: _stream(preset, name, one, finding) for name, one in sources.items()}
+        streams = {name: _stream(preset, name, one, finding, keys) for name, one in sources.items()}
         try:
             trials = {name: trial if one is source else _tried(streams, name) for name, one in sources.items()}
         except PrefetchError as error:

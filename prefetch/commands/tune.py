@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -18,6 +18,7 @@ from prefetch.commands.screen import console, progress, say, say_json, table
 from prefetch.commands.yamledit import set_runtime
 from prefetch.config.sections import Cache
 from prefetch.config.streams import Config, Stream
+from prefetch.errors import ConfigError
 from prefetch.shard.unfinished import Offload
 from prefetch.system.resources import usable_cores
 from prefetch.trainer.feed import open_feed
@@ -103,7 +104,8 @@ def _gains(config: Config, name: str, measure: Callable[[Config, Offload | None]
             gains[text] = None
             if time.monotonic() < deadline:
                 baseline = baseline or measure(config, None)
-                gains[text] = measure(replace(config, streams=config.streams | {name: stream}), offload) / baseline
+                with suppress(ConfigError):  # deep images may not fit uint8
+                    gains[text] = measure(replace(config, streams=config.streams | {name: stream}), offload) / baseline
     return gains
 
 

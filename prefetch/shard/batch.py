@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -97,13 +98,16 @@ class Batch:
             for view in views:
                 view._legend = legend
 
-    def show(self) -> "Image":
-        """Draws the samples with all that lies on them. A notebook displays the picture, and it has a `save` method."""
+    def show(self, bands: Sequence[int] | None = None) -> "Image":
+        """Draws the samples with all that lies on them. A notebook displays the picture, and it has a `save` method.
+
+        `bands` chooses one channel to draw as grey, or three as red, green and blue.
+        """
         from prefetch.shard.drawing import sheet
 
         if not len(self) or self._legend is None:
             raise ValueError("This batch is empty, so there is nothing to draw.")
-        image = sheet(self, self._legend)
+        image = sheet(self, self._legend, bands)
         if (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
             importlib.import_module("IPython.display").display(image)
             vars(image)["_ipython_display_"] = lambda: None  # or a cell that ends with this call would display it again

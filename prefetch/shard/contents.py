@@ -1,6 +1,7 @@
 """A shard on its way from a worker to a trainer."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -48,3 +49,11 @@ class Inspection(NamedTuple):
     dropped_boxes: dict[str, int]
     contents: dict[bytes, str]  # a name for each hash of a sample's pixels
     map_pixels: Counter[tuple[str, int]]  # by map and label
+    bands: dict[int, tuple[float, float]]  # the lowest and the highest stored number of each
+
+
+def widen(ranges: dict[int, tuple[float, float]], more: Mapping[int, tuple[float, float]]) -> None:
+    """Each range comes to include the further one of its band."""
+    for band, (low, high) in more.items():
+        known_low, known_high = ranges.get(band, (low, high))
+        ranges[band] = min(low, known_low), max(high, known_high)

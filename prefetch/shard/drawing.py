@@ -2,29 +2,38 @@
 
 import colorsys
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from prefetch.errors import ConfigError
 from prefetch.shard.legend import Legend
 from prefetch.system.arrays import Array
 from prefetch.system.terminal import printable
 
 _SHEET_WIDTH, _NARROWEST_TILE, _CAPTION, _GAP = 1600, 96, 20, 6
 _MOST_LABELS = 255  # higher and negative labels of a map are left clear, as the usual `ignore` is
+_STRETCH = (1, 99)  # the percentiles of a deep band that become black and white
+_SENTINEL_BANDS = (10, 12, 13)  # so many are taken for Sentinel-2's, which start with blue or just before it
 
 
-def sheet(batch: Any, legend: Legend) -> Image.Image:
-    """`batch` has arrays or tensors. Labels are laid over their picture, and other maps and views lie beside it."""
+def sheet(batch: Any, legend: Legend, bands: Sequence[int] | None = None) -> Image.Image:
+    """`batch` has arrays or tensors. Labels are laid over their picture, and other maps and views lie beside it.
+
+    `bands` are the channels of the batch that are drawn: one as grey, or three as red, green and blue.
+    """
+    bands = _shown_bands(legend, bands)
     beside = [name for name, values in batch.maps.items() if not _has_labels(_array(values[:1]))]
     views = [view for copies in batch.views.values() for view in copies] or [batch]
     panels = [(view, i, name) for i in range(len(batch)) for view in views for name in (None, *beside)]
     each = len(panels) // len(batch)
     columns = min(len(batch), math.ceil(math.sqrt(2 * len(batch) / each))) * each
     longest = min(max(_SHEET_WIDTH // columns, _NARROWEST_TILE), _SHEET_WIDTH // 2)
-    scale = longest / max(max(view.images.shape[1:]) for view in views)
-    tiles = [_tile(view, i, name, legend, scale) for view, i, name in panels]
+    sides = slice(2, 4) if legend.output.layout == "CHW" else slice(1, 3)
+    scale = longest / max(side for view in views for side in view.images.shape[sides])
+    tiles = [_tile(view, i, name, legend, bands, scale) for view, i, name in panels]
     across, down = (max(tile.size[axis] for tile in tiles) + _GAP for axis in (0, 1))
     image = Image.new("RGB", (columns * across + _GAP, math.ceil(len(tiles) / columns) * down + _GAP), "white")
     for i, tile in enumerate(tiles):
@@ -44,15 +53,37 @@ def _colour(label: int) -> tuple[int, ...]:
     return tuple(int(255 * part) for part in colorsys.hsv_to_rgb(label * 0.618 % 1, 0.65, 1))
 
 
-def _levels(values: Array, legend: Legend) -> Array:
+def _shown_bands(legend: Legend, wanted: Sequence[int] | None) -> list[int]:
+    count = legend.output.channel_count
+    if wanted is not None:
+        if len(wanted) not in (1, 3) or not all(0 <= band < count for band in wanted):
+            raise ConfigError(f"bands is {list(wanted)}. Give one or three of the batch's {count} channels, from 0.")
+        return list(wanted)
+    if count in _SENTINEL_BANDS and legend.output.channels == tuple(range(count)):
+        return [2, 1, 0] if count == 10 else [3, 2, 1]
+    return [2, 1, 0] if legend.output.channels == "BGR" else [0] if count == 1 else [0, 1, min(count - 1, 2)]
+
+
+def _stretched(values: Array) -> Array:
+    """Each band of (H, W, C) by itself. What is exactly 0 is mostly padding or missing, and does not count."""
+    levels = np.zeros(values.shape)
+    for band, out in zip(values.transpose(2, 0, 1).astype(float), levels.transpose(2, 0, 1), strict=True):
+        if (is_there := np.isfinite(band) & (band != 0)).any():
+            low, high = np.percentile(band[is_there], _STRETCH)
+            low, high = (low, high) if low < high else (min(band[is_there].min(), 0), max(band[is_there].max(), 0))
+            out[is_there] = (band[is_there] - low) * (255 / (high - low))
+    return levels.clip(0, 255)
+
+
+def _levels(values: Array, legend: Legend, bands: list[int]) -> Array:
     """(H, W, 3) from 0 to 255, of an image or of a map of values."""
     if values.ndim == 2:
         finite = np.nan_to_num(values, posinf=0, neginf=0)
         return np.repeat((finite - finite.min())[..., None] * (255 / (np.ptp(finite) or 1)), 3, axis=2)
     values = values.transpose(1, 2, 0) if legend.output.layout == "CHW" else values
     mean, deviation = map(np.array, legend.normalization)
-    levels = np.broadcast_to((values * deviation + mean) * 255, (*values.shape[:2], 3))
-    return levels[..., :: -1 if legend.output.channels == "BGR" else 1].copy()
+    levels = _stretched(values[..., bands]) if legend.is_deep else ((values * deviation + mean) * 255)[..., bands]
+    return np.broadcast_to(np.nan_to_num(levels), (*values.shape[:2], 3)).copy()
 
 
 def _overlay(levels: Array, batch: Any, i: int, target: dict[str, Array]) -> None:
@@ -65,9 +96,9 @@ def _overlay(levels: Array, batch: Any, i: int, target: dict[str, Array]) -> Non
         levels[rows, columns] = (levels[rows, columns] + _colour(label)) / 2
 
 
-def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, scale: float) -> Image.Image:
+def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, bands: list[int], scale: float) -> Image.Image:
     target = {} if map_name else {name: _array(column) for name, column in batch.targets[i].items()}
-    levels = _levels(_array(batch.maps[map_name][i] if map_name else batch.images[i]), legend)
+    levels = _levels(_array(batch.maps[map_name][i] if map_name else batch.images[i]), legend, bands)
     if not map_name:
         _overlay(levels, batch, i, target)
     picture, names = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)), dict(enumerate(legend.classes))

@@ -82,3 +82,4 @@ class Unfinished:
     # Only in a shard that is checked: the images as the workers finish them, and each one's size without padding.
     reference: Array | None = None
     sizes: Array | None = None  # (N, 2) width and height
+    has_layers: bool = True  # if not, the device could not paint these images, and takes them from `reference`

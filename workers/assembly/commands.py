@@ -8,11 +8,13 @@ import numpy as np
 from prefetch.errors import ConfigError
 from prefetch.ipc import serialize
 from prefetch.ipc.serialize import Memory
-from prefetch.shard.contents import Inspection, Shard
+from prefetch.shard.contents import Inspection, Shard, widen
 from prefetch.workers.assembly.stages import Stages
 from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.assembly.tasks import Task
 from prefetch.workers.faults import SampleFailure
+from prefetch.workers.pixels.header import Declared
+from prefetch.workers.pixels.levels import BandRanges
 from prefetch.workers.reading.base import Reader
 from prefetch.workers.transforms.chain import schedule_edges
 
@@ -21,13 +23,13 @@ _REDUCTIONS = (1, 2, 4, 8)
 
 def check_samples(stages: Stages, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:
     """Reads each sample whole, and then takes it through every schedule of the transforms."""
-    found, table = Inspection(Counter(), {}, {}, {}, Counter()), stages.index.table
+    found, table = Inspection(Counter(), {}, {}, {}, Counter(), {}), stages.index.table
     transforms = stages.stream.every_transform().values()
     for row, index in enumerate(task.rows.samples.tolist()):
         sample = stages.reader.sample(index)
         try:
             if stages.index.info.gives_batches:
-                location, content = _count(stages.reader.source_reader, index, found)
+                location, content = _count(stages, index, found)
             else:
                 location, content = (
                     sample.location,
@@ -45,11 +47,18 @@ def check_samples(stages: Stages, task: Task, substitutes: Substitutes, memory: 
     return Shard(found, len(task.rows.samples))
 
 
-def _count(reader: Reader, index: int, found: Inspection) -> tuple[str, memoryview]:
+def _count(stages: Stages, index: int, found: Inspection) -> tuple[str, memoryview]:
     """Counts one sample's labels and objects. Gives its location and its pixels."""
+    reader = stages.reader.source_reader
     draft = reader.read(np.array([index]), np.array([index]))
     with reader.recorder.working_on("decode", draft.sample(0)):
         pixels = np.ascontiguousarray(draft.picture(0).pixels())
+        are_as_stored = not (stages.index.info.is_deep or stages.index.form.chooses_bands or draft.has_deep_images())
+        low, high = BandRanges.of(pixels) if are_as_stored else _stored_ranges(stages.stored_reader, index)
+    widen(
+        found.bands,
+        {band: pair for band, pair in enumerate(zip(low.tolist(), high.tolist(), strict=True)) if pair[0] <= pair[1]},
+    )
     if (objects := draft.placed_objects()[0]) is not None:
         found.labels.update(objects.columns["labels"].tolist())
         found.dropped_boxes.update({draft.locations[0]: objects.dropped} if objects.dropped else {})
@@ -60,6 +69,13 @@ def _count(reader: Reader, index: int, found: Inspection) -> tuple[str, memoryvi
             labels, counts = np.unique(plane.picture.pixels(), return_counts=True)
             found.map_pixels.update({(name, int(label)): int(n) for label, n in zip(labels, counts, strict=True)})
     return draft.locations[0], pixels.data
+
+
+def _stored_ranges(reader: Reader, index: int) -> BandRanges:
+    (image,) = reader.images(np.array([index]))
+    if isinstance(image, np.ndarray):
+        return BandRanges.of(image)
+    return BandRanges.of(image.pixels(), getattr(image, "declared", Declared()).no_data)
 
 
 def fill_cache(stages: Stages, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:

@@ -63,12 +63,30 @@ class Offloader:
         self, wanted: Sequence[ImageStack], renderer: Renderer, at_once: int, memory: Memory
     ) -> list[Unfinished]:
         """So many rows `at_once` share the images that are kept for views and partners."""
+        has_band_numbers = not isinstance(self.writer.output.channels, str)
+        if has_band_numbers or any(stack.draft.has_deep_images(stack.name) for stack in wanted):
+            return [self._finished(stack, renderer, at_once, memory) for stack in wanted]
         unfinished = self._unfinished(wanted, renderer.writing_with(self.writer.of_plain_levels), at_once, memory)
         if self.adds_reference:
             for images, stack in zip(unfinished, wanted, strict=True):
                 images.reference = self._reference(stack, renderer, at_once, memory)
                 images.sizes = np.array(stack.draft.geometry.size)
         return unfinished
+
+    def _finished(self, stack: ImageStack, renderer: Renderer, at_once: int, memory: Memory) -> Unfinished:
+        """The device paints only RGB of 8 bits. Of other images it gets the result, to put into the trainer's form."""
+        counts, nothing = self.recorder.counts, np.empty(0, np.uint8)
+        counts[f"offload.{self.level}"] = counts["kept.deep images and band numbers"] = len(stack.draft)
+        images = self._images(
+            Tiles(nothing, nothing, [], []), self._table(stack.draft.sliced(slice(0)), []), stack.shape
+        )
+        images.reference = self._reference(stack, renderer, at_once, memory)
+        images.sizes, images.has_layers = np.array(stack.draft.geometry.size), False
+        return images
+
+    def _images(self, tiles: Tiles, table: tuple[Array, Array], shape: tuple[int, ...]) -> Unfinished:
+        output, (mean, deviation) = self.writer.output, self.writer.normalization
+        return Unfinished(tiles, *table, shape, output.dtype, output.layout, str(output.channels), mean, deviation)
 
     def _reference(self, stack: ImageStack, renderer: Renderer, at_once: int, memory: Memory) -> Array:
         """What the stream gives without `offload`."""
@@ -117,12 +135,7 @@ class Offloader:
         for layers, _ in tables:
             layers[..., _START] += len(pixels) * (layers[..., _PIXEL_STRIDE] == 1)
         self._count(sketcher, level, Layer(*np.concatenate([layers for layers, _ in tables], axis=1).T))
-        output = self.writer.output
-        form = output.dtype, output.layout, output.channels
-        return [
-            Unfinished(tiles, *table, shape, *form, *self.writer.normalization)
-            for table, (_, _, shape) in zip(tables, wanted, strict=True)
-        ]
+        return [self._images(tiles, table, shape) for table, (_, _, shape) in zip(tables, wanted, strict=True)]
 
     def _sketched(self, draft: Draft, name: str | None, sketcher: Sketcher) -> list[Sketch]:
         sketches = []

@@ -1,7 +1,6 @@
 """The third stage: runs the programs of every view, and writes their images and maps into the shard's memory."""
 
 from collections.abc import Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,15 +45,10 @@ def render(
     offloader: Offloader | None,
     memory: Memory,
 ) -> list[Pixels]:
-    """An `offloader` gets all arrays of images, and leaves their last steps to the device, which paints only 8 bits."""
+    """An `offloader` gets all arrays of images, and leaves their last steps to the trainer's device."""
     drafts = [view.draft for view in views]
     with renderer.recorder.working_on("write"):
         outputs = [output for view, draft in enumerate(drafts) for output in _outputs(view, draft, stream, index)]
-        stacks_of_images = ((drafts[output.view], output.name) for output in outputs if output.holds_images)
-        has_bands = not isinstance(stream.output.channels, str)
-        if offloader and (has_bands or index.info.is_deep or any(starmap(Draft.has_deep_images, stacks_of_images))):
-            renderer.recorder.counts["kept.deep images and band numbers"] += len(drafts[0])
-            offloader = None
         offloaded = [output for output in outputs if offloader and output.holds_images]
         arrays: dict[_Output, Any] = {
             one: memory.empty(one.shape, one.dtype) for one in outputs if one not in offloaded

@@ -1,5 +1,6 @@
 """The way of a sample: read, transform, render, pack. Start with `Stages.make`."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 
 from prefetch.config.streams import Stream
@@ -18,9 +19,10 @@ from prefetch.workers.assembly.transforming import transform
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.pixels.render import Renderer
 from prefetch.workers.pixels.writer import PixelWriter
-from prefetch.workers.reading.base import Storage
+from prefetch.workers.reading.base import Reader, Storage, no_cache
 from prefetch.workers.reading.dataset_reader import DatasetReader
-from prefetch.workers.reading.opening import open_stream
+from prefetch.workers.reading.opening import open_source, open_stream
+from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.inherited import InheritedStream
 from prefetch.workers.storage.checked_jpegs import CheckedJpegs
 from prefetch.workers.storage.recent import WorkerMemory
@@ -76,6 +78,14 @@ class Stages:
 
     def _offloader(self, level: Offload, is_checked: bool, writer: PixelWriter) -> Offloader:
         return Offloader(level, writer, self._checked_jpegs, self.recorder, is_checked)
+
+    @cached_property
+    def stored_reader(self) -> Reader:
+        """For `check`: it gives the numbers that the images store."""
+        form = replace(self.index.form, keeps_stored=True)
+        return open_source(
+            source_of(self.stream), self.index.table, replace(self.reader.storage, cache=no_cache, form=form)
+        )
 
     @cached_property
     def _checked_jpegs(self) -> CheckedJpegs:

@@ -115,9 +115,10 @@ def _usable(seen: list[SeenImage], form: ImageForm) -> list[SeenImage]:
         try:
             chosen = own.chosen_bands(one.extremes, one.declared)
             own.checked_range(chosen, one.declared)
-            if one.stored_range and not own.value_range and chosen.dtype != np.uint8:
+            if one.stored_range and chosen.dtype != np.uint8:
                 low, high = BandRanges.of(chosen, one.declared.no_data).overall()
-                form.require_span(low, high, one.stored_range[1], "its values, and those of the images like it,")
+                what = "its values, and those of the images like it,"
+                replace(own, least_span=form.least_span).require_span(low, high, one.stored_range, what)
             usable.append(one._replace(extremes=chosen))
         except BadSampleError as error:
             problems.append(f"{one.location}: {error}.")

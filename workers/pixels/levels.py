@@ -23,6 +23,7 @@ from prefetch.workers.pixels.header import Declared
 from prefetch.workers.pixels.program import Decoded, Picture, Rectangle, within
 
 _WHITES = {"uint8": 255, "uint16": 65535}
+_STATED_LEEWAY = 1 / 16  # a `value_range` may be wide on purpose, so only one that leaves next to nothing is refused
 
 
 class StoredPicture(Picture, Protocol):
@@ -152,19 +153,21 @@ class ImageForm:
                 f"and white. Set value_range on the source, or use a float output with normalize: none or dataset"
             )
         if known and self.judges_each_image and stored.dtype != np.uint8 and stored.size:
-            self.require_span(*BandRanges.of(stored, declared.no_data).overall(), known[1], "its values")
+            self.require_span(*BandRanges.of(stored, declared.no_data).overall(), known, "its values")
         return known
 
     @property
     def judges_each_image(self) -> bool:
         return self.least_span > 0 and self.value_range is None
 
-    def require_span(self, low: float, high: float, white: float, what: str) -> None:
-        if 0 < high - low < self.least_span * white:
+    def require_span(self, low: float, high: float, stored_range: tuple[float, float], what: str) -> None:
+        black, white = stored_range
+        least_span = self.least_span * (_STATED_LEEWAY if self.value_range else 1)
+        if 0 < high - low < least_span * (white - black):
             raise BadSampleError(
-                f"{what} run only from {low:g} to {high:g} of the {white:g} that is white, so {self.needs_range} would "
-                f"flatten them. Set value_range on the source, such as [{low:g}, {high:g}], or use a float output with "
-                "normalize: dataset"
+                f"{what} run only from {low:g} to {high:g}, where black is {black:g} and white {white:g}, so "
+                f"{self.needs_range} would flatten them. Set value_range on the source, such as [{low:g}, {high:g}], "
+                "or use a float output with normalize: dataset"
             )
 
 

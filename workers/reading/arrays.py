@@ -6,6 +6,7 @@ import numpy as np
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import SampleFailure, SampleRef
+from prefetch.workers.pixels.draft import Pictures
 from prefetch.workers.reading.base import MAIN_CACHE, Storage
 from prefetch.workers.sources.base import BuiltInSource
 from prefetch.workers.storage.files import CompressedRows, ReadRows
@@ -23,13 +24,21 @@ class ImageArray:
     def has_alpha(self) -> bool:
         return bool(np.asarray(self._read_rows(self._first_used)).shape[-1] == 4)
 
-    def read(self, indices: Array) -> Array:
-        """(N, H, W, C) levels."""
+    def read(self, indices: Array) -> Pictures:
+        """(N, H, W, C) levels, unless the images differ in their form."""
         if not len(indices):
             return np.empty((*np.shape(self._read_rows(indices))[:3], 1), np.uint8)
         stored = self._stored(indices)
         with self._storage.recorder.working_on("decode", SampleRef(None, self._origin)):
-            return self._form.levels(self._form.without_alpha(stored))
+            levels = self._form.levels(self._form.without_alpha(stored))
+            if (
+                self._form.rounds
+                and not self._form.keeps_stored
+                and levels.dtype != np.uint8
+                and levels.shape[3] in (1, 3)
+            ):
+                return list(map(self._form.decoded, stored))  # only those with missing pixels stay deep
+            return levels
 
     def _stored(self, indices: Array) -> Array:
         cache = self._storage.cache(MAIN_CACHE)

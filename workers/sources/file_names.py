@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from prefetch.errors import ConfigError
@@ -17,6 +17,11 @@ IMAGE_SUFFIXES = (
 
 def is_image(name: str) -> bool:
     return name.rpartition(".")[2].lower() in IMAGE_SUFFIXES
+
+
+def image_test(names: Iterable[str]) -> Callable[[str], bool]:
+    """Among these files. Beside other images, .npy files are a trainer's cache or hold something else."""
+    return is_image if any(map(is_image, names)) else lambda name: name.lower().endswith(".npy")
 
 
 def stem_of(name: str) -> str:
@@ -42,9 +47,9 @@ class ByStem:
 def images_under(folder: Path, scan_log: ScanLog, companions: tuple[str, ...] = ()) -> list[str]:
     """Relative paths, sorted. `companions` are the suffixes of other files that belong there."""
     names, found = [], list(scan_log.files_under(folder))
-    takes_arrays = not any(map(is_image, found))  # beside images, they are a trainer's cache or hold something else
+    counts_as_image = image_test(found)
     for name in found:
-        if is_image(name) or (takes_arrays and name.lower().endswith(".npy")):
+        if counts_as_image(name):
             names.append(name)
         elif not name.lower().endswith(companions):
             scan_log.warn("files that are no images of a known kind, skipped", f"{folder}/{name}")

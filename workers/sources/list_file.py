@@ -26,7 +26,7 @@ _LABEL = r'(?:(?P<separator>\s*[\s,;]\s*)(?P<quote>"?)(?P<label>.*?)"?)?'
 # Names may hold spaces, so the path is what is quoted, or runs to its image suffix, or to a whole number at the end.
 _QUOTED = re.compile(rf'"([^"]+)"{_LABEL}')
 _URL_WITH_QUERY = re.compile(rf"(https?://[^\s?]+\?[^\s,;]*(?:[,;][^\s,;=]*=[^\s,;]*)*){_LABEL}")
-_WITH_SUFFIX = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)})){_LABEL}", re.IGNORECASE)
+_WITH_SUFFIX = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)}|npy)){_LABEL}", re.IGNORECASE)
 _ANY_NAME = re.compile(r"(.+?)(?:(?P<separator>[\s,;])(?P<quote>)(?P<label>[-+]?\d+))?")
 _LONGEST_LINE, _LONGEST_PLAIN_LINE = 4096, 256
 _INDEX_COLUMN = re.compile(r"(?P<number>\d+)\s+(?P<name>\D.*)"), re.compile(r"(?P<name>.*\D)\s+(?P<number>\d*\.?\d+)")

@@ -21,7 +21,18 @@ from prefetch.workers.sources.patterns import folder_of
 from prefetch.workers.sources.splits import with_part
 
 _MOST_PINNED_LINKS = 8
-_APPLIED_LATER = ("part", "part_by", "subset", "relabel", "one_hot", "lookup", "exif", "alpha", "keypoint_flip")
+_APPLIED_LATER = (
+    "part",
+    "part_by",
+    "subset",
+    "relabel",
+    "one_hot",
+    "lookup",
+    "exif",
+    "alpha",
+    "value_range",
+    "keypoint_flip",
+)
 
 
 def scanned(source: BuiltInSource, scan_log: ScanLog) -> Table:

@@ -82,7 +82,9 @@ def adapted(function: Any, may_take_the_image_alone: bool) -> Adapter:
         raise TypeError("a function within a v2.Compose would not get the image. Make it a transform of its own")
     if strangers:  # they take (image, target), and so does the Compose
         return Adapter(function)
-    return Adapter(partial(_torchvision_v2, function, any(map(_fills_masks_with_zero, steps))), moves_pixels, needs_8_bits)
+    return Adapter(
+        partial(_torchvision_v2, function, any(map(_fills_masks_with_zero, steps))), moves_pixels, needs_8_bits
+    )
 
 
 def _steps_within(transform: Any) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.file_names import is_image, stem_of
+from prefetch.workers.sources.file_names import image_test, is_image, stem_of
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Download:
 
     @cached_property
     def images(self) -> list[str]:
-        return list(filter(is_image, self.files))
+        return list(filter(image_test(self.files), self.files))
 
     @cached_property
     def images_by_folder(self) -> dict[str, list[str]]:

@@ -58,6 +58,8 @@ class SelfCheck:
         """One shard's images. Raises DeviceFaultError if the device fails, or disagrees with the workers."""
         if self._uses_reference:
             return [_from_reference(images, finish, slice(None)) for images in stacks]
+        if not all(images.has_layers for images in stacks):
+            return [_from_reference(images, finish, slice(None), device) for images in stacks]
         painters: dict[int, Painter] = {}
         results = []
         for images in stacks:
@@ -111,12 +113,14 @@ class SelfCheck:
         warnings.warn(text, DataWarning, stacklevel=1)
 
 
-def _from_reference(images: Unfinished, finish: Finish, rows: slice) -> torch.Tensor:
-    """The workers' images in the form that the trainer has asked for, on the host."""
+def _from_reference(
+    images: Unfinished, finish: Finish, rows: slice, device: torch.device | str = "cpu"
+) -> torch.Tensor:
+    """The workers' images in the form that the trainer has asked for."""
     assert images.reference is not None and images.sizes is not None
-    result = torch.from_numpy(images.reference[rows])
+    result = torch.from_numpy(images.reference[rows]).to(device, non_blocking=True)
     if finish.normalization:  # then they are uint8
-        mean, deviation = (torch.tensor(values, device="cpu")[:, None, None] for values in finish.normalization)
+        mean, deviation = (torch.tensor(values, device=device)[:, None, None] for values in finish.normalization)
         result = result.float()
         planes = result if images.layout == "CHW" else result.permute(0, 3, 1, 2)
         planes.div_(255).sub_(mean).div_(deviation)
