@@ -41,5 +41,6 @@ def preview(
         batch = next(feed.shards([ShardRequest(epoch, step)])).unpack()
     if not isinstance(batch, Batch) or not len(batch):
         raise ConfigError("There is nothing to draw: this shard is empty, or its dataset gives no prefetch.Samples.")
-    sheet(batch, feed.info.legend(), list(map(int, bands.split(","))) if bands else None).save(out)
+    options = {"bands": list(map(int, bands.split(",")))} if bands else {}
+    sheet(batch, feed.info.legend(), **options).save(out)
     say(f"Wrote {out}: {len(batch)} samples of epoch {epoch}, step {step}, rank {rank} of {world_size}.")
