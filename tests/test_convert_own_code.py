@@ -2,6 +2,7 @@
 
 import copy
 import io
+import multiprocessing
 import os
 import pickle
 import random
@@ -300,10 +301,11 @@ def test_hugging_faces_with_transform_is_sped_up(paths, capsys):
     assert "output.normalize" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("rewind", ["seed", "state", "pipelines"])
+@pytest.mark.parametrize("rewind", ["seed", "state", "method", "pipelines", "copy", "set_random_state"])
 def test_an_image_and_its_mask_still_move_alike_where_the_code_repeats_the_draws(paths, rewind):
     A = pytest.importorskip("albumentations")
     pipelines = [A.Compose([A.RandomCrop(30, 30), A.HorizontalFlip()], seed=3) for _ in range(2)]
+    unseeded = A.Compose([A.RandomCrop(30, 30), A.HorizontalFlip()])
     crop = [v1.RandomCrop(30), v1.RandomHorizontalFlip(), v1.PILToTensor()]
 
     def get(path):
@@ -311,8 +313,17 @@ def test_an_image_and_its_mask_still_move_alike_where_the_code_repeats_the_draws
         if rewind == "pipelines":
             return [pipeline(image=np.array(image))["image"][..., 0] for pipeline in pipelines]
         results, seed = [], random.getrandbits(30)
+        if rewind in ("copy", "set_random_state"):
+            for pipeline in (unseeded, copy.deepcopy(unseeded) if rewind == "copy" else unseeded):
+                if rewind == "set_random_state":
+                    pipeline.set_random_state(np.random.default_rng(seed), random.Random(seed))
+                results.append(pipeline(image=np.array(image))["image"])
+            return results
         for one in (image, image.getchannel(0).convert("P")):
-            torch.manual_seed(seed) if rewind == "seed" else results and torch.set_rng_state(state)
+            if rewind != "state":
+                (torch if rewind == "seed" else torch.default_generator).manual_seed(seed)
+            elif results:
+                torch.set_rng_state(state)
             results.append(v1.Compose(crop)(one)[0])
         return results
 
@@ -497,6 +508,46 @@ def test_the_trial_does_not_move_the_trainers_place_in_an_open_file(tmp_path):
         ]
 
 
+def test_a_dataset_that_uses_a_queue_and_a_manager_works(capsys):
+    with multiprocessing.Manager() as manager:
+        seen, progress = manager.dict(start=0), multiprocessing.Queue(4)
+        progress.put(-1)  # both are in use before the fork
+        (reader := threading.Thread(target=lambda: list(iter(progress.get, None)))).start()
+
+        def get(number):
+            progress.put(number)
+            seen[number] = number
+            return seen[number]
+
+        loader = convert(torch_data.DataLoader(Own(range(40), get), 4, num_workers=2, persistent_workers=True))
+        assert torch.cat(list(loader)).tolist() == [*range(40)] and "could not try" not in capsys.readouterr().err
+        progress.put(None)
+        reader.join()
+
+
+def test_without_a_trial_no_deferred_tensor_reaches_the_loop(paths):
+    dataset = Own(dict(zip(paths, paths, strict=True)), lambda path: PLAIN(rgb(path)))
+    loader = torch_data.DataLoader(dataset, 4, sampler=paths, collate_fn=lambda x: Padded(torch.stack(x), 4))
+    assert_alike(list(convert(loader)), list(loader))
+
+
+def test_functions_that_the_script_has_replaced_keep_their_effect(paths, monkeypatch):
+    imread = cv2.imread
+    monkeypatch.setattr(cv2, "imread", lambda path: imread(path)[..., ::-1].copy())
+    compare(paths, lambda path: cv2.imread(path)[:9, :9], epochs=2)
+    digits = object.__new__(torchvision.datasets.MNIST)
+    digits.data, digits.targets = torch.from_numpy(noise(4, 28, 28)), torch.arange(4)
+    digits.transform, digits.target_transform, plain = v1.ToTensor(), None, type(digits).__getitem__
+    monkeypatch.setattr(type(digits), "__getitem__", lambda self, index: (*plain(self, index), index))
+    assert_alike(list(convert(loader := torch_data.DataLoader(digits, 4))), list(loader))
+
+
+def test_a_colour_step_in_a_compose_of_the_users_own_is_sped_up(paths, capsys):
+    step = v2.ColorJitter((1.3, 1.3))
+    compare(paths, lambda path: step((rgb(path), {"image_id": 3})), collate_fn=list)
+    assert "ColorJitter  " in (report := capsys.readouterr().err) and "left to" not in report
+
+
 def test_images_and_tensors_that_a_dataset_keeps_are_ordinary_ones(paths):
     kept = {}
 
@@ -559,18 +610,18 @@ def test_a_subclass_keeps_its_class_its_methods_and_its_attributes(paths):
     class Counting(torch_data.DataLoader):
         def __init__(self, dataset, shuffle):
             super().__init__(dataset, 4, shuffle, num_workers=1)
-            self.shuffle, self.epoch = shuffle, 0
+            self.shuffle, self._epoch, self._workers = shuffle, 0, "its own"
 
         def set_epoch(self, epoch):
-            self.epoch = epoch
+            self._epoch = epoch
 
         def __iter__(self):
-            return ((self.epoch, batch) for batch in super().__iter__())
+            return ((self._epoch, batch) for batch in super().__iter__())
 
     loader = convert(Counting(Own(paths, lambda path: PLAIN(rgb(path))), True), picture_cache_gb=1)
     loader.set_epoch(3)
     assert isinstance(loader, Counting) and loader.shuffle and [epoch for epoch, _ in loader] == [3, 3]
-    assert loader.state_dict()["_num_yielded"] == 2 and picture_cache_size()
+    assert loader.state_dict()["_num_yielded"] == 2 and picture_cache_size() and loader._workers == "its own"
 
 
 @pytest.mark.parametrize("endless", [False, True])

@@ -20,6 +20,13 @@ def _flush() -> None:
             stream.flush()
 
 
+def _renew_multiprocessing() -> None:
+    """As `multiprocessing` does in its own forks. Queues and managers' proxies then work in this one."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util._finalizer_registry.clear()
+        util._run_after_forkers()
+
+
 class Fork:
     """It leads a process group of its own, and has the `pid`, `returncode` and `wait` of a Popen."""
 
@@ -41,6 +48,7 @@ class Fork:
             nothing = os.open(os.devnull, os.O_RDWR)
             for fd in without:  # not closed, since the objects that own them may still close them
                 os.dup2(nothing, fd, inheritable=fd <= 2)
+            _renew_multiprocessing()
             run()
         except BaseException:
             traceback.print_exc()

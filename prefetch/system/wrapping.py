@@ -41,7 +41,9 @@ class _Search:
         self._made_for: tuple[set[int], int] = set(), 0
         self._found: list[_Global] = []
 
-    def globals_that_hold(self, function_ids: set[int]) -> list[_Global]:
+    def globals_that_hold(self, function_ids: set[int], is_thorough: bool) -> list[_Global]:
+        if not is_thorough and len(sys.modules) == len(self._modules) and function_ids == self._made_for[0]:
+            return self._found
         if (modules := list(sys.modules.values())) != self._modules:
             self._modules, self._made_for = modules, (set(), 0)
             self._namespaces = [
@@ -65,10 +67,11 @@ _search = _Search()
 
 
 @contextmanager
-def wrapped(arounds: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+def wrapped(arounds: Mapping[str, Callable[..., Any]], is_thorough: bool = True) -> Iterator[None]:
     """Each key names a function as `module:name`. Its value is called in its place, with it as the first argument.
 
     A function that is absent or not imported is left out. Several may be active, and end in any order.
+    Unless it `is_thorough`, it looks for new names of the functions only after an import, which saves a millisecond.
     """
     wrappers: dict[int, _Wrapper] = {}  # by the ids of the originals
     owners = []
@@ -82,7 +85,7 @@ def wrapped(arounds: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
             owners.append((owner, name))
             setattr(owner, name, wrappers[id(original)])
     try:
-        for namespace, name in _search.globals_that_hold(set(wrappers)):
+        for namespace, name in _search.globals_that_hold(set(wrappers), is_thorough):
             if wrapper := wrappers.get(id(namespace.get(name))):
                 namespace[name] = wrapper
         yield
@@ -91,7 +94,7 @@ def wrapped(arounds: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
             del _Wrapper.arounds[id(wrapper)]
         for owner, name in owners:
             setattr(owner, name, _without_ended(vars(owner)[name]))
-        for namespace, name in _search.globals_that_hold(set(wrappers)):  # also in modules that were imported meanwhile
+        for namespace, name in _search.globals_that_hold(set(wrappers), is_thorough):  # also in new modules
             if type(namespace.get(name)) is _Wrapper:
                 namespace[name] = _without_ended(namespace[name])
 

@@ -80,15 +80,18 @@ class Collate:
 
 
 class DataLoader(torch.utils.data.DataLoader[T]):
-    """Takes the arguments of `torch.utils.data.DataLoader`, with their meaning."""
+    """Takes the arguments of `torch.utils.data.DataLoader`, with their meaning.
+
+    Its private names begin with two underscores, since `convert` mixes it into subclasses that have their own.
+    """
 
     def __init__(self, dataset: torch.utils.data.Dataset[T], *arguments: Any, **options: Any) -> None:
         super().__init__(dataset, *arguments, **options)
-        self._set_up()
+        self._set_up_prefetching()
 
-    def _set_up(self) -> None:
-        self._is_iterable = isinstance(self.dataset, torch.utils.data.IterableDataset)
-        if self._is_iterable:
+    def _set_up_prefetching(self) -> None:
+        self.__is_iterable = isinstance(self.dataset, torch.utils.data.IterableDataset)
+        if self.__is_iterable:
             warnings.warn(
                 f"{type(self.dataset).__name__} is an IterableDataset, so PyTorch's own workers run it. "
                 "A worker that dies is not replaced, the batches depend on num_workers, and state_dict() cannot "
@@ -98,18 +101,18 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             )
         elif not isinstance(self.collate_fn, Collate):
             self.collate_fn = Collate(self.collate_fn)
-        self._workers: _Workers | None = None  # if they are persistent
-        self._latest: weakref.ref[Epoch] | None = None
-        self._record: dict[str, Any] = {}  # of the latest epoch
-        self._resuming = self._has_begun = False
-        self._look: dict[str, Any] = {}  # the checkpoint and the call sites, while a resumed epoch was only looked at
+        self.__workers: _Workers | None = None  # if they are persistent
+        self.__latest: weakref.ref[Epoch] | None = None
+        self.__record: dict[str, Any] = {}  # of the latest epoch
+        self.__resuming = self.__has_begun = False
+        self.__look: dict[str, Any] = {}  # the checkpoint and the call sites, while a resumed epoch was only looked at
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None, "_latest": None, "_look": {}}
+        return vars(self) | {"_DataLoader__workers": None, "_DataLoader__latest": None, "_DataLoader__look": {}}
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if vars(self).get("_workers") and self._workers and not is_finalizing():
-            self._workers.close()
+        if "_DataLoader__workers" in vars(self) and self.__workers and not is_finalizing():
+            self.__workers.close()
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -119,10 +122,10 @@ class DataLoader(torch.utils.data.DataLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches taken so far. Each rank has its own."""
-        state = {"format": FORMAT, "_num_yielded": 0, "_iterator_finished": False} | self._record
+        state = {"format": FORMAT, "_num_yielded": 0, "_iterator_finished": False} | self.__record
         # Lightning counts the batches and never asks past the last, and then goes on with the next epoch.
         # On resuming, it begins that epoch before it has told the samplers.
-        has_length = hasattr(self.dataset if self._is_iterable else self._index_sampler, "__len__")
+        has_length = hasattr(self.dataset if self.__is_iterable else self._index_sampler, "__len__")
         if "lightning" in sys._getframe(1).f_globals.get("__name__", "") and has_length:
             is_over = state["_num_yielded"] >= len(self)
             state |= {"_iterator_finished": True, "advances_samplers": True} if is_over else {}
@@ -132,52 +135,52 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         """The next `for` goes on from there."""
         if state.get("format") != FORMAT:
             raise ConfigError(f"This is no checkpoint of prefetch's DataLoader in format {FORMAT}.")
-        if self._is_iterable and state["_num_yielded"] and not state["_iterator_finished"]:
+        if self.__is_iterable and state["_num_yielded"] and not state["_iterator_finished"]:
             raise ConfigError(
                 f"The checkpoint is from after {state['_num_yielded']} batches of an epoch, and "
                 f"{type(self.dataset).__name__} is an IterableDataset, which would begin again. Give it __getitem__ "
                 "and __len__, or use torch.utils.data.DataLoader if it may begin again."
             )
-        self._record, self._resuming, self._look = dict(state), "start" in state, {}
-        if self._workers:  # persistent workers have the seed of their first epoch
-            self._workers.close()
-            self._workers = None
+        self.__record, self.__resuming, self.__look = dict(state), "start" in state, {}
+        if self.__workers:  # persistent workers have the seed of their first epoch
+            self.__workers.close()
+            self.__workers = None
 
     def __iter__(self) -> Any:
-        if self._is_iterable:
-            self._record = {"_num_yielded": 0, "_iterator_finished": False}
-            return _counted(super().__iter__(), self._record)
-        site, look, self._look = site_of(sys._getframe(1)), self._look, {}
+        if self.__is_iterable:
+            self.__record = {"_num_yielded": 0, "_iterator_finished": False}
+            return _counted(super().__iter__(), self.__record)
+        site, look, self.__look = site_of(sys._getframe(1)), self.__look, {}
         if look and site not in look["sites"]:  # a program that draws its batches by looks must not get the same one
-            self._record, self._resuming = dict(look["checkpoint"]), True
-        if self._resuming:
-            self._look = {"checkpoint": dict(self._record), "sites": {site, *look.get("sites", ())}}
+            self.__record, self.__resuming = dict(look["checkpoint"]), True
+        if self.__resuming:
+            self.__look = {"checkpoint": dict(self.__record), "sites": {site, *look.get("sites", ())}}
         elif look:
-            self._look = look
-        epoch = self._next_epoch()
-        epoch.on_loop = self._look.clear
+            self.__look = look
+        epoch = self.__next_epoch()
+        epoch.on_loop = self.__look.clear
         return epoch
 
     def _get_iterator(self) -> Any:
         """Subclasses that never end, such as Ultralytics', call this."""
-        return super()._get_iterator() if self._is_iterable else self._next_epoch()
+        return super()._get_iterator() if self.__is_iterable else self.__next_epoch()
 
-    def _next_epoch(self) -> Epoch:
-        earlier, resuming, self._resuming = self._record, self._resuming, False
+    def __next_epoch(self) -> Epoch:
+        earlier, resuming, self.__resuming = self.__record, self.__resuming, False
         if resuming:
-            tasks = self._replayed(earlier)
+            tasks = self.__replayed(earlier)
             if not earlier["_iterator_finished"]:
-                return self._epoch(tasks, earlier)
+                return self.__epoch(tasks, earlier)
         keeps_workers = bool(self.persistent_workers and "start" in earlier)
         start = epoch_state.capture(self)
-        seed, tasks = self._begin(draws_a_seed=not keeps_workers)
+        seed, tasks = self.__begin(draws_a_seed=not keeps_workers)
         record = {"start": start, "rank": Ranks(None, None).place.rank, "checksum": 0, "_num_yielded": 0}
         record |= (
             {"seed": earlier["seed"], "epoch": earlier["epoch"] + 1} if keeps_workers else {"seed": seed, "epoch": 0}
         )
-        return self._epoch(tasks, record | {"_iterator_finished": False})
+        return self.__epoch(tasks, record | {"_iterator_finished": False})
 
-    def _begin(self, draws_a_seed: bool) -> tuple[int, Iterator[SampledKeys]]:
+    def __begin(self, draws_a_seed: bool) -> tuple[int, Iterator[SampledKeys]]:
         """Makes the same draws as PyTorch does, so that a seeded program shuffles as it did before."""
         keys = iter(self._index_sampler)
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator)) if draws_a_seed else 0
@@ -189,14 +192,14 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         tasks = enumerate(map(list, keys) if self._auto_collation else ([key] for key in keys), skipped)
         return seed, chain(list(islice(tasks, 1)), tasks)  # most samplers shuffle when they are first asked
 
-    def _replayed(self, record: dict[str, Any]) -> Iterator[SampledKeys]:
+    def __replayed(self, record: dict[str, Any]) -> Iterator[SampledKeys]:
         """The rest of a checkpoint's epoch. The program's own generators stay as they are."""
         epochs = [
             (one, one.epoch) for one in epoch_state.samplers_of(self) if isinstance(getattr(one, "epoch", ""), int)
         ]
         with globals_kept():
             epoch_state.restore(self, record["start"])
-            tasks, total = self._begin(draws_a_seed=not record["epoch"])[1], 0
+            tasks, total = self.__begin(draws_a_seed=not record["epoch"])[1], 0
             for _, keys in islice(tasks, record["_num_yielded"]):
                 total = checksum(keys, total)
             if record["_iterator_finished"]:
@@ -210,45 +213,31 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             )
         return tasks
 
-    def _epoch(self, tasks: Iterator[SampledKeys], record: dict[str, Any]) -> Epoch:
-        self._record = record
+    def __epoch(self, tasks: Iterator[SampledKeys], record: dict[str, Any]) -> Epoch:
+        self.__record = record
         holder = self.collate_fn if isinstance(self.collate_fn, Collate) else Collate(self.collate_fn)
-        workers = self._workers or self._start_workers(holder, record["seed"])
-        self._workers = workers if self.persistent_workers else None
+        workers = self.__workers or self.__start_workers(holder, record["seed"])
+        self.__workers = workers if self.persistent_workers else None
         deliver = holder.on_device or partial(values_on_host, pins=self.pin_memory)
         make: Make
         if workers:
             make = partial(workers.values, deliver, record["epoch"])
         else:
-            make = partial(values_on_host, partial(_in_this_process, self._user_dataset()), pins=self.pin_memory)
+            make = partial(values_on_host, partial(_in_this_process, user_dataset_of(self)), pins=self.pin_memory)
         epoch = Epoch(tasks, make, self.__len__, record)
-        if holder.on_device and self._workers:  # two iterators cannot both pin the slots of the same workers
-            if self._latest and (earlier := self._latest()) is not None:
+        if holder.on_device and self.__workers:  # two iterators cannot both pin the slots of the same workers
+            if self.__latest and (earlier := self.__latest()) is not None:
                 earlier.pause()
-            self._latest = weakref.ref(epoch)
+            self.__latest = weakref.ref(epoch)
         return epoch
 
-    def _user_dataset(self) -> UserDataset:
-        dataset: Any = self.dataset
-        function = self.collate_fn.function if isinstance(self.collate_fn, Collate) else self.collate_fn
-        if not self._auto_collation:
-            return UserDataset(0, dataset.__getitem__, lambda samples: function(samples[0]))
-        return UserDataset(0, dataset.__getitem__, function, getattr(dataset, "__getitems__", None))
-
-    def _plain_stream(self) -> SampledStream:
-        """The stream in which the dataset runs as it is."""
-        count = 0
-        with suppress(TypeError, NotImplementedError):  # a sampler of the user's own needs no length
-            count = len(self.dataset)  # type: ignore[arg-type]
-        return SampledStream.for_dataset(replace(self._user_dataset(), count=count), type(self.dataset).__name__)
-
-    def _start_workers(self, holder: Collate, seed: int) -> "_Workers | None":
+    def __start_workers(self, holder: Collate, seed: int) -> "_Workers | None":
         """None if the dataset runs as it is and there are no workers, so that the loop itself calls it."""
         if not holder.sampled_stream and not self.num_workers:
             return None
-        sampled_stream = holder.sampled_stream(self) if holder.sampled_stream else self._plain_stream()
+        sampled_stream = holder.sampled_stream(self) if holder.sampled_stream else plain_stream_of(self)
         initialize = partial(set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn)
-        is_read_again, self._has_begun = self._has_begun or not _is_in_order(self), True
+        is_read_again, self.__has_begun = self.__has_begun or not _is_in_order(self), True
         stream = InheritedStream.of(
             sampled_stream.stream,
             WorkerSetup(type(self.dataset).__name__, initialize),
@@ -263,6 +252,22 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         )
         config = Config({sampled_stream.index.info.name: stream}, runtime, "DataLoader", None)
         return _Workers(_open_feed(config), sampled_stream, self.persistent_workers)
+
+
+def user_dataset_of(loader: DataLoader[Any]) -> UserDataset:
+    dataset: Any = loader.dataset
+    function = loader.collate_fn.function if isinstance(loader.collate_fn, Collate) else loader.collate_fn
+    if not loader._auto_collation:
+        return UserDataset(0, dataset.__getitem__, lambda samples: function(samples[0]))
+    return UserDataset(0, dataset.__getitem__, function, getattr(dataset, "__getitems__", None))
+
+
+def plain_stream_of(loader: DataLoader[Any]) -> SampledStream:
+    """The stream in which the dataset runs as it is."""
+    count = 0
+    with suppress(TypeError, NotImplementedError):  # a sampler of the user's own needs no length
+        count = len(loader.dataset)  # type: ignore[arg-type]
+    return SampledStream.for_dataset(replace(user_dataset_of(loader), count=count), type(loader.dataset).__name__)
 
 
 class _Workers:

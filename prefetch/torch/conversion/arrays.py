@@ -35,7 +35,13 @@ def located(dataset: Any, index: int) -> tuple[Any, int]:
 
 
 def is_array_dataset(leaf: Any) -> bool:
-    return type(leaf).__module__.startswith("torchvision.") and type(leaf).__name__ in _CLASSES
+    """Not if the script has replaced its `__getitem__`, as some do to get each sample's index."""
+    home = getattr(type(leaf).__getitem__, "__globals__", {}).get("__name__", "")
+    return (
+        home.startswith("torchvision.")
+        and type(leaf).__module__.startswith("torchvision.")
+        and type(leaf).__name__ in _CLASSES
+    )
 
 
 def shared_transform(dataset: Any) -> Any:

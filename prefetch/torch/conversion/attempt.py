@@ -38,12 +38,20 @@ class Attempt:
     has_drawn: bool = False  # whether one of our chains has taken the place of the library's draws
     seeded_by_user: set[int] = field(default_factory=set)  # the ids of Albumentations pipelines
     calls_of: Counter[int] = field(default_factory=Counter)  # each of those that has a seed
-    painters: dict[object, Any] = field(default_factory=dict)  # by their chain and its place
+    marks: set[int] = field(default_factory=set)  # a number from torch's generator, for each call of a Compose
+    seeds_after: dict[int, int] = field(default_factory=dict)  # what each state of such a pipeline was replaced by
+    step_in_library: Any = None  # that we have just left to its library
+    renderers: dict[object, Any] = field(default_factory=dict)  # by their chain and its place
     pending_images: list[weakref.ref[Any]] = field(default_factory=list)
     deferred: list[weakref.ref[Any]] = field(default_factory=list)
     answered: dict[str, None] = field(default_factory=dict)  # for the report: the functions that we have sped up
     defers_a_stack: bool = False  # and whether one has reached the batch, where `offload` would take it
     outcomes: dict[tuple[tuple[str, str], ...], None] = field(default_factory=dict)  # and each Compose's steps
+
+    def note_repeated_draws(self) -> None:
+        """Code that seeds or rewinds a generator expects the library's draws, so that image and mask move alike."""
+        self.has_failed |= self.has_drawn and not self.findings.repeats_draws
+        self.findings.repeats_draws = True
 
     def timing(self, stage: str, label: str) -> AbstractContextManager[None]:
         """The trial times each library step by itself, and a run only the stages that `status` shows."""

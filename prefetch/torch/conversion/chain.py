@@ -18,7 +18,7 @@ from PIL import Image
 from prefetch import transforms as ours
 from prefetch.config.sections import Normalize, Output
 from prefetch.system.arrays import Array, as_list
-from prefetch.torch.conversion.library_transforms import KeepApart, WholePixelAffine, need
+from prefetch.torch.conversion.library_transforms import Jitter, KeepApart, WholePixelAffine, need
 from prefetch.torch.conversion.steps import Kind, Ours, Table, Watched, library_of, translated
 from prefetch.workers.transforms.base import BuiltInTransform
 from prefetch.workers.transforms.chain import all_within
@@ -99,8 +99,9 @@ class Chain:
         return any(transform.moves for transform in all_within(self.transforms))
 
     @property
-    def pads(self) -> bool:
-        return _holds(self.transforms, (ours.Pad, ours.ZoomOut))
+    def drops_info(self) -> bool:
+        """Pillow pads and jitters into a new image, which has none of the old one's `info`."""
+        return _holds(self.transforms, (ours.Pad, ours.ZoomOut, Jitter))
 
     @property
     def is_random(self) -> bool:
@@ -168,6 +169,8 @@ def _holds(transforms: Sequence[BuiltInTransform], kinds: tuple[type, ...]) -> b
 
 
 def _name_of(transform: BuiltInTransform) -> str:
+    if transform.inner:
+        return " or ".join(dict.fromkeys(map(_name_of, transform.inner)))
     with suppress(Exception):
         return str(transform.stated()["type"])
     return "done by prefetchd"

@@ -15,7 +15,7 @@ from prefetch.system.arrays import Array
 from prefetch.torch.conversion import agreement
 from prefetch.torch.conversion.attempt import Attempt, answering_for
 from prefetch.torch.conversion.chain import Chain, Form, Limits, tv_image_class
-from prefetch.torch.conversion.deferred import Deferred, Painter, has_one_size
+from prefetch.torch.conversion.deferred import ChainRenderer, Deferred, has_one_size
 from prefetch.torch.conversion.descriptions import description_of
 from prefetch.torch.conversion.pillow_images import pending_image, picture_of
 from prefetch.torch.conversion.steps import library_of
@@ -35,11 +35,22 @@ def name_of(step: Any) -> str:
     return str(getattr(step, "__name__", type(step).__name__))
 
 
+def _watch_for_rewinding(attempt: Attempt) -> None:
+    """A generator's own methods cannot be wrapped. But if the code has used them so, the same number comes twice."""
+    if not attempt.findings.repeats_draws:
+        mark = int(torch.randint(1 << 62, ()))
+        if mark in attempt.marks:
+            attempt.has_failed = True  # since our own draws have moved the generator
+            attempt.note_repeated_draws()
+        attempt.marks.add(mark)
+
+
 class _Call:
     """One call of a Compose. A subclass knows how its library hands the image from step to step."""
 
     def __init__(self, attempt: Attempt, steps: Sequence[Any], must_not_draw: bool = False) -> None:
         self._attempt, self._steps = attempt, list(flattened(steps))
+        _watch_for_rewinding(attempt)
         self._must_not_draw = must_not_draw or attempt.findings.repeats_draws
         self._number, attempt.compose_calls = attempt.compose_calls, attempt.compose_calls + 1
 
@@ -71,7 +82,9 @@ class _Call:
                 attempt.has_drawn |= chain.is_random
             else:
                 with attempt.timing("transform", name_of(steps[start])):
+                    attempt.step_in_library = steps[start]
                     value = self.call(steps[start], value)
+                    attempt.step_in_library = None
                 maker = f"left to {library_of(steps[start])}" if library_of(steps[start]) else "your own code"
                 outcomes.append(f"{maker}: {difference}" if difference else maker)
                 place += 1
@@ -87,11 +100,11 @@ class _Call:
             return None
         if self._difference(steps, chain, form, _as_pillow(images[0])):
             return None
-        painter = Painter(chain, 0, attempt)
-        draft = painter.drafted(images, range(len(images)))
+        renderer = ChainRenderer(chain, 0, attempt)
+        draft = renderer.drafted(images, range(len(images)))
         attempt.answered["reading its arrays"] = None
         attempt.outcomes[tuple(zip(map(name_of, steps), chain.outcomes, strict=True))] = None
-        return Deferred.of(painter, [], [], torch.Tensor, draft) if has_one_size(draft) else None
+        return Deferred.of(renderer, [], [], torch.Tensor, draft) if has_one_size(draft) else None
 
     def _chain(self, descriptions: tuple[object, ...], start: int, form: Form, limits: Limits) -> Chain:
         key = descriptions[start:], form, limits, torch.get_default_dtype()
@@ -108,11 +121,11 @@ class _Call:
         if kind in differences and (differences[kind] or chain.is_random or not attempt.is_trial):
             return differences[kind]
         picture = _picture(form, image)
-        painter = Painter(chain, 0, replace(attempt, seed=0))
+        renderer = ChainRenderer(chain, 0, replace(attempt, seed=0))
 
         def ours(draw: int) -> Any:
-            pixels = painter.rendered([picture], [draw])[0]
-            return _as_pillow(pixels) if chain.form.kind == "pillow" else _typed(painter, pixels)
+            pixels = renderer.rendered([picture], [draw])[0]
+            return _as_pillow(pixels) if chain.form.kind == "pillow" else _typed(renderer, pixels)
 
         with attempt.timing("transform", "comparing"), answering_for(None):
             try:
@@ -124,14 +137,14 @@ class _Call:
 
     def _result(self, chain: Chain, place: int, form: Form, image: Any, is_last: bool) -> Any:
         attempt, picture = self._attempt, _picture(form, image)
-        if (painter := attempt.painters.get((chain, place))) is None:
-            painter = attempt.painters[chain, place] = Painter(chain, place, attempt)
+        if (renderer := attempt.renderers.get((chain, place))) is None:
+            renderer = attempt.renderers[chain, place] = ChainRenderer(chain, place, attempt)
         if is_last and chain.form.kind == "tensor" and attempt.findings.defers:
-            return painter.deferred(picture, self._number)
-        pixels = painter.rendered_now(picture, self._number)
+            return renderer.deferred(picture, self._number)
+        pixels = renderer.rendered_now(picture, self._number)
         if chain.form.kind != "pillow":
-            return _typed(painter, pixels)
-        info = {} if chain.pads else getattr(image, "info", {})  # Pillow pads by pasting into a new image
+            return _typed(renderer, pixels)
+        info = {} if chain.drops_info else getattr(image, "info", {})
         return pending_image(Decoded(pixels), attempt, info) if pixels.shape[2] == 3 else _as_pillow(pixels)
 
 
@@ -144,8 +157,8 @@ def _as_pillow(pixels: Array) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _typed(painter: Painter, pixels: Any) -> Any:
-    return painter.as_tensor(pixels) if painter.chain.form.kind == "tensor" else pixels
+def _typed(renderer: ChainRenderer, pixels: Any) -> Any:
+    return renderer.as_tensor(pixels) if renderer.chain.form.kind == "tensor" else pixels
 
 
 class _CallWithTargets(_Call):
@@ -163,6 +176,11 @@ class _CallWithTargets(_Call):
 
     def call(self, step: Any, value: Any) -> Any:
         return step(*value)
+
+
+class _CallWithATuple(_CallWithTargets):
+    def call(self, step: Any, value: Any) -> Any:
+        return step(value)
 
 
 class _CallWithNames(_Call):
@@ -197,9 +215,21 @@ def torchvision_v1(attempt: Attempt, original: Callable[..., Any], compose: Any,
 def torchvision_v2(attempt: Attempt, original: Callable[..., Any], compose: Any, *inputs: Any) -> Any:
     if not (attempt.translates and inputs and compose.transforms):
         return original(compose, *inputs)
-    if len(inputs) == 1:
-        return _Call(attempt, compose.transforms).run(inputs[0])
-    return _CallWithTargets(attempt, compose.transforms).run(inputs)
+    return _run_v2(attempt, compose.transforms, inputs)
+
+
+def step_of_v2(attempt: Attempt, original: Callable[..., Any], step: Any, *inputs: Any) -> Any:
+    """For a Compose of the user's own. Of single steps, only those that change colours are slow enough."""
+    is_slow = library_of(step) and name_of(step) in ("ColorJitter", "RandomPhotometricDistort", "GaussianBlur")
+    if not (attempt.translates and inputs and is_slow) or step is attempt.step_in_library:
+        return original(step, *inputs)
+    return _run_v2(attempt, [step], inputs)
+
+
+def _run_v2(attempt: Attempt, steps: Sequence[Any], inputs: tuple[Any, ...]) -> Any:
+    if len(inputs) > 1:
+        return _CallWithTargets(attempt, steps).run(inputs)
+    return (_CallWithATuple if type(inputs[0]) is tuple else _Call)(attempt, steps).run(inputs[0])
 
 
 def albumentations(attempt: Attempt, original: Callable[..., Any], compose: Any, *arguments: Any, **data: Any) -> Any:
@@ -221,14 +251,17 @@ def albumentations(attempt: Attempt, original: Callable[..., Any], compose: Any,
 def _seed(attempt: Attempt, compose: Any) -> None:
     """A pipeline has generators of its own, whose state would depend on which worker made which batch.
 
-    Two pipelines with the same `seed` keep drawing alike, as programs rely on for an image and its mask.
+    Two pipelines with the same `seed`, or a pipeline and its copy, keep drawing alike, as for an image and its mask.
     """
-    if hasattr(compose, "set_random_state"):
-        attempt.calls_of[id(compose)] += 1
-        own_seed = getattr(compose, "seed", None)
-        seed = (
-            random.getrandbits(62)
-            if own_seed is None
-            else hash((attempt.seed, own_seed, attempt.calls_of[id(compose)])) % (1 << 62)
-        )
-        compose.set_random_state(np.random.default_rng(seed), random.Random(seed))
+    if not hasattr(compose, "set_random_state"):
+        return
+    attempt.calls_of[id(compose)] += 1
+    state = compose.random_generator.bit_generator.random_raw()
+    if compose.seed is not None:
+        seed = hash((attempt.seed, compose.seed, attempt.calls_of[id(compose)])) % (1 << 62)
+    elif state in attempt.seeds_after:
+        seed = attempt.seeds_after[state]
+        attempt.note_repeated_draws()
+    else:
+        seed = attempt.seeds_after[state] = random.getrandbits(62)
+    compose.set_random_state(np.random.default_rng(seed), random.Random(seed))

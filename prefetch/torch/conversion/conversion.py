@@ -20,7 +20,7 @@ from prefetch.torch.conversion.composes import whole_stack
 from prefetch.torch.conversion.deferred import Deferred, finished
 from prefetch.torch.conversion.interposing import interposed
 from prefetch.torch.conversion.pillow_images import fill_those_left
-from prefetch.torch.dataloader import DataLoader
+from prefetch.torch.dataloader import DataLoader, plain_stream_of
 from prefetch.torch.sampled_stream import SampledStream
 from prefetch.workers.assembly.collating import DatasetJob
 
@@ -34,7 +34,7 @@ class Conversion:
 
     def sampled_stream(self, loader: DataLoader[Any]) -> SampledStream:
         maker = BatchMaker(self.findings, loader, trainer=os.getpid())
-        return replace(loader._plain_stream(), make_batch=maker.make, picture_cache_gb=self.picture_cache_gb)
+        return replace(plain_stream_of(loader), make_batch=maker.make, picture_cache_gb=self.picture_cache_gb)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class BatchMaker:
             return shard
         finally:
             fill_those_left(attempt)
-            attempt.painters.clear()
+            attempt.renderers.clear()
             job.recorder.warnings.clear()  # those of our decoders, where the library's say nothing
 
     def _render_those_left(self, attempt: Attempt) -> None:
@@ -85,7 +85,7 @@ class BatchMaker:
         for reference in attempt.deferred:
             if isinstance(tensor := reference(), Deferred):
                 tensor.value()
-                self.findings.defers = False
+                self.findings.defers, attempt.has_failed = False, True
 
     def _from_arrays(self, attempt: Attempt, job: DatasetJob) -> Shard | None:
         dataset, collate = self.loader.dataset, getattr(self.loader.collate_fn, "function", self.loader.collate_fn)

@@ -69,7 +69,7 @@ def _writer(output: Output, thread: int) -> PixelWriter:
 
 
 @dataclass(eq=False)
-class Painter:
+class ChainRenderer:
     """Renders the images of one chain, at one place in its Compose, within one attempt."""
 
     chain: Chain
@@ -166,7 +166,7 @@ def has_one_size(draft: Draft) -> bool:
 class Deferred(torch.Tensor):
     """One image of a chain, or a stack of them."""
 
-    painter: Painter
+    renderer: ChainRenderer
     pictures: list[Picture]
     calls: list[int]
     draft: Draft | None = None  # of a stack
@@ -174,20 +174,20 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def of(
-        cls, painter: Painter, pictures: list[Picture], calls: list[int], like: type, draft: Draft | None = None
+        cls, renderer: ChainRenderer, pictures: list[Picture], calls: list[int], like: type, draft: Draft | None = None
     ) -> "Deferred":
-        dtype = torch.float32 if painter.chain.normalize else torch.uint8
+        dtype = torch.float32 if renderer.chain.normalize else torch.uint8
         shape = (0,) * (3 if draft is None else 4)
         tensor: Deferred = torch.Tensor._make_wrapper_subclass(_deferred_class(like), shape, dtype=dtype, device=_CPU)
-        tensor.painter, tensor.pictures, tensor.calls, tensor.draft = painter, pictures, calls, draft
-        painter.attempt.deferred.append(weakref.ref(tensor))
+        tensor.renderer, tensor.pictures, tensor.calls, tensor.draft = renderer, pictures, calls, draft
+        renderer.attempt.deferred.append(weakref.ref(tensor))
         return tensor
 
     def value(self, memory: Memory | None = None) -> torch.Tensor:
         if self.result is None and self.draft is None:
-            self.painter.render_waiting()
+            self.renderer.render_waiting()
         elif self.result is None and self.draft is not None:
-            self.result, self.draft = torch.from_numpy(self.painter.stacked(self.draft, memory or Memory())), None
+            self.result, self.draft = torch.from_numpy(self.renderer.stacked(self.draft, memory or Memory())), None
         assert self.result is not None
         return self.result
 
@@ -209,7 +209,7 @@ class Deferred(torch.Tensor):
         """A few functions, such as `torch.tensor`, get here without passing the method above."""
 
         def fail(tensor: Deferred) -> None:
-            tensor.painter.attempt.has_failed = True
+            tensor.renderer.attempt.has_failed = True
 
         tree_map_only(Deferred, fail, (args, kwargs or {}))
         raise RuntimeError(f"{function} needs a tensor's memory")
@@ -222,23 +222,23 @@ def _deferred_class(like: type) -> type[Deferred]:
 
 def _deferred_stack(tensors: Any, dim: int = 0, *, out: Any = None, **others: Any) -> Deferred | None:
     are_untouched = all(isinstance(one, Deferred) and one.result is None and one.draft is None for one in tensors)
-    if dim or out is not None or others or not are_untouched or len({id(one.painter) for one in tensors}) != 1:
+    if dim or out is not None or others or not are_untouched or len({id(one.renderer) for one in tensors}) != 1:
         return None
-    painter, pictures, calls = (
-        tensors[0].painter,
+    renderer, pictures, calls = (
+        tensors[0].renderer,
         [one.pictures[0] for one in tensors],
         [one.calls[0] for one in tensors],
     )
-    draft = painter.drafted(pictures, calls)
-    return Deferred.of(painter, [], [], torch.Tensor, draft) if has_one_size(draft) else None
+    draft = renderer.drafted(pictures, calls)
+    return Deferred.of(renderer, [], [], torch.Tensor, draft) if has_one_size(draft) else None
 
 
 def finished(batch: Any, memory: Memory, offloader_for: OffloaderFor | None) -> Any:
     """The same nesting, with a real tensor, or one for the device to finish, in place of each deferred one."""
     if isinstance(batch, Deferred):
-        batch.painter.attempt.defers_a_stack |= batch.draft is not None
+        batch.renderer.attempt.defers_a_stack |= batch.draft is not None
         if offloader_for and batch.draft is not None:
-            return batch.painter.offloaded(batch.draft, offloader_for, memory)
+            return batch.renderer.offloaded(batch.draft, offloader_for, memory)
         return batch.value(memory)
     if not isinstance(batch, MutableMapping | list | tuple):
         return batch

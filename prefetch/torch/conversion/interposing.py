@@ -1,5 +1,6 @@
 """Puts our answers in place of the libraries' functions. They answer only in a thread that is making a batch."""
 
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,19 +16,26 @@ from prefetch.torch.conversion.pillow_images import open_image
 
 
 def _repeats_draws(attempt: Attempt, original: Any, *arguments: Any, **options: Any) -> Any:
-    """Code that seeds or rewinds a generator expects the library's draws, so that an image and its mask move alike."""
-    attempt.has_failed |= attempt.has_drawn and not attempt.findings.repeats_draws
-    attempt.findings.repeats_draws = True
+    attempt.note_repeated_draws()
     return original(*arguments, **options)
 
 
 def _seeds_a_pipeline(attempt: Attempt, original: Any, compose: Any, *arguments: Any, **options: Any) -> Any:
-    if any(value is not None for value in (*arguments, *options.values())):
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    is_given = any(value is not None for value in (*arguments, *options.values()))
+    if is_given and (original.__name__ == "set_random_seed" or not caller.startswith(("prefetch.", "albumentations."))):
         attempt.seeded_by_user.add(id(compose))
     return original(compose, *arguments, **options)
 
 
-_SEEDING = ("random:seed", "random:setstate", "numpy.random:seed", "numpy.random:set_state", "torch:manual_seed")
+_SEEDING = (
+    "random:seed",
+    "random:setstate",
+    "numpy.random:seed",
+    "numpy.random:set_state",
+    "torch:manual_seed",
+    "torch:set_rng_state",
+)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "PIL.Image:open": open_image,
     "cv2:imread": calls.imread,
@@ -36,14 +44,27 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torchvision.transforms.functional:to_tensor": calls.to_tensor,
     "torchvision.transforms.functional:pil_to_tensor": calls.pil_to_tensor,
     "torchvision.transforms.functional:normalize": calls.normalize,
-    **dict.fromkeys([*_SEEDING, "torch:set_rng_state"], _repeats_draws),
+    **dict.fromkeys(_SEEDING, _repeats_draws),
 }
 _METHODS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("torchvision.transforms", "Compose", "__call__"): composes.torchvision_v1,
     ("torchvision.transforms.v2", "Compose", "forward"): composes.torchvision_v2,
     ("albumentations", "Compose", "__call__"): composes.albumentations,
     ("albumentations", "BaseCompose", "set_random_seed"): _seeds_a_pipeline,
+    ("albumentations", "BaseCompose", "set_random_state"): _seeds_a_pipeline,
+    ("torchvision.transforms.v2", "Transform", "forward"): composes.step_of_v2,
 }
+
+
+def _is_the_librarys(name: str, function: Any) -> bool:
+    """Scripts replace such functions too. We stand in only for the real ones, but `Image.open` is always called."""
+    home = getattr(function, "__globals__", {}).get("__name__", name)  # a built-in has no globals
+    return name == "PIL.Image:open" or name in _SEEDING or re.split("[.:]", home)[0] == re.split("[.:]", name)[0]
+
+
+def _function_named(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    return getattr(sys.modules.get(module), attribute, None)
 
 
 def _function(answer: Callable[..., Any], original: Any, *arguments: Any, **options: Any) -> Any:
@@ -76,10 +97,12 @@ class _Installation:
             self._users += 1
             if self._users > 1:
                 return
-            self._undo.enter_context(wrapped({name: partial(_function, one) for name, one in _FUNCTIONS.items()}))
+            names = [name for name in _FUNCTIONS if _is_the_librarys(name, _function_named(name))]
+            answers = {name: partial(_function, _FUNCTIONS[name]) for name in names}
+            self._undo.enter_context(wrapped(answers, is_thorough=False))
             for (module, class_name, name), answer in _METHODS.items():
                 owner = getattr(sys.modules.get(module), class_name, None)
-                if original := getattr(owner, "__dict__", {}).get(name):
+                if (original := getattr(owner, "__dict__", {}).get(name)) and _is_the_librarys(module, original):
                     self._undo.callback(setattr, owner, name, original)
                     setattr(owner, name, _method(answer, original))
 

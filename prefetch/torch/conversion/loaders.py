@@ -57,8 +57,10 @@ def rebuilt(loader: torch.utils.data.DataLoader[T], collate: Callable[..., Any])
     if isinstance(loader.dataset, torch.utils.data.IterableDataset):
         options["sampler"] = None
     new = DataLoader(loader.dataset, **options | {"collate_fn": collate})
-    added = {name: value for name, value in vars(loader).items() if name not in vars(new) and not name.startswith("_")}
-    vars(new).update(added)  # what the script has set on it
+    added = {
+        name: value for name, value in vars(loader).items() if name not in vars(new) and not name.startswith("__pl_")
+    }
+    vars(new).update(added)  # what the script has set on it, but not Lightning's record of the old arguments
     return new
 
 
@@ -83,7 +85,7 @@ def _adopted(loader: Any, collate: Callable[..., Any]) -> Any:
     """Its constructor is not run again, since nothing tells which arguments it takes."""
     new = _new(type(loader))
     vars(new).update(vars(loader) | {"collate_fn": collate, "_iterator": None})
-    new._set_up()
+    new._set_up_prefetching()
     for name, value in vars(loader).items():
         if isinstance(value, _BaseDataLoaderIter | Epoch) and name != "_iterator":  # as an endless loader keeps one
             vars(new)[name] = _begun_when_asked(new)

@@ -3,6 +3,7 @@
 The trial runs in a fork, so that nothing which the dataset opens, counts or keeps is left in the trainer.
 """
 
+import multiprocessing.util
 import os
 import pickle
 import select
@@ -25,10 +26,11 @@ from prefetch.ipc.serialize import Memory
 from prefetch.shard.contents import Shard
 from prefetch.system.forking import Fork, open_descriptors
 from prefetch.system.user_code import seed_globals
+from prefetch.torch.conversion.arrays import leaves_of
 from prefetch.torch.conversion.attempt import Attempt, Findings
 from prefetch.torch.conversion.conversion import BatchMaker
 from prefetch.torch.conversion.deferred import Deferred
-from prefetch.torch.dataloader import DataLoader, set_up_worker
+from prefetch.torch.dataloader import DataLoader, set_up_worker, user_dataset_of
 from prefetch.workers.assembly.collating import DatasetJob, collated
 from prefetch.workers.pixels.picture_cache import PictureCache
 from prefetch.workers.recorder import Recorder
@@ -47,7 +49,7 @@ class Outcome(NamedTuple):
 
 
 def trial_of(loader: DataLoader[Any]) -> Outcome:
-    name = type(loader.dataset).__name__
+    name = _name_of(loader.dataset)
     failure = "the trial needs Linux"
     if sys.platform == "linux":
         reading, writing = os.pipe()
@@ -70,6 +72,10 @@ def trial_of(loader: DataLoader[Any]) -> Outcome:
     )
 
 
+def _name_of(dataset: Any) -> str:
+    return " and ".join(dict.fromkeys(type(leaf).__name__ for leaf in leaves_of(dataset)))
+
+
 def _in_the_fork(loader: DataLoader[Any], answers: int) -> None:
     _stop_sharing_descriptors(open_descriptors() - {answers})
     torch.set_num_threads(1)
@@ -79,6 +85,7 @@ def _in_the_fork(loader: DataLoader[Any], answers: int) -> None:
         answer = _Trial(loader).run()
     except Exception as error:
         answer = f"{type(error).__name__}: {error}"[:200]
+    multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # which sends what it has put into queues
     with open(answers, "wb") as file:
         pickle.dump(answer, file)
 
@@ -92,7 +99,7 @@ def _stop_sharing_descriptors(descriptors: set[int]) -> None:
             if stat.S_ISREG(mode := os.fstat(fd).st_mode):
                 own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL))
                 os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
-            elif stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):
+            elif stat.S_ISSOCK(mode):
                 own = os.open(os.devnull, os.O_RDWR)
             else:
                 continue
@@ -102,7 +109,7 @@ def _stop_sharing_descriptors(descriptors: set[int]) -> None:
 
 class _Trial:
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, self._dataset = loader, loader._user_dataset()
+        self._loader, self._dataset = loader, user_dataset_of(loader)
         count = len(loader.dataset)  # type: ignore[arg-type]
         wanted = min(_SAMPLES, loader.batch_size or _SAMPLES) if loader._auto_collation else 1
         self._keys = np.linspace(0, count - 1, min(wanted, count)).astype(int).tolist()
@@ -143,7 +150,7 @@ class _Trial:
                 timed = self._batch(findings)[1]
                 attempt.recorder, attempt.defers_a_stack = timed.recorder, timed.defers_a_stack
         is_faster = findings.speeds_up and attempt.findings.speeds_up
-        report = _report(type(self._loader.dataset).__name__, attempt, is_faster, reason)
+        report = _report(_name_of(self._loader.dataset), attempt, is_faster, reason)
         return Outcome(findings, report, is_faster and findings.defers and attempt.defers_a_stack)
 
 
