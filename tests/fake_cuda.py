@@ -201,8 +201,8 @@ class FakeGpus:
         with self.lock:
             self.clock += 1
             for stream in self.streams:
-                if self._random.random() < 0.3:
-                    stream.lag = self._random.randint(0, _MOST_LAG)
+                if self._random.random() < 0.4:  # races show when one stream keeps up and another does not
+                    stream.lag = self._random.choice([0, self._random.randint(1, _MOST_LAG)])
                 while stream.queue and stream.queue[0][0] < self.clock - stream.lag:
                     stream.run_until(stream.finished + 1)
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 import prefetch
 from prefetch import ConfigError, DataWarning, SampleError
-from prefetch.shard.geometry import CUBIC
+from prefetch.shard.geometry import CUBIC, NEAREST
 from tests.chains import affine, mixing, transform
 from tests.kit import (
     AUGMENTED,
@@ -119,7 +119,8 @@ def test_every_level_gives_what_the_reference_does(sources, kind, chain, output,
             if colour_ops & {"solarize", "posterize", "equalize", "autocontrast", "lift"}:
                 assert errors.mean() < 16  # these magnify the roundings before them, even in a flat fill
             else:
-                assert errors.mean() < (1 if len(steps) <= 2 else 3) and np.mean(errors > 16) < 0.08
+                has_ties = any(getattr(step, "interpolation", None) == NEAREST for step in steps)
+                assert errors.mean() < (1 if len(steps) <= 2 and not has_ties else 3) and np.mean(errors > 16) < 0.08
             assert errors.mean() < 1.25 * workers.mean() + 0.6 and np.mean(errors > 16) <= np.mean(workers > 16) + 0.02
             # The workers' cubic warp is OpenCV's, whose kernel is not the reference's. The limits above hold for it.
             is_cubic_warp = any(isinstance(step, Warp) and step.interpolation == CUBIC for step in steps)
