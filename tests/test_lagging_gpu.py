@@ -175,6 +175,16 @@ def test_memory_that_cannot_be_pinned_is_copied_plainly(gpus, photos):
     assert len(caught) == 1
 
 
+def closes_safely_during_a_copy(gpus, photos):
+    with Loader(config(photos, workers=1, **STREAM), device="cuda") as loader:
+        batch = next(iter(loader))
+    return [fingerprint(batch)] == take(Loader(config(photos, **STREAM)), 1) and not gpus.faults
+
+
+def test_a_loader_may_be_closed_during_a_copy(gpus, photos):
+    assert closes_safely_during_a_copy(gpus, photos)
+
+
 def test_slots_are_unpinned_before_they_are_unmapped_even_if_their_feed_has_gone(gpus, photos):
     loader = Loader(config(photos, workers=1, **STREAM), device="cuda")
     trained(gpus, loader.steps(6))
@@ -253,7 +263,7 @@ SAFEGUARDS = {
     "the event": (DeviceStage._on_the_side_stream.__wrapped__, "done.record(stream)", is_right),
     "the lease": (DeviceStage._on_the_side_stream.__wrapped__, "self._copies.append((done, lease))", is_right),
     "the wait that ends a lease": (DeviceStage._wait_for_copies, "self._copies[0][0].synchronize()", is_right),
-    "the wait before unpinning": (Pins._unpin, "self._wait_for_copies()", is_right),
+    "the wait before unpinning": (Pins._unpin, "self._wait_for_copies()", closes_safely_during_a_copy),
     "the wait before decoding": (
         decoding.decoded,
         "torch.cuda.current_stream(device).synchronize()",
