@@ -51,7 +51,7 @@ def _with_albumentations(read: Read, paths: list[str], batch: int, crop: int, me
     import albumentations as library
 
     steps = [library.HorizontalFlip(), library.VerticalFlip(), library.Normalize(mean, std, max_pixel_value=_WHITE)]
-    chain = library.Compose([library.RandomCrop(crop, crop)] * bool(crop) + steps + [library.ToTensorV2()])
+    chain = library.Compose([*([library.RandomCrop(crop, crop)] if crop else []), *steps, library.ToTensorV2()])
     dataset = Mapped(lambda path: (chain(image=read(path))["image"], 0), paths)
     return dataloader(dataset, shuffled_batches(len(paths), batch))
 
