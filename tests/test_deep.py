@@ -428,3 +428,60 @@ def test_init_writes_the_keys(data, tmp_path, name, channels, value_range, prese
     assert (stream["output"]["channels"], stream["source"]["value_range"]) == (channels, value_range), result.err
     batch = epoch(settings | {"runtime": {"workers": 0}}, "train")[0]
     assert batch.images.shape[1] == (13 if channels == "all" else 1) and len(np.unique(batch.images)) > 1000
+
+
+# Further cases
+
+
+def test_a_tiff_of_12_bits_is_white_at_4095_and_a_ppm_keeps_16(tmp_path):
+    image = counts(9, 10, high=4096)
+    try:
+        source = tiffs(tmp_path / "a", image, bitspersample=12)
+    except NotImplementedError:
+        pytest.skip("this imagecodecs cannot write packed bits")
+    assert np.allclose(whole(source, output=ALL).images[0, ..., 0], image / 4095 * 255)
+    cv2.imwrite(str(tmp_path / "a.ppm"), counts(9, 9, 3)[..., ::-1])
+    assert np.array_equal(whole(alone(tmp_path / "a.ppm", tmp_path) | AS_STORED, output=ALL).images[0], counts(9, 9, 3))
+
+
+def test_sources_of_other_depths_mix_on_one_scale(tmp_path):
+    sources = {
+        "photos": tiffs(tmp_path / "a", *[np.full((20, 20, 3), 51, np.uint8)] * 2),
+        "scans": tiffs(tmp_path / "b", *[np.full((20, 20), 200, np.uint16)] * 2) | {"value_range": [0, 1000]},
+        "arrays": npz(tmp_path, np.full((2, 20, 20), 0.2)) | {"value_range": [0, 1]},
+    }
+    transforms = steps(mosaic={"size": 30, "fill": 51}, mixup={}, cutmix={})
+    assert np.allclose(whole({"type": "mix", "sources": sources}, transforms=transforms).images, 51, atol=1e-3)
+
+
+def test_objects_are_pasted_with_all_their_bands():
+    masks = np.pad(np.ones((1, 4, 4), np.uint8), [(0, 0), (2, 14), (2, 14)])
+    samples = [Sample(np.full((20, 20, 5), -n, "f4"), boxes=[[2, 2, 6, 6]], labels=[0], masks=masks) for n in (1, 2)]
+    batch = whole({"type": "python", "factory": samples}, transforms=steps(copy_paste={"share": 1}), output=ALL)
+    assert np.array_equal(batch.images[0], np.repeat(-1.0 - masks[0, ..., None], 5, axis=2))
+
+
+def test_an_empty_shard_has_all_the_bands(tmp_path):
+    for source in (tiffs(tmp_path / "a", counts(9, 9, 5)), npz(tmp_path, counts(1, 9, 9, 5))):
+        (empty,) = epoch(config(source, 2, tail="short", output={"channels": "all"}), rank=1, world_size=2)
+        assert empty.images.shape[:2] == (0, 5)
+
+
+@slow
+def test_libraries_transform_deep_images_unless_they_would_round_them(tmp_path):
+    library, v2 = pytest.importorskip("albumentations"), pytest.importorskip("torchvision.transforms.v2")
+    source = tiffs(tmp_path, image := counts(9, 9, 5))
+    for flip in (library.HorizontalFlip(p=1), v2.RandomHorizontalFlip(1)):
+        batch = whole(source, transforms=[flip], output=ALL)
+        assert np.array_equal(np.rint(batch.images[0] * 257), image[:, ::-1]) and np.isnan(batch.scales).all()
+    with pytest.raises(ConfigError, match=r"CLAHE in transforms\.0"):
+        Loader(config(source, transforms=[library.Compose([library.CLAHE()])], output=ALL))
+
+
+@slow
+def test_a_heic_of_10_bits_keeps_them(tmp_path):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    image = np.tile(np.arange(0, 1000, dtype=np.uint16)[None, :, None] << 6, (64, 1, 3))
+    pillow_heif.from_bytes("RGB;16", (1000, 64), image.tobytes()).save(tmp_path / "a.heic", quality=-1, chroma=444)
+    result = whole(folder(tmp_path) | AS_STORED, output=ALL).images[0]
+    assert abs(result - image).max() <= 128 and len(np.unique(result)) > 800

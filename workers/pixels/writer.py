@@ -110,13 +110,12 @@ class PixelWriter:
         elif self.output.channels == "BGR":
             levels = levels[..., ::-1]
         values = out if out.dtype == np.float32 else np.empty_like(out, np.float32)
-        if self.output.normalize == "none":
-            values[...] = levels
-        else:
-            np.multiply(levels, self._deep_gain, out=values)
+        values[...] = levels  # first, since arithmetic on a flipped or cropped view is slower than a copy
+        if self.output.normalize != "none":
+            values *= self._deep_gain
             values += self._deep_bias
         if not self._is_as_stored:
-            if deep_ops.has_missing(levels):
+            if deep_ops.has_missing(values):
                 values[~np.isfinite(values)] = 0
         elif no_data is not None:
             values[np.isnan(values)] = no_data
