@@ -17,6 +17,7 @@ from prefetch.trainer.loader import Loader, connect
 from prefetch.trainer.split import SplitLoader
 from prefetch.version import VERSION
 from prefetch.workers.sources.base import Source, Subset
+from prefetch.workers.sources.tile_settings import Tiles
 from prefetch.workers.targets.maps import Map
 from prefetch.workers.transforms.base import Transform
 
@@ -41,6 +42,7 @@ __all__ = [
     "SplitLoader",
     "Stream",
     "Subset",
+    "Tiles",
     "Transform",
     "View",
     "check_agreement",

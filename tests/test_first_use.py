@@ -3,12 +3,13 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from prefetch import ConfigError, Loader
 from prefetch.config.loading import load_config
-from tests.kit import config, epoch, said, whole, write
-from tests.test_init import download, parquet
+from tests.kit import config, epoch, noise, said, whole, write
+from tests.test_init import download, encoded, parquet
 
 POSE = "train: images\nnames: [cat]\nkpt_shape: [3, {}]\n"
 
@@ -96,6 +97,23 @@ def test_columns_by_number(tmp_path, header):
     assert not len(second["boxes"]) and whole(source | keys | {"keep_empty": False}).names == ["a.jpg"]
     with pytest.raises(ConfigError, match="no header with the column" if header else "by its number"):
         whole(source)
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow", "two files"])
+def test_a_column_may_mix_bytes_and_paths(tmp_path, form):
+    pixels = noise(3, 8, 8, 3)
+    cells = [{"bytes": encoded(pixels[0]), "path": "gone.png"}, {"bytes": None, "path": "x/b.png"}]
+    cells.append({"bytes": encoded(pixels[2]), "path": None})
+    download(tmp_path, {"x/b.png": pixels[1]})
+    if form == "arrow":
+        with pa.ipc.new_stream(tmp_path / "a.arrow", (table := pa.table({"image": cells})).schema) as file:
+            file.write(table)
+    else:
+        parts = [cells] if form == "parquet" else [[cell] for cell in cells]
+        kind = pa.array(cells).type
+        download(tmp_path, {f"{n}.parquet": parquet(image=pa.array(part, kind)) for n, part in enumerate(parts)})
+    batch = whole({"type": "table", "path": str(tmp_path)}, output={"dtype": "uint8", "layout": "HWC"})
+    assert np.array_equal(batch.images, pixels)
 
 
 def test_hive_partitions_are_columns(tmp_path):

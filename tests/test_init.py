@@ -12,6 +12,7 @@ from PIL import Image
 
 from prefetch import Loader
 from tests.kit import cli, noise, write
+from tests.packed import tar
 from tests.test_exports import xml
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::prefetch.DataWarning")]
@@ -253,6 +254,12 @@ LAYOUTS = {
             )
         },
     ),
+    "colour and depth paths": (
+        "table",
+        "depth",
+        False,
+        IMAGES | each("d/{}.png", DEPTH) | {"a.csv": rows("", "images/{0}.jpg,d/{0}.png").strip()},
+    ),
     "fine_label": (
         "table",
         "label",
@@ -264,6 +271,12 @@ LAYOUTS = {
         ),
     ),
     "captions": ("table", "", False, {"a.parquet": parquet(image=held(PHOTO), text=[f"a photo of a {n}" for n in N])}),
+    "annotation": (
+        "table",
+        "mask",
+        False,
+        {"data/train.parquet": parquet(image=held(PHOTO), annotation=held(encoded(LABELS)))},
+    ),
     "hive": (
         "table",
         "label",
@@ -283,6 +296,11 @@ def test_a_layout_gives_what_it_holds_for_training_and_validation(tmp_path, kind
     if "mask" in batches["val"].maps:
         mask = batches["val"].maps["mask"][0, :80, :100]
         assert len(np.unique(mask)) == mask.max() + 1 in (2, 4)
+
+
+def test_a_tar_with_label_maps(tmp_path):
+    tar(tmp_path / "a.tar", each("{}.jpg") | each("{}.seg.png", encoded(LABELS)))
+    assert np.array_equal(first_batches(cli("init", tmp_path))[1]["val"].maps["mask"][0, :80, :100], LABELS)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import re
 import struct
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -31,7 +32,7 @@ from tests.kit import (
     wait_for,
     write,
 )
-from tests.packed import listed, parquet, shards
+from tests.packed import listed, parquet, shards, tar
 from tests.test_exports import xml
 
 STEPS = 5
@@ -78,6 +79,13 @@ def streams(photos, mapped, shapes, tmp_path_factory):
         shards(folder / "tars", listed(photos["path"]), 5),
         parquet(folder / "a.parquet", listed(photos["path"]), 4),
     )
+    (folder / "tiffs").mkdir()
+    for stem, pixels in zip(stems, noise(len(stems), 80, 100, 3), strict=True):
+        tifffile.imwrite(folder / f"tiffs/{stem}.tif", pixels, tile=(32, 32), compression="zlib")
+    members = {f"{n}.jpg": data for n, (_, _, data) in enumerate(listed(photos["path"]))}
+    map_files = sorted(Path(mapped["maps"]["mask"]["path"]).glob("*/*"))
+    members |= {f"{n}.seg.png": file.read_bytes() for n, file in enumerate(map_files)}
+    with_maps = tar(folder / "maps.tar", members) | {"maps": {"mask": {"column": "seg.png"}}}
     rows = {
         "tar": (tars, SHUFFLE | {"window": 2}, chain("flip")),
         "table": (table | {"part": [0.2, 1]}, {"type": "weighted", "weights": {"a": 2}}, chain("mixup")),
@@ -104,6 +112,14 @@ def streams(photos, mapped, shapes, tmp_path_factory):
             SHUFFLE,
             chain(mosaic={"size": 64, "degrees": 20}, flip={}),
         ),
+        "tiles": (mapped | {"tiles": {"size": 64}, "part": [0, 0.5]}, SHUFFLE, chain("flip")),
+        "tiff_tiles": (
+            {"type": "dota", "images": str(folder / "tiffs"), "annotations": str(folder / "labelTxt")}
+            | {"tiles": {"size": 48}, "keep_empty": False},
+            SHUFFLE,
+            chain(mosaic={"size": 64}),
+        ),
+        "map_column": (with_maps, SHUFFLE, chain("flip")),
         "list": (
             {"type": "list", "path": str(folder / "list.txt")},
             SHUFFLE,
@@ -179,10 +195,12 @@ def streams(photos, mapped, shapes, tmp_path_factory):
 
 NAMES = [
     "tar", "table", "mix",
-    "maps", "cached_maps", "coco", "voc", "yolo", "dota", "list", "hdf5", "npz", "triplets", "mnist", "cifar",
+    "maps", "cached_maps", "coco", "voc", "yolo", "dota", "tiles", "tiff_tiles", "map_column",
+    "list", "hdf5", "npz", "triplets", "mnist", "cifar",
     "samples", "cached_samples", "classification", "ssd", "recent", "turned", "views", "deep", "subclasses",
 ]  # fmt: skip
-HEAVY = ["dota", "cached_maps", "samples", "cached_samples", "classification", "recent", "views", "deep"]
+HEAVY = ["cached_maps", "samples", "cached_samples", "classification", "recent", "views", "deep"]
+HEAVY += ["dota", "tiles", "tiff_tiles", "map_column"]
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in HEAVY)) for name in NAMES])

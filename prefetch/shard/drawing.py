@@ -106,9 +106,14 @@ def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, bands: list[
     tile = Image.new("RGB", (width, height + _CAPTION), "white")
     tile.paste(picture.resize((width, height), Image.Resampling.NEAREST if scale > 2 else Image.Resampling.BILINEAR))
     pen, font = ImageDraw.Draw(tile), ImageFont.load_default(13)
-    for box, label in zip(target.get("boxes", ()), target.get("labels", ()), strict=True):
+    for row, (box, label) in enumerate(zip(target.get("boxes", ()), target.get("labels", ()), strict=True)):
         corners, name = (box * scale).tolist(), printable(names.get(label, label))
-        pen.rectangle(corners, outline=_colour(label), width=2)
+        if "corners" in target:
+            points = target["corners"][row] * scale
+            pen.line(points[[0, 1, 2, 3, 0]].ravel().tolist(), _colour(label), width=2)
+            corners = np.maximum(points[points[:, 1].argmin()], 0).tolist()
+        else:
+            pen.rectangle(corners, outline=_colour(label), width=2)
         place = corners[0] + 1, max(corners[1] - 16, 0)
         left, _, right, _ = pen.textbbox(place, name, font)
         pen.rectangle((left - 1, place[1], right + 2, place[1] + 16), _colour(label))
@@ -119,7 +124,7 @@ def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, bands: list[
     row_labels = np.empty(0) if batch.labels is None else _array(batch.labels[i : i + 1])[0]
     caption = [
         f"{names.get(label, label)}:"
-        for label in (np.flatnonzero(row_labels) if row_labels.ndim else row_labels[None]).tolist()
+        for label in (np.flatnonzero(np.nan_to_num(row_labels)) if row_labels.ndim else row_labels[None]).tolist()
     ]
     if batch.soft_labels is not None:
         shares = _array(batch.soft_labels[i])

@@ -76,11 +76,11 @@ def _matches(
         """The rows of a tile that reach into the shared area, and their boxes there."""
         rows, is_seam = rows_of[tile], np.tile(shared[:2] == shared[2:], 2)
         margin = is_seam * np.array([-_SEAM, -_SEAM, _SEAM, _SEAM])  # tiles without an overlap share only a line
-        parts = clipped(boxes[rows] + 2 * margin, shared + margin)
-        if corners is not None and not is_seam.any():
-            parts = np.nan_to_num(bounds_of(clipped_polygons(corners[rows], parts)))
-        reaches = (parts[:, 2:] - parts[:, :2] > margin[2:] * 1.5).all(axis=1)
-        return rows[reaches], parts[reaches]
+        parts = clipped(boxes[rows], shared + margin)
+        if corners is not None:
+            parts = bounds_of(clipped_polygons(corners[rows], parts))
+        reaches = areas(parts) > 0
+        return rows[reaches], np.where(is_seam, shared + margin, parts[reaches])
 
     for tile, rectangle in enumerate(tiles):
         shared = np.hstack([np.maximum(tiles[:, :2], rectangle[:2]), np.minimum(tiles[:, 2:], rectangle[2:])])

@@ -63,7 +63,7 @@ def _count(stages: Stages, index: int, found: Inspection) -> tuple[str, memoryvi
         found.labels.update(objects.columns["labels"].tolist())
         found.dropped_boxes.update({draft.locations[0]: objects.dropped} if objects.dropped else {})
     elif (label := draft.labels[0]) is not None:
-        found.labels.update(np.flatnonzero(label).tolist() if isinstance(label, tuple) else [label])
+        found.labels.update(np.flatnonzero(np.nan_to_num(label)).tolist() if isinstance(label, tuple) else [label])
     for name, plane in draft.maps[0].items():
         if plane.kind == "labels":
             labels, counts = np.unique(plane.picture.pixels(), return_counts=True)

@@ -57,6 +57,8 @@ def _pack_view(draft: Draft, pixels: Pixels, task: Task, stream: Stream, table: 
         epoch=task.epoch,
         step=task.step,
         _mapping=mapping,
+        _mirrors=table.mirrored_keypoints,
+        _tiles=table.tiles_of(draft.indices),
     )
     shard = Shard(batch, len(draft))
     for row, objects in enumerate(objects_by_row):

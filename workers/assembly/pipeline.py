@@ -61,7 +61,7 @@ class Pipeline:
         self.recorder, self._stream, self._index = recorder, stream, index
         self._window = getattr(stream.order, "window", None)
         self._planner, self._caches = Planner(stream, index), StreamCaches(stream, index, recorder)
-        self._pictures = PictureCache(recorder, picture_cache_gb, index.info.samples, index.info.data_hash)
+        self._pictures = PictureCache(recorder, picture_cache_gb, index.table.picture_count, index.info.data_hash)
         self._storage = Storage(recorder, self._caches.get, bool(self._window), self._pictures, index.form)
         self._stages = Stages(stream, index, self._storage, shared or WorkerMemory.private(workers=1))
 

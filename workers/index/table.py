@@ -158,6 +158,16 @@ class ObjectTable:
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """Where the samples of a table lie, if they are tiles."""
+
+    whole: "Table"  # of the images
+    sizes: Array  # (images, 2) width and height
+    images: Array  # (tiles,) the place of each one's image
+    rectangles: Array  # (tiles, 4) in that image
+
+
+@dataclass(frozen=True)
 class Table:
     count: int
     root: Path | None = None  # where `names` start from, if they are files
@@ -181,6 +191,7 @@ class Table:
     pixels: Array | None = None  # (count, H, W, C), for formats that cannot be read in place
     unwritten: Array | None = None  # (count,) bool: the samples for which an HDF5 file holds nothing, if any
     packs: Packs | None = None  # for images that lie in tars or tables
+    tiling: Tiling | None = None
     versions: Versions | None = None
     commits: dict[str, list[str]] = field(default_factory=dict)  # at which repositories behind hf:// were listed
     parts: tuple["Table", ...] = ()  # those that a mix joins
@@ -199,6 +210,21 @@ class Table:
     @property
     def used_count(self) -> int:
         return self.count if self.members is None else len(self.members)
+
+    @property
+    def picture_count(self) -> int:
+        """About how many different pictures an epoch decodes. Tiles share their image's, unless that is a TIFF."""
+        if self.parts:
+            return min(self.used_count, sum(part.picture_count for part in self.parts))
+        is_shared = self.tiling and not self.names_of(np.array([0]))[0].lower().endswith((".tif", ".tiff"))
+        return self.tiling.whole.used_count if self.tiling and is_shared else self.used_count
+
+    def tiles_of(self, indices: Array) -> Array | None:
+        """(N, 4) in their images, with zeros for samples that are no tiles. None if it has no tiles at all."""
+        if not any(part.tiling for part in self.parts):
+            return None if self.tiling is None else self.tiling.rectangles[indices]
+        tilings = [(self.parts[number].tiling, row) for number, row in map(self.locate, indices.tolist())]
+        return np.array([one.rectangles[row] if one else [0] * 4 for one, row in tilings], np.int64).reshape(-1, 4)
 
     def locate(self, index: int) -> tuple[int, int]:
         """In a mix, the number of a sample's part and its place there."""

@@ -19,7 +19,7 @@ from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Picture
 from prefetch.workers.reading.base import MAIN_CACHE, Reader, Storage
 from prefetch.workers.reading.images import ImageFiles
-from prefetch.workers.reading.maps import GivenMaps, MapFiles, spread
+from prefetch.workers.reading.maps import Frame, GivenMaps, MapFiles, spread
 from prefetch.workers.reading.samples import SampleChecker, given_pixels
 from prefetch.workers.sources.python import PythonSource, UserDataset
 from prefetch.workers.storage.files import GivenBytes, LooseFile
@@ -103,7 +103,7 @@ class DatasetReader(Reader):
                 image = given_pixels(given, self._images.form)
             return self._checker.columns(index, sample, image.size) | {
                 "pictures": image,
-                "maps": self._maps.read(index, maps, image),
+                "maps": self._maps.read(index, maps, Frame.of(image)),
                 "names": public_name(str(sample.name or path or index)),
                 "locations": location,
                 "files": tuple(one.path for one in (given, *maps.values()) if isinstance(one, LooseFile)),

@@ -39,9 +39,9 @@ class ImageFiles:
         return NeededFile(file, needs_stamp=bool(caches), needs_data=not any(cache.has(index) for cache in caches))
 
     def open(self, index: int, file: StoredFile) -> Picture:
-        return self.form.picture(self._stored(index, file))
+        return self.form.picture(self.stored(index, file))
 
-    def _stored(self, index: int, file: StoredFile) -> StoredPicture:
+    def stored(self, index: int, file: StoredFile) -> StoredPicture:
         pixel_cache, file_cache = self._caches()
         stamp = self._storage.ahead.stamp(file) if pixel_cache or file_cache else None
         if pixel_cache:

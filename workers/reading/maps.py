@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,15 +24,29 @@ from prefetch.workers.pixels.program import Decoded, Picture, Plane, no_data_of
 from prefetch.workers.reading.base import Storage
 from prefetch.workers.reading.samples import given_pixels
 from prefetch.workers.sources.base import BuiltInSource
-from prefetch.workers.storage.files import LooseFile
+from prefetch.workers.storage.files import LooseFile, StoredFile
 from prefetch.workers.storage.read_ahead import NeededFile
 from prefetch.workers.targets.map_survey import Style, Survey, style_of
 from prefetch.workers.targets.maps import Map
 
-# By name, a LooseFile or what the user's dataset has given: bytes, an array or a Pillow image.
+# By name, a StoredFile or what the user's dataset has given: bytes, an array or a Pillow image.
 GivenMaps = Mapping[str, Any]
 
 _MOST_SURVEYED = 512  # samples, if nearly all their maps are blank
+
+
+class Frame(NamedTuple):
+    """The image that maps have to fit."""
+
+    size: tuple[int, int]
+    orientation: int = 1  # as its EXIF tag states
+
+    @classmethod
+    def of(cls, image: Picture) -> "Frame":
+        return cls(image.size, getattr(image, "orientation", 1))  # only files have one
+
+
+NO_FILE = LooseFile("", is_indexed=False)
 
 
 class MapFiles:
@@ -43,16 +57,15 @@ class MapFiles:
     def needed(self, index: int, maps: GivenMaps) -> list[NeededFile]:
         files = []
         for name, given in maps.items():
-            if isinstance(given, LooseFile) and given.path:
+            if isinstance(given, StoredFile) and given != NO_FILE:
                 cache = self._storage.cache(f"map {name}")
                 files.append(NeededFile(given, needs_stamp=bool(cache), needs_data=not (cache and cache.has(index))))
         return files
 
-    def read(self, index: int, maps: GivenMaps, image: Picture) -> dict[str, Plane]:
+    def read(self, index: int, maps: GivenMaps, image: Frame) -> dict[str, Plane]:
         planes = {}
         for name, given in maps.items():
-            has_path = isinstance(given, LooseFile) and given.path
-            what = f"its map {name} ({shown(given.path)})" if has_path else f"its map {name}"
+            what = f"its map {name} ({shown(_path(given))})" if _path(given) else f"its map {name}"
             try:
                 with self._storage.recorder.working_on("read"):
                     planes[name] = self._plane(index, name, given, image)
@@ -69,24 +82,24 @@ class MapFiles:
                 )
         return planes
 
-    def _plane(self, index: int, name: str, given: Any, image: Picture) -> Plane:
-        if not isinstance(given, LooseFile):
+    def _plane(self, index: int, name: str, given: Any, image: Frame) -> Plane:
+        if not isinstance(given, StoredFile):
             return self._decoded(name, given, image)
-        if not given.path:
+        if given == NO_FILE:
             raise BadSampleError("has no file")
         ahead, cache = self._storage.ahead, self._storage.cache(f"map {name}")
         if cache is None:
             return self._decoded(name, ahead.read(given), image)
         stamp: Any = ahead.stamp(given)
-        stamp += (_orientation(image),) if _orientation(image) != 1 else ()
+        stamp += (image.orientation,) if image.orientation != 1 else ()
         stamp += tuple(self._survey(name).findings)
-        if hit := cache.get(index, 0, stamp, was_right=partial(_was_read_right, given.path)):
+        if hit := cache.get(index, 0, stamp, was_right=partial(_was_read_right, _path(given))):
             return plane_from_record(hit[0])
         plane = self._decoded(name, ahead.read(given), image)
         cache.put(index, 0, stamp, plane_record(plane))
         return plane
 
-    def _decoded(self, name: str, given: Any, image: Picture) -> Plane:
+    def _decoded(self, name: str, given: Any, image: Frame) -> Plane:
         settings, upright = self._source.maps.get(name), self._source.exif == "apply"
         with self._storage.recorder.working_on("decode"):
             if settings and settings.kind == "image":
@@ -94,10 +107,10 @@ class MapFiles:
             stored = StoredMap.through(self._storage.pictures, given)
             if not settings and inferred_settings(stored.values).kind == "image":
                 return self._second_image(given, None, image)
-            stored = aligned(stored, settings, image.size, _orientation(image), upright)
+            stored = aligned(stored, settings, image.size, image.orientation, upright)
             return plane_in_set(stored, settings, self._source.alpha, partial(self._survey, name))
 
-    def _second_image(self, given: Any, settings: Map | None, image: Picture) -> Plane:
+    def _second_image(self, given: Any, settings: Map | None, image: Frame) -> Plane:
         """It is read as the first is, but for its orientation."""
         picture: Picture
         try:
@@ -108,10 +121,10 @@ class MapFiles:
                 )
             else:
                 picture = given_pixels(given, self._form)
-            stored = StoredMap(picture.pixels(), orientation=_orientation(picture))
+            stored = StoredMap(picture.pixels(), orientation=Frame.of(picture).orientation)
         except (BadSampleError, UserCodeError) as error:
             raise BadSampleError(f"cannot be used: {error}") from None
-        stored = aligned(stored, settings, image.size, _orientation(image), self._source.exif == "apply")
+        stored = aligned(stored, settings, image.size, image.orientation, self._source.exif == "apply")
         return Plane(Decoded(stored.values, no_data_of(picture)))
 
     def _survey(self, name: str) -> Survey:
@@ -127,7 +140,7 @@ class MapFiles:
                     continue
                 self._storage.recorder.progress()
                 try:
-                    stored = StoredMap.of(given.read() if isinstance(given, LooseFile) else given)
+                    stored = StoredMap.of(given.read() if isinstance(given, StoredFile) else given)
                     add_to_survey(surveys[name], stored, self._source.alpha)
                 except Exception as error:  # it is reported when its turn comes, but the result must not depend on luck
                     if isinstance(error, OSError) and not is_bad_sample(error, from_user_code=True):
@@ -143,8 +156,9 @@ def spread(indices: Array) -> list[int]:
     return [index for start in range(32) for index in chosen[start::32].tolist()]
 
 
-def _orientation(image: Picture) -> int:
-    return getattr(image, "orientation", 1)  # only files have one
+def _path(given: Any) -> str:
+    """Nothing for a map that is no file of its own."""
+    return getattr(given, "path", "") if isinstance(given, StoredFile) else ""
 
 
 def _was_read_right(path: str, record: tuple[Array, str, int]) -> bool:

@@ -10,6 +10,7 @@ from prefetch.workers.reading.dataset_reader import DatasetReader
 from prefetch.workers.reading.materialized import MaterializedReader
 from prefetch.workers.reading.mix_reader import MixReader
 from prefetch.workers.reading.table_reader import TableReader
+from prefetch.workers.reading.tile_reader import TileReader
 from prefetch.workers.sources.base import BuiltInSource, source_of
 from prefetch.workers.sources.mix import Mix
 from prefetch.workers.sources.python import PythonSource
@@ -25,7 +26,7 @@ def open_source(source: BuiltInSource, table: Table, storage: Storage) -> Reader
         )
     if isinstance(source, PythonSource):
         return DatasetReader(source, table, storage)
-    return TableReader(source, table, storage)
+    return (TileReader if table.tiling else TableReader)(source, table, storage)
 
 
 def open_stream(stream: Stream, table: Table, writer: PixelWriter, storage: Storage) -> Reader:

@@ -21,6 +21,7 @@ from prefetch.system.settings import Chance, Count, Given, Natural, Seed, Settin
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.sources.tile_settings import Tiles
 from prefetch.workers.storage.files import ReadRows
 from prefetch.workers.storage.packs import local_copy
 from prefetch.workers.targets.maps import Map
@@ -63,6 +64,7 @@ class BuiltInSource(Settings, Source, frozen=True, tag_field="type", kw_only=Tru
     alpha: Literal["white", "black", "ignore"] = "white"  # what is put behind transparent pixels
     value_range: tuple[float, float] | None = None  # the stored numbers of black and white
     keypoint_flip: tuple[Natural, ...] | None = None  # for each keypoint, the one that takes its place in a mirror
+    tiles: Given[Tiles | None, Tiles | Mapping[str, Any] | None] = default(None)
 
     @property
     def saves_its_index(self) -> bool:

@@ -19,6 +19,7 @@ from prefetch.workers.sources.labels import with_subset
 from prefetch.workers.sources.map_files import with_maps
 from prefetch.workers.sources.patterns import folder_of
 from prefetch.workers.sources.splits import with_part
+from prefetch.workers.sources.tiling import with_tiles
 
 _MOST_PINNED_LINKS = 8
 _APPLIED_LATER = (
@@ -32,6 +33,7 @@ _APPLIED_LATER = (
     "alpha",
     "value_range",
     "keypoint_flip",
+    "tiles",
 )
 
 
@@ -72,7 +74,10 @@ def _table_of(source: BuiltInSource, scan_log: ScanLog) -> Table:
     if table.root is None and not table.parts:  # its files hold the pixels
         for file in source.files():
             scan_log.pinned.stamps |= {} if is_url(file) else {str(file): scan_log.stamp(file)}
-    return _with_versions(table, source, scan_log)
+    table = with_tiles(_with_versions(table, source, scan_log), source, scan_log)
+    if not table.used_count:
+        raise ConfigError(f"{source.origin()} has no tile with an object.")
+    return table
 
 
 def _record_links(table: Table, scan_log: ScanLog) -> None:

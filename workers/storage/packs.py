@@ -121,6 +121,9 @@ class PackReader:
         self._unpacking = ThreadPoolExecutor(2, "unpack")
         self._unpacked_ahead: deque[int] = deque(maxlen=64)
 
+    def holds(self, index: int) -> bool:
+        return self._packs.holds(index)
+
     def stamp(self, index: int) -> object:
         number, start, _ = self._packs.span(index)
         return self._state(number), self._packs.files[number].group, start
