@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     adapting,
+    aerial_and_pose,
     chart,
     classify,
     cluster,
@@ -41,6 +42,10 @@ BENCHMARKS = {
         recipes.yolo_masks,
         recipes.rtdetr,
         recipes.copy_paste,
+        aerial_and_pose.yolo_pose,
+        aerial_and_pose.yolo_obb,
+        aerial_and_pose.jpeg_tiles,
+        aerial_and_pose.tiff_tiles,
         own_code.own_code,
         drop_in.converted,
         drop_in.epoch_start,

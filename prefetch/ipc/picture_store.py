@@ -36,6 +36,7 @@ _HEADER = struct.Struct("<16s4s4I")  # the key, the dtype, the height, the width
 _BUCKET = struct.Struct("<8Q")  # a pointer holds some bits of the key, the log, and the offset plus 1
 _OFFSET_BITS, _LOG_BITS, _TAG_BITS = 47, 5, 12
 _FIRST_BUCKET = 4096
+_WORTH_MAPPING = 1 << 19  # bytes. Far narrower than its picture, a tile is cheaper to copy out of a mapping.
 _MEMORY_A_BUCKET = 128 << 10  # of the machine's. A quarter of it can then be filled with pictures of 8 kB.
 
 
@@ -86,8 +87,11 @@ class PictureStore:
 
     # For workers
 
-    def get(self, key: bytes, rows: slice = slice(None)) -> StoredPicture | None:
-        """The picture's other rows are left unset."""
+    def has(self, key: bytes) -> bool:
+        return self._find(key, self._bucket(key)[1]) is not None
+
+    def get(self, key: bytes, rows: slice = slice(None), columns: slice = slice(None)) -> StoredPicture | None:
+        """The picture's other rows, and perhaps its other columns, are left unset."""
         record = self._find(key, self._bucket(key)[1])
         if record is None:
             return None
@@ -95,8 +99,14 @@ class PictureStore:
         note = os.pread(fd, record.note_size, start) if record.note_size else b""
         pixels = np.empty(record.shape, record.dtype)
         wanted, skipped = pixels[rows], rows.indices(len(pixels))[0] * pixels.strides[0]
-        count = os.preadv(fd, [wanted.data], start + record.note_size + skipped)
-        if count != wanted.nbytes or record.offset < self._floors[record.log]:
+        first = start + record.note_size + skipped
+        if wanted.nbytes - 2 * wanted[:, columns].nbytes > _WORTH_MAPPING:
+            margin = first % mmap.ALLOCATIONGRANULARITY
+            mapped = mmap.mmap(fd, margin + wanted.nbytes, access=mmap.ACCESS_READ, offset=first - margin)
+            wanted[:, columns] = np.frombuffer(mapped, wanted.dtype, offset=margin).reshape(wanted.shape)[:, columns]
+        elif os.preadv(fd, [wanted.data], first) != wanted.nbytes:
+            return None
+        if record.offset < self._floors[record.log]:
             return None
         self._used_at[record.log] = int(time.monotonic())
         return StoredPicture(pixels, note)

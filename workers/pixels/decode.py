@@ -177,8 +177,7 @@ class Encoded:
         if not (self.cache and self.cache.is_in_use):
             return self.decoded(reduction, needed)
         key = self._key(self.cache, reduction)
-        rows = slice(*jpeg.reduced_rectangle(needed, reduction)[1::2]) if needed else slice(None)
-        if hit := self.cache.get(key, rows):
+        if hit := self.cache.get(key, needed and jpeg.reduced_rectangle(needed, reduction)):
             return hit.pixels
         bytes_a_pixel = 2 * self.header.bands if self.is_deep else 3  # an estimate
         if self.cache.has_room(bytes_a_pixel * math.prod(jpeg.reduced(self.size, reduction))):
@@ -193,8 +192,13 @@ class Encoded:
     def cached(self, needed: Rectangle) -> Array | None:
         """The unreduced pixels, if the picture cache has them."""
         cache = self.cache
-        hit = cache and cache.is_in_use and cache.get(self._key(cache, 1), slice(*needed[1::2]), counts_a_miss=False)
+        hit = cache and cache.is_in_use and cache.get(self._key(cache, 1), needed, counts_a_miss=False)
         return hit.pixels if hit else None
+
+    def key_if_cached(self) -> bytes | None:
+        """That of its unreduced pixels, if the picture cache has them."""
+        cache = self.cache
+        return key if cache and cache.is_in_use and cache.has(key := self._key(cache, 1)) else None
 
     def _key(self, cache: PictureCache, reduction: int) -> bytes:
         alpha = (self.header.format != "JPEG" or self.alpha == "band") and self.alpha

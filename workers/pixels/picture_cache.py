@@ -23,6 +23,7 @@ from prefetch.system.arrays import Array
 from prefetch.system.meter import STAGES
 from prefetch.system.resources import available_memory
 from prefetch.version import VERSION
+from prefetch.workers.pixels.program import Rectangle
 from prefetch.workers.recorder import Recorder
 
 _USEFUL_SHARE = 0.05  # of the set that has to fit, and of a sample's time that decoding has to take
@@ -70,9 +71,13 @@ class PictureCache:
         digest.update(f"{len(content)} {how} {_DECODERS}".encode(errors="backslashreplace"))
         return digest.digest()
 
-    def get(self, key: bytes, rows: slice = slice(None), counts_a_miss: bool = True) -> StoredPicture | None:
-        """Only these rows of the picture are set."""
-        hit = self._store.get(key, rows) if self._store else None
+    def has(self, key: bytes) -> bool:
+        return self._store is not None and self._store.has(key)
+
+    def get(self, key: bytes, needed: Rectangle | None = None, counts_a_miss: bool = True) -> StoredPicture | None:
+        """Only the `needed` part of the picture is sure to be set."""
+        part = (slice(*needed[1::2]), slice(*needed[::2])) if needed else ()
+        hit = self._store.get(key, *part) if self._store else None
         self._recorder.counts["pictures.hits" if hit else "pictures.misses"] += bool(hit) or counts_a_miss
         self._recorder.counts["pictures.bytes"] += hit.pixels.nbytes if hit else 0
         return hit

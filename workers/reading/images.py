@@ -1,6 +1,7 @@
 """Opens encoded images, through the stream's caches if it has any. Pixels are decoded only when they are needed."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from prefetch.system.arrays import Array
 from prefetch.workers.pixels.decode import Encoded
 from prefetch.workers.pixels.header import Declared, Header
 from prefetch.workers.pixels.levels import StoredPicture
+from prefetch.workers.pixels.picture_cache import PictureCache
 from prefetch.workers.pixels.program import Picture, Rectangle
 from prefetch.workers.reading.base import ENCODED_CACHE, Storage
 from prefetch.workers.sources.base import BuiltInSource
@@ -17,16 +19,38 @@ from prefetch.workers.storage.cache import CacheFile
 from prefetch.workers.storage.files import GivenBytes, StoredFile
 from prefetch.workers.storage.read_ahead import NeededFile
 
+_MOST_REMEMBERED = 20_000  # images, of about a kilobyte each
+
 
 def was_decoded_right(header: Header) -> bool:
     """Whether releases that wrote caches of format 1 decoded such a file as this one does."""
     return not header.has_alpha and not header.is_deep and header.format not in ("BMP", "PPM")
 
 
+@dataclass(frozen=True, slots=True)
+class _InPictureCache:
+    """An image that the picture cache had, when its file had this stamp."""
+
+    cache: PictureCache
+    key: bytes
+    stamp: object
+    open_file: Callable[[], Encoded]
+    size: tuple[int, int]
+    orientation: int
+    is_deep: bool
+    declared: Declared
+    most_reduction = 1
+
+    def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
+        hit = self.cache.get(self.key, needed, counts_a_miss=False)
+        return hit.pixels if hit else self.open_file().pixels(1, needed)
+
+
 class ImageFiles:
     def __init__(self, source: BuiltInSource, storage: Storage, cache_purpose: str) -> None:
         self._source, self._storage, self._cache_purpose = source, storage, cache_purpose
         self.form = source.image_form(storage.form)
+        self._in_memory: dict[int, _InPictureCache] = {}
 
     def _caches(self) -> tuple[CacheFile | None, CacheFile | None]:
         """For pixels and for files. Slow storage needs both, since each new size of a JPEG needs the file again."""
@@ -36,7 +60,8 @@ class ImageFiles:
 
     def needed(self, index: int, file: StoredFile) -> NeededFile:
         caches = [cache for cache in self._caches() if cache]
-        return NeededFile(file, needs_stamp=bool(caches), needs_data=not any(cache.has(index) for cache in caches))
+        is_held = index in self._in_memory or any(cache.has(index) for cache in caches)
+        return NeededFile(file, needs_stamp=bool(caches), needs_data=not is_held)
 
     def open(self, index: int, file: StoredFile) -> Picture:
         return self.form.picture(self.stored(index, file))
@@ -47,6 +72,22 @@ class ImageFiles:
         if pixel_cache:
             return _CachedImage(partial(self._encoded, index, file, stamp), pixel_cache, index, stamp)
         return self._encoded(index, file, stamp)
+
+    def remembered(self, index: int, file: StoredFile) -> StoredPicture:
+        """As `stored`, for a large file of which each tile needs little. It is not read and hashed again for a hit."""
+        pictures = self._storage.pictures
+        if not (pictures and pictures.is_in_use) or self._caches()[0]:
+            return self.stored(index, file)
+        stamp, known = self._storage.ahead.stamp(file), self._in_memory.pop(index, None)
+        if known and known.stamp == stamp and pictures.has(known.key):
+            self._in_memory[index] = known
+            return known
+        encoded = self._encoded(index, file, stamp)
+        if stamp and len(self._in_memory) < _MOST_REMEMBERED and (key := encoded.key_if_cached()):
+            facts = encoded.size, encoded.orientation, encoded.is_deep, encoded.declared
+            reopen = partial(self._encoded, index, file, stamp)
+            self._in_memory[index] = _InPictureCache(pictures, key, stamp, reopen, *facts)
+        return encoded
 
     def _encoded(self, index: int, file: StoredFile, stamp: object) -> Encoded:
         recorder = self._storage.recorder

@@ -58,15 +58,17 @@ class TileReader(Reader):
         table, rectangles = self.table, self._tiling.rectangles[indices]
         sizes, shifts = self._tiling.sizes[self._tiling.images[indices]], -rectangles[:, :2]
         cuts, samples = ScaleShift(np.ones_like(shifts, float), shifts), list(map(self.sample, indices.tolist()))
-        pictures, objects, maps = [], [], []
+        pictures, maps = [], []
+        objects: list[Objects | None] = [None] * len(indices)
         for row, (index, is_in_order) in enumerate(self._with_order(indices)):
             with self.recorder.working_on("read", samples[row]):
                 picture, orientation = self._picture(index, is_in_order)
                 pictures.append(picture)
                 maps.append(self._planes(index, orientation, is_in_order) if table.maps else {})
             with self.recorder.working_on("transform", samples[row]):
-                whole = table.objects and Objects.of(table.objects, index, sizes[row], table.mirrored_keypoints)
-                objects.append(None if whole is None else whole.moved(cuts[row], np.array([0, 0, *picture.size])))
+                if table.objects:
+                    whole = Objects.of(table.objects, index, sizes[row], table.mirrored_keypoints)
+                    objects[row] = whole.moved(cuts[row], np.array([0, 0, *picture.size]))
         return Draft.of(
             indices,
             pictures,
@@ -155,7 +157,7 @@ class TileReader(Reader):
         place = self._place(index, self._whole.image_file(image))
         opener = self._images_for(place)
         if (whole := self._recalled(None, place.file)) is None:
-            stored = opener.stored(place.number, place.file)
+            stored = opener.remembered(place.number, place.file)
             if not isinstance(place.file, TiffWindow):
                 self._whole.require_the_annotated_size(image, stored)
                 if stored.size != self._image_size(index):

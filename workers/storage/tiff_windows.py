@@ -92,7 +92,7 @@ def _aligned(length: int) -> int:
 def _parsed(file: IO[bytes]) -> TiffLayout | None:
     import tifffile
 
-    with tifffile.TiffFile(file) as tiff:  # type: ignore[arg-type]
+    with tifffile.TiffFile(file) as tiff:
         page, *others = (one for one in tiff.pages[:64] if not getattr(one, "subfiletype", 0) & 0b101)
         if others or not isinstance(page, tifffile.TiffPage) or page.imagedepth > 1:
             return None
