@@ -36,6 +36,7 @@ _HEADER = struct.Struct("<16s4s4I")  # the key, the dtype, the height, the width
 _BUCKET = struct.Struct("<8Q")  # a pointer holds some bits of the key, the log, and the offset plus 1
 _OFFSET_BITS, _LOG_BITS, _TAG_BITS = 47, 5, 12
 _FIRST_BUCKET = 4096
+SLACK = 1 << 16  # below a limit, for the index's new pages and the ends of records that were taken back
 _WORTH_MAPPING = 1 << 19  # bytes. Far narrower than its picture, a tile is cheaper to copy out of a mapping.
 _MEMORY_A_BUCKET = 128 << 10  # of the machine's. A quarter of it can then be filled with pictures of 8 kB.
 
@@ -128,7 +129,7 @@ class PictureStore:
             offset = file.tell() - written
         size = self.size()
         free = [slot for slot, pointer in enumerate(self._bucket(key)[1]) if not self._is_alive(pointer)]
-        if written < len(header) + pixels.nbytes or size + mmap.PAGESIZE > limit or not free:
+        if written < len(header) + pixels.nbytes or size + SLACK > limit or not free:
             punch_hole(file.fileno(), offset, written)
         else:
             pointer = (_tag(key) << _LOG_BITS | log) << _OFFSET_BITS | offset + 1

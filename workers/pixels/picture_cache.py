@@ -18,7 +18,7 @@ import xxhash
 
 from prefetch.config.sections import PictureCacheGb
 from prefetch.ipc.picture_lease import PictureLease, allowance, lease_pictures
-from prefetch.ipc.picture_store import PictureStore, StoredPicture
+from prefetch.ipc.picture_store import SLACK, PictureStore, StoredPicture
 from prefetch.system.arrays import Array
 from prefetch.system.meter import STAGES
 from prefetch.system.resources import available_memory
@@ -90,7 +90,7 @@ class PictureCache:
         if time.monotonic() > self._measured_at + _LOOK_EVERY:
             self._measure()
         is_useful = self._setting != "auto" or self._limit >= _USEFUL_SHARE * self._set_bytes(size)
-        if not is_useful or self._size + size > self._limit:
+        if not is_useful or self._size + size + SLACK > self._limit:
             self._recorder.counts["pictures.refused"] += 1
             return False
         if not self._is_connected:

@@ -130,12 +130,23 @@ class ChainRenderer:
 
     def rendered_now(self, picture: Picture, call: int) -> Array:
         """Code that makes many views calls one Compose again and again, so its next calls are drafted along with it."""
+        if not self.chain.transforms:
+            return self._only_written(picture)
         earlier, first, draft = self._ahead
         if picture is not earlier or draft is None or call >= first + len(draft):
             count = _DRAFTED_AHEAD if picture is earlier else 1
             first, draft = call, self.drafted([picture] * count, range(call, call + count))
             self._ahead = picture, first, draft
         return np.asarray(self.stacked(draft.sliced(slice(call - first, call - first + 1)), Memory())[0])
+
+    def _only_written(self, picture: Picture) -> Array:
+        """Without a draft, which would cost more than a change of type saves."""
+        output, (width, height) = self.chain.output, picture.size
+        image = np.empty(output.shape(height, width), output.dtype)
+        with self._working():
+            out = image.transpose(1, 2, 0) if output.layout == "CHW" else image
+            self._writer.write(np.ascontiguousarray(picture.pixels()), [False, False], out)
+        return image
 
     def as_tensor(self, pixels: Array) -> torch.Tensor:
         tensor = torch.from_numpy(pixels)
