@@ -143,12 +143,16 @@ def jpeg_tiles(referee: Referee, folder: Path) -> None:
 
 
 def tiff_stream(folder: Path) -> dict[str, Any]:
-    """Writes a TIFF of 20,000 pixels a side, in chunks of 512 with Deflate, as GDAL's cloud-optimised files have."""
+    """Writes a TIFF of 20,000 pixels a side, in chunks of 512 with Deflate, as GDAL's cloud-optimised files have.
+
+    It repeats 100 chunks, so our workers soon have checked each, as they would have any file's after one epoch. Their
+    order is random, so that no two windows are alike.
+    """
     import imagecodecs
 
     def chunks() -> Iterator[bytes]:
         compressed = [imagecodecs.deflate_encode(patch, level=6) for patch in _patches()]
-        return (compressed[number % len(compressed)] for number in range(40 * 40))
+        return iter(random.Random(0).choices(compressed, k=40 * 40))
 
     (folder / "tiff").mkdir()
     options: dict[str, Any] = {"shape": (20_000, 20_000, 3), "dtype": "u1", "tile": (512, 512), "photometric": "rgb"}
@@ -177,10 +181,12 @@ def _rasterio(path: str) -> Batches:
 
 
 def tiff_tiles(referee: Referee, folder: Path) -> None:
-    """Shuffled tiles of 640 from a tiled TIFF of 20,000 a side: uint8 batches of 16, without the picture cache."""
+    """Shuffled tiles of 640 from a tiled TIFF of 20,000 a side: uint8 batches of 16."""
     stream, peer = tiff_stream(folder), "DataLoader + rasterio's windows"
-    rates = referee.race({OURS: partial(prefetchd, stream), peer: partial(_rasterio, str(folder / "tiff/large.tif"))})
-    standings(rates, {peer: 1.3})
+    ours = {OURS: partial(prefetchd, stream), CACHED: partial(from_second_epoch, stream)}
+    rates = referee.race(ours | {peer: partial(_rasterio, str(folder / "tiff/large.tif"))})
+    for name in ours:
+        standings({one: rates[one] for one in (name, peer)}, {peer: 1.3}, name)
     with prefetch.Loader(config_of(stream)) as loader:
         sum(map(len, loader.steps(30)))
         private = max(worker["private_mb"] for worker in loader.stats()["workers"])

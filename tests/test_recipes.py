@@ -29,6 +29,7 @@ REFERENCE_PAGES = (
     "labels",
     "splits",
     "maps",
+    "tiles",
     "orders",
     "transforms",
     "output",
@@ -178,10 +179,27 @@ def test_imagenet_gives_soft_labels_and_dino_ten_crops(many_photos):
 
 @pytest.mark.slow
 def test_the_tutorial_runs():
+    pytest.importorskip("torchvision"), pytest.importorskip("pycocotools")
     page = (ROOT / "docs/tutorial.md").read_text()
     for commands in re.findall(r"```sh\n(.*?)```", page, re.DOTALL):
         run("sh", "-ec", commands.replace("prefetchd ", f"{shlex.join(PREFETCHD)} "), cwd=".")
-    assert len(follow("3. Train", page="docs/tutorial.md")) == 16 and Path("batch.png").exists()
+    program, names = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {}
+    exec(re.sub(r"EPOCHS = \d+", "EPOCHS = 2", program), names)
+    assert names["position"]["epoch"] == 2 and names["score"].stats[1] > 0 and Path("batch.png").exists()
+
+
+@pytest.mark.slow
+def test_the_programs_for_inference_run(photos):
+    def model(images):
+        masks = np.ones((1, *images.shape[2:]), bool)
+        return [{"boxes": [[200, 200, 300, 300]], "labels": [1], "scores": [0.9], "masks": masks}] * len(images)
+
+    shutil.copytree(Path(photos["path"], "a"), "cameras/cam1")
+    page, names = ROOT / "docs/inference.md", {"model": model}
+    for example in yaml_examples(page):
+        Path(f"{next(iter(example['streams']))}.yaml").write_text(json.dumps(example | {"runtime": {"workers": 0}}))
+    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names)
+    assert json.loads(Path("results.json").read_text())[0]["file_name"] == "cam1/00.jpg" and len(names["objects"]) == 7
 
 
 @pytest.mark.slow

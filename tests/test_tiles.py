@@ -41,7 +41,13 @@ def test_each_tile_is_a_rectangle_of_its_image(tmp_path, name, order):
 
 TIFFS = {
     "tiles": {"tile": (32, 48)},
-    "deflate with a predictor": {"tile": (16, 16), "compression": "zlib", "predictor": True, "bigtiff": True},
+    "deflate with a predictor": {
+        "tile": (16, 16),
+        "compression": "zlib",
+        "predictor": True,
+        "bigtiff": True,
+        "byteorder": ">",
+    },
     "jpeg": {"tile": (32, 32), "compression": "jpeg"},
     "planes": {"tile": (32, 32), "planarconfig": "separate", "byteorder": ">"},
     "one strip": {},
@@ -51,7 +57,10 @@ TIFFS = {
 }
 
 
-@pytest.mark.parametrize(("form", "dtype"), [*((form, "u1") for form in TIFFS), ("planes", "u2"), ("one strip", "f4")])
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [*((form, "u1") for form in TIFFS), ("planes", "u2"), ("deflate with a predictor", "u2"), ("one strip", "f4")],
+)
 def test_a_tiffs_tiles_have_the_pixels_of_the_whole(tmp_path, form, dtype):
     pixels, options = noise(90, 120, 3).astype(dtype), TIFFS[form]
     stored = pixels.transpose(2, 0, 1) if "planarconfig" in options else pixels
@@ -59,6 +68,18 @@ def test_a_tiffs_tiles_have_the_pixels_of_the_whole(tmp_path, form, dtype):
     source = {"type": "folder", "path": str(tmp_path)}
     expected = whole(source, output={"layout": "HWC"}).images[0]
     assert np.array_equal(whole(source | TILES, output={"layout": "HWC"}).images, cut(expected))
+    assert form == "jpeg" or dtype != "u1" or np.array_equal(expected, pixels)
+
+
+def test_a_damaged_chunk_is_noticed_though_only_its_top_is_needed(tmp_path):
+    tifffile.imwrite(file := tmp_path / "a.tif", noise(90, 120, 3), tile=(32, 32), compression="zlib")
+    with tifffile.TiffFile(file) as tiff:
+        place, data = tiff.pages[0].dataoffsets[4] + 50, bytearray(file.read_bytes())
+    data[place] ^= 1
+    file.write_bytes(data)
+    for _ in range(2):
+        with pytest.raises(SampleError, match=r"the tile at \(0, 0\).*damaged"):
+            next(iter(Loader(config(folder_of(tmp_path), 1))))
 
 
 def test_a_tiff_and_its_map_may_pass_the_limit_on_pixels_and_are_read_only_where_needed(tmp_path):

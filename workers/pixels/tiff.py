@@ -16,6 +16,7 @@ from PIL import Image
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
+from prefetch.workers.pixels import tiff_chunks
 from prefetch.workers.pixels.formats import pillow_pixels
 from prefetch.workers.pixels.header import Declared, Header
 from prefetch.workers.pixels.quiet import quietly
@@ -159,6 +160,8 @@ def _as_bands(stored: Array) -> Array:
 
 
 def _bands(page: Any) -> Array:
+    if tiff_chunks.can_stop_early(page):
+        return tiff_chunks.decoded(page)
     return _as_bands(page.asarray(squeeze=False, maxworkers=1))
 
 

@@ -21,8 +21,10 @@ _CHAINS = {"neck", "spine", "tail"}  # whose numbered points all lie in the midd
 
 def keypoints_at(points: Array, visibility: Array, window: Array) -> Array:
     """(n, K, 3) from their new places. Those that were invisible, or now lie outside `window`, are all 0."""
-    seen = (visibility > 0) & ((points >= window[:2]) & (points <= window[2:])).all(axis=-1)
-    return np.where(seen[..., None], np.dstack([points, visibility]), 0)
+    (left, top, right, bottom), x, y = window.tolist(), points[..., 0], points[..., 1]
+    keypoints = np.concatenate([points, visibility[..., None]], axis=-1)
+    keypoints[~((visibility > 0) & (x >= left) & (x <= right) & (y >= top) & (y <= bottom))] = 0
+    return keypoints
 
 
 def flipped_keypoints(keypoints: Array, labels: Array, mirrors: Array | None) -> Array:
