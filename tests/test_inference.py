@@ -143,12 +143,13 @@ def test_what_a_rotated_crop_did_not_show_is_filled(mapped):
 
 
 def test_labels_that_start_at_1_are_taken_if_that_is_said_and_else_refused(shapes):
-    (batch,), categories = epoch(config(shapes | {"part": [0, 0.2]}, 50)), [1, 2, 3, 4]
+    (batch,), categories = epoch(config(shapes | {"part": [0, 0.2]}, 50)), [1, 2, 3]
     shifted = [one | {"labels": one["labels"] + 1} for one in truths(batch)]
     assert coco_results(batch, shifted, categories, first_label=1) == coco_results(batch, truths(batch), categories)
+    assert coco_results(batch, shifted, [None, *categories]) == coco_results(batch, truths(batch), categories)
     with pytest.raises(ValueError, match=r"1 above the true one.*first_label=1"):
         coco_results(batch, shifted, categories)
-    for label in (-1, 4):
+    for label in (-1, 3):
         with pytest.raises(ValueError, match=f"has the label {label}"):
             coco_results(batch, [{"boxes": [[0, 0, 1, 1]], "labels": [label], "scores": [1]}] * len(batch), categories)
 

@@ -94,7 +94,7 @@ VOC = each("JPEGImages/{}.jpg") | each("Annotations/{}.xml", xml())
 POSE = "train: images\nnames: [cat]\nkpt_shape: [2, 3]"
 # The type of source, what its batches deliver, whether it has splits of its own, and the files.
 LAYOUTS = {
-    "classes": ("folder", "label", False, each("cat/{}.jpg") | each("dog/{}.jpg") | {"README.txt": ""}),
+    "classes": ("folder", "label", False, each("cat/{}.jpg") | each("dog/{}.jpg") | {"README.txt": "", "job.yaml": ""}),
     "classes named mask": ("folder", "label", False, each("with_mask/{}.jpg") | each("without_mask/{}.jpg")),
     "classes of drawings": ("folder", "label", False, each("a/{}.png", LABELS) | each("b/{}.png", LABELS)),
     "a class named train": ("folder", "label", False, each("train/{}.jpg") | each("bus/{}.jpg") | each("car/{}.jpg")),

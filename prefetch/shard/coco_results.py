@@ -31,7 +31,8 @@ def coco_results(
     """
     if len(predictions) != len(batch):
         raise ValueError(f"There are predictions for {len(predictions)} images, and the batch has {len(batch)}.")
-    if first_label is None:
+    has_a_background = batch._legend is not None and len(category_ids) == len(batch._legend.classes) + 1
+    if first_label is None and not has_a_background:
         _refuse_shifted_labels(batch, predictions)
     records = []
     for i in np.flatnonzero(batch.valid.tolist()).tolist():

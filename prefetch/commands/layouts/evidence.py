@@ -39,7 +39,11 @@ class Download:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.files = ScanLog(Recorder()).files_under(folder)
+        self.files = [name for name in ScanLog(Recorder()).files_under(folder) if not self._is_a_config(name)]
+
+    def _is_a_config(self, name: str) -> bool:
+        """One of ours. It is still empty while the shell waits for what `init` prints."""
+        return name.endswith((".yaml", ".yml")) and (not (text := self.start_of(name)) or "streams:" in text)
 
     @cached_property
     def images(self) -> list[str]:

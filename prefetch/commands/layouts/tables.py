@@ -188,6 +188,9 @@ class _Table:
         if (root := self._root(image)) not in (None, home):
             source["root"] = self.download.folder / str(root)
         for column in (column for column in others if not is_like_a_map(column)[0]):
+            if self.looks[column][0].sides != self.looks[image][0].sides:
+                self.remarks.append(f"The column {column} is not used, since its images have another size.")
+                continue
             name, settings = map_settings(str(column), self.looks[column])
             if (its_root := self._root(column)) not in (None, home if root is None else root):
                 settings["path"] = self.download.folder / str(its_root)
@@ -259,7 +262,9 @@ def _first_pictures(path: str) -> dict[str, list[Look]]:
     first = next(iter(samples.values()), {})
     if len(first) < 2 or any(suffix.partition(".")[0].isdecimal() for suffix in first):
         return {}
-    return {suffix: [look_at(one[suffix]) for one in samples.values() if suffix in one] for suffix in first}
+    looks = {suffix: [look_at(one[suffix]) for one in samples.values() if suffix in one] for suffix in first}
+    sizes = [own[0].sides for own in looks.values()]  # an embedding or a thumbnail is no map
+    return {suffix: own for suffix, own in looks.items() if own[0].sides and sizes.count(own[0].sides) > 1}
 
 
 def tars(download: Download) -> Iterator[Finding]:
