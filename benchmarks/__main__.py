@@ -28,6 +28,7 @@ from benchmarks import (
     starting,
     tuning,
     user_dataset,
+    video,
 )
 from benchmarks.race import Referee, stop_daemons
 from prefetch.ipc.discovery import FOLDER_VARIABLE
@@ -65,6 +66,8 @@ BENCHMARKS = {
         segment.own_samples,
         deep.multispectral,
         deep.deep_png,
+        video.clips,
+        video.every_frame,
         regressions.regressions,
         user_dataset.user_dataset,
         promptness.latency,

@@ -18,6 +18,7 @@ from prefetch.trainer.split import SplitLoader
 from prefetch.version import VERSION
 from prefetch.workers.sources.base import Source, Subset
 from prefetch.workers.sources.tile_settings import Tiles
+from prefetch.workers.sources.video_settings import Video
 from prefetch.workers.targets.maps import Map
 from prefetch.workers.transforms.base import Transform
 
@@ -44,6 +45,7 @@ __all__ = [
     "Subset",
     "Tiles",
     "Transform",
+    "Video",
     "View",
     "check_agreement",
     "coco_results",

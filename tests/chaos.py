@@ -29,6 +29,7 @@ from prefetch.ipc.connection import Connection, running_daemons
 from prefetch.ipc.protocol import Pong, Scale
 from tests.kit import config, fingerprint, picture_keepers, saved, wait_for
 from tests.packed import shards, with_images
+from tests.videos import class_folders
 
 RANKS = 2
 # Shards of many sizes, and pictures that the workers share.
@@ -41,7 +42,7 @@ TRANSFORMS = [
 
 
 def write_config(demo, folder):
-    """A weighted mix of the demo's COCO set, a Parquet table with boxes, and compressed tars."""
+    """A weighted mix of the demo's COCO set, its tiles, a Parquet table with boxes, compressed tars, and videos."""
     files = sorted((demo.parent / "val").iterdir())
     rows = [(file.name, "disc", file.read_bytes()) for file in files]
     table = with_images(rows).append_column("box", pa.array([[n, 9, 60, 70] for n in range(len(rows))]))
@@ -55,7 +56,9 @@ def write_config(demo, folder):
             "boxes": {"columns": "box", "format": "xyxy"},
         },
         "tars": shards(folder / "tars", rows, 10, "tgz") | {"part": [0, 0.8]},
+        "videos": class_folders(folder / "videos") | {"video": {"frames": 1, "clips": 4}},  # as images, to be mixed
     }
+    sources["tiles"] = sources["coco"] | {"tiles": {"size": 96}}
     order = {"type": "weighted", "by": "source"}
     runtime = {"picture_cache_gb": 0.02}  # too little for the set, so that there are hits and misses
     source = {"type": "mix", "sources": sources}

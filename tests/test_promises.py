@@ -34,6 +34,7 @@ from tests.kit import (
 )
 from tests.packed import listed, parquet, shards, tar
 from tests.test_exports import xml
+from tests.videos import class_folders
 
 STEPS = 5
 SHUFFLE = {"type": "shuffle"}
@@ -86,6 +87,7 @@ def streams(photos, mapped, shapes, tmp_path_factory):
     map_files = sorted(Path(mapped["maps"]["mask"]["path"]).glob("*/*"))
     members |= {f"{n}.seg.png": file.read_bytes() for n, file in enumerate(map_files)}
     with_maps = tar(folder / "maps.tar", members) | {"maps": {"mask": {"column": "seg.png"}}}
+    videos = class_folders(folder / "videos")
     rows = {
         "tar": (tars, SHUFFLE | {"window": 2}, chain("flip")),
         "table": (table | {"part": [0.2, 1]}, {"type": "weighted", "weights": {"a": 2}}, chain("mixup")),
@@ -173,6 +175,13 @@ def streams(photos, mapped, shapes, tmp_path_factory):
             SHUFFLE,
             chain(mosaic={"size": 72, "recent": 6}, color_jitter={"contrast": 0.1}, flip={}, mixup={"chance": 0.5}),
         ),
+        "clips": (
+            videos | {"video": {"frames": 3, "stride": 4}},
+            SHUFFLE,
+            chain("flip", "mixup", color_jitter=jitter),
+            {"big": view(1, 72), "small": view(2, 24)},
+        ),
+        "every_frame": (videos | {"video": {"frames": 1, "stride": 2, "start": "all"}}, {"type": "sequential"}, []),
         "subclasses": (
             {"type": "tests.user_code:Listed", "path": photos["path"]},
             SHUFFLE,
@@ -197,9 +206,20 @@ NAMES = [
     "tar", "table", "mix",
     "maps", "cached_maps", "coco", "voc", "yolo", "dota", "tiles", "tiff_tiles", "map_column",
     "list", "hdf5", "npz", "triplets", "mnist", "cifar",
-    "samples", "cached_samples", "classification", "ssd", "recent", "turned", "views", "deep", "subclasses",
+    "samples", "cached_samples", "classification", "ssd", "recent", "turned", "views", "deep",
+    "clips", "every_frame", "subclasses",
 ]  # fmt: skip
-HEAVY = ["cached_maps", "samples", "cached_samples", "classification", "recent", "views", "deep"]
+HEAVY = [
+    "clips",
+    "every_frame",
+    "cached_maps",
+    "samples",
+    "cached_samples",
+    "classification",
+    "recent",
+    "views",
+    "deep",
+]
 HEAVY += ["dota", "tiles", "tiff_tiles", "map_column"]
 
 
@@ -271,7 +291,8 @@ def test_preview_draws_the_batch_that_a_loader_gives(settings, tmp_path):
     tile = np.asarray(bare.show(), float)[6:, 6:]
     assert np.array_equal(bare.show(), sheet) != bool(batch.maps or any(batch.targets) or batch.views)
     width = (tile[:50] == 255).all(axis=(0, 2)).argmax()
-    image = Image.fromarray(np.nan_to_num(batch.images[0, :3]).transpose(1, 2, 0).round().astype(np.uint8))
+    first = np.concatenate(batch.images[0], axis=2) if batch.images.ndim == 5 else batch.images[0]  # a clip's strip
+    image = Image.fromarray(np.nan_to_num(first[:3]).transpose(1, 2, 0).round().astype(np.uint8))
     expected = np.asarray(image.resize((width, width * image.height // image.width), Image.NEAREST))
     assert np.corrcoef(tile[: len(expected), :width].ravel(), expected.ravel())[0, 1] > 0.9
 

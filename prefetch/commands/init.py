@@ -57,6 +57,8 @@ def _tried(streams: dict[str, Settings], name: str) -> _Trial:
 
 
 def _task(source: Settings) -> str:
+    if "video" in source:
+        return "clips"
     if source.get("maps"):
         return "maps"
     return "objects" if source["type"] in _WITH_OBJECTS or "boxes" in source else "classes"

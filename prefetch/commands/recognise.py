@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from prefetch.commands.layouts import classes, maps, objects, tables
+from prefetch.commands.layouts import classes, maps, objects, tables, videos
 from prefetch.commands.layouts.evidence import Download, Finding, listed
 from prefetch.errors import ConfigError
 
@@ -24,6 +24,8 @@ _LAYOUTS: tuple[Callable[[Download], Iterator[Finding]], ...] = (
 
 def _findings(download: Download) -> tuple[list[Finding], list[Finding]]:
     """Those that annotations show, the likeliest first, and then those that need none."""
+    if videos.are_mostly_videos(download):
+        return [], list(videos.videos(download))
     found: list[Finding] = []
     for layout in _LAYOUTS:
         try:
@@ -42,14 +44,15 @@ def _findings(download: Download) -> tuple[list[Finding], list[Finding]]:
 
 def recognised(folder: Path, suits: Callable[[Finding], bool] | None = None) -> Finding:
     """The likeliest way to read a folder, among those that `suits` accepts. Its remarks name the other ways."""
-    annotated, plain = _findings(Download(folder))
+    annotated, plain = _findings(download := Download(folder))
     if not annotated and not plain:
         raise ConfigError(
             f"{folder} holds no dataset of a known layout: YOLO, COCO, VOC, DOTA, images with maps, tables, tars, "
-            "CIFAR, MNIST, or a subfolder for each class. `prefetchd init` lists configs to start from."
+            "CIFAR, MNIST, videos, or a subfolder for each class. `prefetchd init` lists configs to start from."
         )
     if suits:  # the user has said what it is, so files that nothing explains are no reason to stop
         fitting = list(filter(suits, [*annotated, *(replace(finding, doubt="") for finding in plain)]))
+        fitting = fitting or [replace(one, doubt="") for one in videos.videos(download) if suits(one)]
         if not fitting:
             choices = listed(f"{one.evidence} (the preset {one.preset})" for one in annotated or plain)
             raise ConfigError(f"That preset does not suit {folder}, which holds {choices}.")

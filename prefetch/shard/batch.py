@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Batch:
     """One rank's N samples of a step. It never changes while you hold it or any view of it, and you may write to it."""
 
-    images: Array  # (N, C, H, W) or (N, H, W, C), contiguous, in shared memory
+    images: Array  # (N, C, H, W) or (N, H, W, C), with T after N for clips. Contiguous, in shared memory.
     sizes: Array  # (N, 2) height and width before padding
     original_sizes: Array  # (N, 2) height and width as decoded
     scales: Array  # (N, 2) x and y. NaN where `to_original` cannot follow a python transform.

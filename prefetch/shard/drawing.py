@@ -27,6 +27,8 @@ def sheet(batch: Any, legend: Legend, bands: Sequence[int] | None = None) -> Ima
     bands = _shown_bands(legend, bands)
     beside = [name for name, values in batch.maps.items() if not _has_labels(_array(values[:1]))]
     views = [view for copies in batch.views.values() for view in copies] or [batch]
+    if batch.images.ndim == 5:
+        return _strips(views, legend, bands)
     panels = [(view, i, name) for i in range(len(batch)) for view in views for name in (None, *beside)]
     each = len(panels) // len(batch)
     columns = min(len(batch), math.ceil(math.sqrt(2 * len(batch) / each))) * each
@@ -34,6 +36,26 @@ def sheet(batch: Any, legend: Legend, bands: Sequence[int] | None = None) -> Ima
     sides = slice(2, 4) if legend.output.layout == "CHW" else slice(1, 3)
     scale = longest / max(side for view in views for side in view.images.shape[sides])
     tiles = [_tile(view, i, name, legend, bands, scale) for view, i, name in panels]
+    return _arranged(tiles, columns)
+
+
+def _strips(views: list[Any], legend: Legend, bands: list[int]) -> Image.Image:
+    """Each clip is one row, with its frames side by side and their numbers on them."""
+    axis = 3 if legend.output.layout == "CHW" else 2  # of the width in one clip
+    length, widest = views[0].images.shape[1], max(view.images.shape[axis + 1] for view in views)
+    scale, tiles = min(max(_SHEET_WIDTH // length, _NARROWEST_TILE), _SHEET_WIDTH // 4) / widest, []
+    for i, view in ((i, view) for i in range(len(views[0])) for view in views):
+        clip = _array(view.images[i])
+        strip = _tile(view, i, None, legend, bands, scale, np.concatenate(list(clip), axis=axis - 1))
+        pen, font = ImageDraw.Draw(strip), ImageFont.load_default(11)
+        for place, number in enumerate(_array(view.extras["frames"][i]).tolist()):
+            corner = place * clip.shape[axis] * scale + 2, 1
+            pen.text(corner, str(number), "white", font, stroke_width=1, stroke_fill="black")
+        tiles.append(strip)
+    return _arranged(tiles, max(_SHEET_WIDTH // max(tile.width for tile in tiles), 1))
+
+
+def _arranged(tiles: list[Image.Image], columns: int) -> Image.Image:
     across, down = (max(tile.size[axis] for tile in tiles) + _GAP for axis in (0, 1))
     image = Image.new("RGB", (columns * across + _GAP, math.ceil(len(tiles) / columns) * down + _GAP), "white")
     for i, tile in enumerate(tiles):
@@ -96,9 +118,12 @@ def _overlay(levels: Array, batch: Any, i: int, target: dict[str, Array]) -> Non
         levels[rows, columns] = (levels[rows, columns] + _colour(label)) / 2
 
 
-def _tile(batch: Any, i: int, map_name: str | None, legend: Legend, bands: list[int], scale: float) -> Image.Image:
+def _tile(
+    batch: Any, i: int, map_name: str | None, legend: Legend, bands: list[int], scale: float, strip: Array | None = None
+) -> Image.Image:
     target = {} if map_name else {name: _array(column) for name, column in batch.targets[i].items()}
-    levels = _levels(_array(batch.maps[map_name][i] if map_name else batch.images[i]), legend, bands)
+    values = _array(batch.maps[map_name][i] if map_name else batch.images[i]) if strip is None else strip
+    levels = _levels(values, legend, bands)
     if not map_name:
         _overlay(levels, batch, i, target)
     picture, names = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)), dict(enumerate(legend.classes))

@@ -30,7 +30,7 @@ class StreamInfo:
     error_budget: int
     classes: list[Any]  # by label
     category_ids: list[Any]  # the dataset's own id for each label
-    image_shape: tuple[int, int, int] | None
+    image_shape: tuple[int, ...] | None
     output: Output  # with band numbers in place of `all`
     normalization: tuple[list[float], list[float]]  # each output channel's mean and deviation, in units of 0 to 1
     settings: dict[str, Any]  # all that decides the bytes, by dotted key, without paths

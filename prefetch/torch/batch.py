@@ -61,7 +61,7 @@ class Batch(prefetch.Batch):
         if self._legend.output.channels == "BGR":
             raise ConfigError(f"output.channels is BGR, and {model} takes RGB.")
         images: torch.Tensor = self.images
-        return images if self._legend.output.layout == "CHW" else images.permute(0, 3, 1, 2)
+        return images if self._legend.output.layout == "CHW" else images.movedim(-1, -3)
 
     @property
     def _is_unlabelled(self) -> bool:

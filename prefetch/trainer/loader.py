@@ -143,7 +143,7 @@ class Loader(Generic[BatchType]):
         return list(self._info.category_ids)
 
     @property
-    def image_shape(self) -> tuple[int, int, int] | None:
+    def image_shape(self) -> tuple[int, ...] | None:
         """The shape of one image in the output's layout, or None if it varies."""
         return self._info.image_shape
 

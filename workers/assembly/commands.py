@@ -50,6 +50,7 @@ def check_samples(stages: Stages, task: Task, substitutes: Substitutes, memory: 
 def _count(stages: Stages, index: int, found: Inspection) -> tuple[str, memoryview]:
     """Counts one sample's labels and objects. Gives its location and its pixels."""
     reader = stages.reader.source_reader
+    reader.verify(index)
     draft = reader.read(np.array([index]), np.array([index]))
     with reader.recorder.working_on("decode", draft.sample(0)):
         pixels = np.ascontiguousarray(draft.picture(0).pixels())

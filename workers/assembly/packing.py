@@ -23,6 +23,7 @@ from prefetch.workers.sources.base import Labelled
 from prefetch.workers.transforms.chain import all_within
 
 _UNLABELLED = -1
+_NO_FRAME = -1  # for an image in a mix with videos
 
 
 def pack(
@@ -67,7 +68,7 @@ def _pack_view(draft: Draft, pixels: Pixels, task: Task, stream: Stream, table: 
             if masks := objects.masks(sizes[row]):
                 shard.masks[row] = masks
                 recorder.progress.still_working()  # drawing many takes long
-    channels = batch.images.shape[1 if stream.output.layout == "CHW" else 3]
+    channels = batch.images.shape[-3 if stream.output.layout == "CHW" else -1]
     recorder.counts["pixels.written"] += math.prod(batch.images.shape) // channels
     recorder.counts["pixels.used"] += int(sizes.prod(axis=1).sum())
     return shard
@@ -116,4 +117,7 @@ def _extras(draft: Draft, labels: Array | None, draws: Draws, stream: Stream, ta
             extras["one_hot"] = (labels[:, None] == np.arange(len(table.classes))).astype(np.float32)
     for name in dict.fromkeys(name for given in draft.extras for name in given):
         extras[name] = [given.get(name) for given in draft.extras]
+    if table.clip_length:
+        frames = [[_NO_FRAME] if numbers is None else numbers for numbers in draft.frames]
+        extras["frames"] = np.array(frames, np.int64).reshape(len(draft), *table.clip_shape)
     return extras

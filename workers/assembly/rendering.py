@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefetch.config.streams import Stream
+from prefetch.errors import ConfigError
 from prefetch.ipc.serialize import Memory
 from prefetch.system.arrays import Array
 from prefetch.workers.assembly.offloading import ImageStack, Offloader
 from prefetch.workers.assembly.transforming import ViewDraft
 from prefetch.workers.faults import SampleFailure, UserCodeError
 from prefetch.workers.indexing.build import StreamIndex
+from prefetch.workers.pixels.clip import clip_length, unrolled
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.pixels.program import Memoize
 from prefetch.workers.pixels.render import Renderer, require_within_limit
@@ -34,7 +36,7 @@ class _Output(NamedTuple):
 
     @property
     def holds_images(self) -> bool:
-        return len(self.shape) == 4
+        return len(self.shape) >= 4
 
 
 def render(
@@ -49,6 +51,8 @@ def render(
     drafts = [view.draft for view in views]
     with renderer.recorder.working_on("write"):
         outputs = [output for view, draft in enumerate(drafts) for output in _outputs(view, draft, stream, index)]
+        if offloader and index.table.clip_shape:
+            raise ConfigError("offload is for single images, and this stream gives clips. Leave it out.")
         offloaded = [output for output in outputs if offloader and output.holds_images]
         arrays: dict[_Output, Any] = {
             one: memory.empty(one.shape, one.dtype) for one in outputs if one not in offloaded
@@ -69,12 +73,16 @@ def _write(draft: Draft, output: _Output, array: Array, stream: Stream, renderer
     if output.name is not None and not output.holds_images:
         renderer.write_map(draft, output.name, array)
     else:
+        if clip_length(draft):
+            draft, array = unrolled(draft), array.reshape(-1, *array.shape[2:])
         is_planar = stream.output.layout == "CHW"
         renderer.write_images(draft, output.name, array.transpose(0, 2, 3, 1) if is_planar else array)
 
 
 def _rows_at_once(draft: Draft) -> int:
     """Views and partners share rendered images, which are held for only so many rows."""
+    if clip_length(draft):
+        return 2
     shares_images = len(draft) and any(isinstance(step, Memoize) and step.position is None for step in draft.steps[0])
     if not shares_images:
         return max(len(draft), 1)
@@ -84,17 +92,18 @@ def _rows_at_once(draft: Draft) -> int:
 
 def _outputs(view: int, draft: Draft, stream: Stream, index: StreamIndex) -> list[_Output]:
     output, sizes = index.info.output, draft.geometry.size
+    image_shape: tuple[int, ...]
     if len(draft):
         largest = int(sizes.prod(axis=1).argmax())
-        require_within_limit(sizes[largest].tolist(), draft.sample(largest))
+        require_within_limit(sizes[largest].tolist(), draft.sample(largest), clip_length(draft) or 1)
         width, height = sizes.max(axis=0).tolist()
         image_shape, map_dtypes = output.shape(height, width), _map_dtypes(draft)
     else:
-        image_shape = (index.info.image_shape if view == 0 else None) or output.shape(0, 0)
+        image_shape = ((index.info.image_shape if view == 0 else None) or output.shape(0, 0))[-3:]
         stated = {name: settings.kind for name, settings in source_of(stream).all_maps.items()}
         map_dtypes = {name: _DTYPES[kind] for name, kind in (index.table.sample_map_kinds | stated).items()}
     map_shape = image_shape[1:] if output.layout == "CHW" else image_shape[:2]
-    outputs = [_Output(view, None, (len(draft), *image_shape), output.dtype)]
+    outputs = [_Output(view, None, (len(draft), *index.table.clip_shape, *image_shape), output.dtype)]
     for name, dtype in map_dtypes.items():
         outputs.append(
             _Output(view, name, (len(draft), *map_shape), dtype) if dtype else outputs[0]._replace(name=name)

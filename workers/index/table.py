@@ -168,6 +168,16 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Clips:
+    """Where the samples of a table come from, if they are clips."""
+
+    whole: "Table"  # of the videos
+    videos: Array  # (clips,) the place of each one's video
+    numbers: Array  # (clips,) which of that video's clips each one is
+    length: int  # frames
+
+
+@dataclass(frozen=True)
 class Table:
     count: int
     root: Path | None = None  # where `names` start from, if they are files
@@ -192,6 +202,8 @@ class Table:
     unwritten: Array | None = None  # (count,) bool: the samples for which an HDF5 file holds nothing, if any
     packs: Packs | None = None  # for images that lie in tars or tables
     tiling: Tiling | None = None
+    frame_tables: Ragged | None = None  # of videos. See `prefetch.workers.video.frame_table`.
+    clips: Clips | None = None
     versions: Versions | None = None
     commits: dict[str, list[str]] = field(default_factory=dict)  # at which repositories behind hf:// were listed
     parts: tuple["Table", ...] = ()  # those that a mix joins
@@ -214,10 +226,22 @@ class Table:
     @property
     def picture_count(self) -> int:
         """About how many different pictures an epoch decodes. Tiles share their image's, unless that is a TIFF."""
+        if self.clip_length:
+            return self.used_count * self.clip_length
         if self.parts:
             return min(self.used_count, sum(part.picture_count for part in self.parts))
         is_shared = self.tiling and not self.names_of(np.array([0]))[0].lower().endswith((".tif", ".tiff"))
         return self.tiling.whole.used_count if self.tiling and is_shared else self.used_count
+
+    @property
+    def clip_length(self) -> int:
+        """How many frames each sample has, or 0 without videos."""
+        return max(table.clips.length if table.clips else 0 for table in (self, *self.parts))
+
+    @property
+    def clip_shape(self) -> tuple[int, ...]:
+        """The T axis, if a batch has one."""
+        return (self.clip_length,) if self.clip_length > 1 else ()
 
     def tiles_of(self, indices: Array) -> Array | None:
         """(N, 4) in their images, with zeros for samples that are no tiles. None if it has no tiles at all."""

@@ -162,6 +162,8 @@ def build_index(
             table = numbered(table, theirs, source_of(stream))
             population = population_of(stream, table, recorder)
         with _about(f"streams.{name}"):
+            if table.clip_length and split_chain(stream.transforms)[0] is not None:
+                raise ConfigError("materialize is for images, and would store every frame of a video. Remove it.")
             images = survey_images(stream, table, recorder)
         try:
             length = stream.order.length(population, stream.batch_size)
@@ -210,11 +212,11 @@ def _matched_by_name(table: Table) -> Table:
     return replace(table, named_labels=True) if table.gives_samples and not table.parts else table
 
 
-def _image_shape(stream: Stream, table: Table, output: Output) -> tuple[int, int, int] | None:
+def _image_shape(stream: Stream, table: Table, output: Output) -> tuple[int, ...] | None:
     sizes = table.sizes
     common = sizes[0] if sizes is not None and sizes[0].all() and (sizes == sizes[0]).all() else None
     size = final_size(chain_of([*stream.transforms, *next(iter(stream.views.values()), View()).transforms]), common)
-    return None if size is None else output.shape(int(size[1]), int(size[0]))
+    return None if size is None else (*table.clip_shape, *output.shape(int(size[1]), int(size[0])))
 
 
 def _cache_key(stream: Stream, info: StreamInfo, scan: Scan, images: ImageSurvey) -> str:

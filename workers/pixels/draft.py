@@ -92,6 +92,7 @@ class Draft:
     labels: Sequence[Label | None]
     mixtures: Sequence[Mapping[Label, float] | None]  # each label's share, once samples are mixed
     extras: Sequence[Mapping[str, Any]]  # from the user's code
+    frames: Sequence[Array | None]  # of a clip: their numbers in its video
     positions: Array  # (N,) in the epoch
     partners: Sequence["tuple[Draft, int] | None"]  # a draft and its row, within a transform that mixes samples
 
@@ -100,7 +101,7 @@ class Draft:
         """Untransformed samples. `columns` has at least their locations, names and ids."""
         sizes = sizes_of(pictures)
         empty: dict[str, Any] = {"maps": {}, "extras": {}, "files": (), "steps": (), "erased": ()}
-        empty |= dict.fromkeys(("objects", "labels", "mixtures", "partners"))
+        empty |= dict.fromkeys(("objects", "labels", "mixtures", "partners", "frames"))
         columns = {name: [value] * len(sizes) for name, value in empty.items()} | columns
         columns = {"original_sizes": sizes, "history": np.broadcast_to(np.eye(3), (len(sizes), 3, 3))} | columns
         return cls(indices=indices, positions=indices, pictures=pictures, geometry=Geometry.identity(sizes), **columns)

@@ -231,8 +231,14 @@ class Renderer:
             _around(maps[row], [0, 0, width, height], plane.fill)
 
 
-def require_within_limit(size: Sequence[int], sample: SampleRef) -> None:
+def require_within_limit(size: Sequence[int], sample: SampleRef, frames: int = 1) -> None:
     width, height = size
+    if frames > 1 and frames * width * height > MAX_PIXELS:
+        problem = (
+            f"its {frames} frames of {width:,}x{height:,} are past the limit of {MAX_PIXELS:,} pixels a clip "
+            "(resize it, or lower video.frames)"
+        )
+        raise SampleFailure(sample, BadSampleError(problem))
     if width * height > MAX_PIXELS:
         problem = (
             f"the transforms make it {width:,} wide and {height:,} high, past the limit of {MAX_PIXELS:,} pixels "

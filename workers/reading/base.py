@@ -33,6 +33,8 @@ class Storage:
     downloads_packs: bool = False  # whether a plain tar in object storage is fetched whole
     pictures: PictureCache | None = None
     form: ImageForm = ImageForm()  # noqa: RUF009 (it is frozen)
+    is_for_training: bool = False  # if so, clips start at random by default
+    renders_again: bool = False  # whether views, partners or copies use a sample's pixels several times
     ahead: ReadAhead = field(default_factory=ReadAhead)
     _pack_readers: list[PackReader] = field(default_factory=list)
 
@@ -83,6 +85,9 @@ class Reader:
     def size(self, index: int) -> tuple[int, int]:
         """The image's width and height, from its header. Any thread may call it."""
         raise NotImplementedError
+
+    def verify(self, index: int) -> None:
+        """For `check`: decodes what reading the sample would leave out."""
 
     def survey_maps(self) -> dict[str, Survey]:
         """What a few of the source's maps show about all of them."""

@@ -58,6 +58,10 @@ class MixReader(Reader):
         reader, place = self._locate(index)
         return reader.size(place)
 
+    def verify(self, index: int) -> None:
+        reader, place = self._locate(index)
+        reader.verify(place)
+
     def result(self, index: int, seed: int) -> Any:
         reader, place = self._locate(index)
         return reader.result(place, seed)

@@ -13,10 +13,18 @@ IMAGE_SUFFIXES = (
     "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm", "pbm", "pnm", "jp2",
     "j2k", "avif", "heic", "heif", "dcm", "dicom",
 )  # fmt: skip
+VIDEO_SUFFIXES = (
+    "mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "ts", "mts", "m2ts", "flv", "wmv", "ogv", "3gp", "mxf",
+    "y4m",
+)  # fmt: skip
 
 
 def is_image(name: str) -> bool:
     return name.rpartition(".")[2].lower() in IMAGE_SUFFIXES
+
+
+def is_video(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in VIDEO_SUFFIXES
 
 
 def image_test(names: Iterable[str]) -> Callable[[str], bool]:
@@ -53,6 +61,8 @@ def images_under(folder: Path, scan_log: ScanLog, companions: tuple[str, ...] = 
             names.append(name)
         elif not name.lower().endswith(companions):
             scan_log.warn("files that are no images of a known kind, skipped", f"{folder}/{name}")
+    if not names and any(map(is_video, found)):
+        raise ConfigError(f"{folder} holds videos and no images. To read clips, set video: {{frames: 16}} on a folder.")
     return names
 
 

@@ -10,14 +10,14 @@ from prefetch.system.object_storage import is_url
 from prefetch.system.settings import AnyPath
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table, text_column
-from prefetch.workers.sources.base import Labelled
 from prefetch.workers.sources.class_folders import labels_by_folder
 from prefetch.workers.sources.file_names import images_under
+from prefetch.workers.sources.videos import MayHoldVideos, videos_under
 
 _IDENTITY_AND_CAMERA = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
 
 
-class Folder(Labelled, frozen=True, tag="folder"):
+class Folder(MayHoldVideos, frozen=True, tag="folder"):
     """A subfolder for each class, or no subfolders and no labels."""
 
     path: AnyPath
@@ -36,7 +36,7 @@ class Folder(Labelled, frozen=True, tag="folder"):
         return self.labels == "subfolders" and not self.reid_names
 
     def scan(self, scan_log: ScanLog) -> Table:
-        names = images_under(self.path, scan_log)
+        names = (videos_under if self.video else images_under)(self.path, scan_log)
         loose = [name for name in names if "/" not in name or self.labels == "none"]
         columns: dict[str, Any] = {}
         if self.reid_names:

@@ -16,17 +16,17 @@ from prefetch.system.arrays import Array
 from prefetch.system.settings import AnyPath, OptionalPath, default
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table, text_column, texts
-from prefetch.workers.sources.base import Labelled
-from prefetch.workers.sources.file_names import IMAGE_SUFFIXES, clean_path
+from prefetch.workers.sources.file_names import IMAGE_SUFFIXES, VIDEO_SUFFIXES, clean_path
 from prefetch.workers.sources.label_texts import labels_of
 from prefetch.workers.sources.text_files import line_blocks, read_text, stripped
+from prefetch.workers.sources.videos import MayHoldVideos
 from prefetch.workers.storage.packs import local_copy
 
 _LABEL = r'(?:(?P<separator>\s*[\s,;]\s*)(?P<quote>"?)(?P<label>.*?)"?)?'
 # Names may hold spaces, so the path is what is quoted, or runs to its image suffix, or to a whole number at the end.
 _QUOTED = re.compile(rf'"([^"]+)"{_LABEL}')
 _URL_WITH_QUERY = re.compile(rf"(https?://[^\s?]+\?[^\s,;]*(?:[,;][^\s,;=]*=[^\s,;]*)*){_LABEL}")
-_WITH_SUFFIX = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)}|npy)){_LABEL}", re.IGNORECASE)
+_WITH_SUFFIX = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES + VIDEO_SUFFIXES)}|npy)){_LABEL}", re.IGNORECASE)
 _ANY_NAME = re.compile(r"(.+?)(?:(?P<separator>[\s,;])(?P<quote>)(?P<label>[-+]?\d+))?")
 _LONGEST_LINE, _LONGEST_PLAIN_LINE = 4096, 256
 _INDEX_COLUMN = re.compile(r"(?P<number>\d+)\s+(?P<name>\D.*)"), re.compile(r"(?P<name>.*\D)\s+(?P<number>\d*\.?\d+)")
@@ -112,7 +112,7 @@ def _repeats(names: Array) -> tuple[int, int]:
     return 0, 0
 
 
-class List(Labelled, frozen=True, tag="list"):
+class List(MayHoldVideos, frozen=True, tag="list"):
     """A text file with one image path a line, and perhaps a label after it."""
 
     path: AnyPath

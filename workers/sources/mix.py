@@ -97,6 +97,8 @@ class Mix(BuiltInSource, frozen=True, tag="mix"):
         )
 
     def _check_alike(self, tables: dict[str, Table]) -> None:
+        if len({table.clip_shape for table in tables.values()}) > 1:
+            raise ConfigError("its sources differ in video.frames, and a mix needs the same. An image counts as 1.")
         kinds = {
             name: {
                 "maps": sorted(table.maps),

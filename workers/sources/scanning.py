@@ -20,6 +20,7 @@ from prefetch.workers.sources.map_files import with_maps
 from prefetch.workers.sources.patterns import folder_of
 from prefetch.workers.sources.splits import with_part
 from prefetch.workers.sources.tiling import with_tiles
+from prefetch.workers.sources.videos import with_clips, with_frame_tables
 
 _MOST_PINNED_LINKS = 8
 _APPLIED_LATER = (
@@ -54,10 +55,13 @@ def _table_of(source: BuiltInSource, scan_log: ScanLog) -> Table:
     def scan(scan_log: ScanLog) -> Table:
         for file in source.files():
             scan_log.stamp(file)
-        return source.with_local_files(scan_log.stamp, scan_log.recorder).scan(scan_log)
+        table = source.with_local_files(scan_log.stamp, scan_log.recorder).scan(scan_log)
+        return with_frame_tables(table, source, scan_log)
 
     if source.saves_its_index:
         settings = {key: value for key, value in stated(source).items() if key not in _APPLIED_LATER}
+        if "video" in settings:  # all lengths of clips share the frame tables
+            settings["video"] = True
         home = folder_of(path_of(source.origin()))
         fits_rotated_boxes = scan_log.boxes_will_rotate and bool(getattr(source, "targets", ()))
         table = SavedIndex([settings, fits_rotated_boxes], source.paths().values(), home, scan_log).table(scan)
@@ -77,7 +81,7 @@ def _table_of(source: BuiltInSource, scan_log: ScanLog) -> Table:
     table = with_tiles(_with_versions(table, source, scan_log), source, scan_log)
     if not table.used_count:
         raise ConfigError(f"{source.origin()} has no tile with an object.")
-    return table
+    return with_clips(table, source)
 
 
 def _record_links(table: Table, scan_log: ScanLog) -> None:

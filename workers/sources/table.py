@@ -17,7 +17,6 @@ from prefetch.system.settings import AnyPath, Given, Natural, OptionalPath, Sett
 from prefetch.system.threads import overlapped
 from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import LOOSE, Pack, Packs, Table, text_column
-from prefetch.workers.sources.base import Labelled
 from prefetch.workers.sources.cells import Cells
 from prefetch.workers.sources.detection import are_most, with_objects
 from prefetch.workers.sources.file_names import ByStem, clean_path, found_under, is_image, stem_of
@@ -25,6 +24,7 @@ from prefetch.workers.sources.label_texts import coded, labels_of
 from prefetch.workers.sources.map_files import is_map
 from prefetch.workers.sources.patterns import files_of
 from prefetch.workers.sources.table_files import HeldImages, TableRows, about_table, is_table, read_rows
+from prefetch.workers.sources.videos import MayHoldVideos, video_files
 from prefetch.workers.storage.arrow import pyarrow
 
 Value = bool | int | float | str
@@ -130,7 +130,7 @@ class _Selection:
         return Packs([pack for part in parts for pack in part.packs], bounds, np.ascontiguousarray(spans[:, 1:]))
 
 
-class TableSource(Labelled, frozen=True, tag="table"):
+class TableSource(MayHoldVideos, frozen=True, tag="table"):
     """A table whose column `image` holds paths, ids without a suffix, bytes, or Hugging Face's images."""
 
     path: AnyPath
@@ -188,7 +188,7 @@ class TableSource(Labelled, frozen=True, tag="table"):
         if root is None:
             distinct, codes = selection.from_their_folders(root := self._root(selection), distinct, codes)
         named = list(filter(None, distinct))
-        found = dict(zip(named, _files(named, root, scan_log), strict=True))
+        found = dict(zip(named, (video_files if self.video else _files)(named, root, scan_log), strict=True))
         files, file_codes = coded([found.get(cell, "") for cell in distinct])  # a file may be named in several ways
         return files, file_codes[codes]
 

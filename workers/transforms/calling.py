@@ -13,6 +13,7 @@ from prefetch.system.arrays import Array
 from prefetch.system.user_code import seed_globals
 from prefetch.workers.faults import BadSampleError, UserCodeError
 from prefetch.workers.index.table import Label
+from prefetch.workers.pixels.clip import clip_length, rolled_up, unrolled
 from prefetch.workers.pixels.draft import Draft, RenderedSample
 from prefetch.workers.pixels.planes import plane_of
 from prefetch.workers.pixels.program import Decoded, Plane, no_data_of
@@ -24,15 +25,19 @@ from prefetch.workers.transforms.movement import left_in_place
 
 def call_on_each(adapter: Adapter, name: str, draft: Draft, draws: Draws, context: Context) -> Draft:
     """Libraries take floats from 0 to 1, so that is how a function gets deep images, if they have a range."""
+    if length := clip_length(draft):  # each frame gets the same random numbers
+        frames = call_on_each(adapter, name, unrolled(draft), draws[np.arange(len(draft)).repeat(length)], context)
+        if np.ptp(frames.geometry.size.reshape(len(draft), length, 2), axis=1).any():
+            raise UserCodeError(f"the transform {name} has given the frames of one clip different sizes")
+        return rolled_up(frames, length)
     renderer, results, white = context.renderer, [], np.float32(255 if context.has_range else 1)
     for sample, seed in zip(renderer.render_samples(draft), draws.keys.tolist(), strict=True):
         with renderer.recorder.working_on("transform", sample.ref):
             seed_globals(seed)
             result = _call(adapter, name, _with_deep_images(sample, lambda levels: levels / white))
             results.append(_with_deep_images(result, lambda units: units * white))
-    return replace(
-        Draft.of_rendered(results), positions=draft.positions, mixtures=draft.mixtures, partners=draft.partners
-    )
+    unchanged = {column: getattr(draft, column) for column in ("positions", "mixtures", "partners", "frames")}
+    return replace(Draft.of_rendered(results), **unchanged)
 
 
 def _with_deep_images(sample: RenderedSample, change: Callable[[Array], Array]) -> RenderedSample:

@@ -14,9 +14,9 @@ from prefetch.commands.layouts.evidence import (
     sounds_like_maps,
     split_of,
 )
-from prefetch.workers.sources.file_names import IMAGE_SUFFIXES
+from prefetch.workers.sources.file_names import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
-_LIST_LINE = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)}))[\s,;]+([^\s./]+)\s*", re.IGNORECASE)
+_LIST_LINE = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES + VIDEO_SUFFIXES)}))[\s,;]+([^\s./]+)\s*", re.IGNORECASE)
 _ANNOTATION_SUFFIXES = (
     ".txt", ".csv", ".tsv", ".json", ".jsonl", ".geojson", ".xml", ".yaml", ".yml", ".mat", ".npy", ".npz", ".pfm",
     ".pkl", ".h5", ".parquet", ".xlsx", ".xls", ".shp", ".pts",
