@@ -16,7 +16,7 @@ from benchmarks.data import DEVIATION, MEAN, public, shuffled_batches
 from benchmarks.race import WORKERS, Referee
 from benchmarks.report import OURS, at_least, standings, table
 
-_FRAMES, _STRIDE, _SIZE, _BATCH = 16, 4, 224, 2
+_FRAMES, _STRIDE, _SIZE, _BATCH = 16, 4, 224, 1
 _DETECTOR_SIZE, _DETECTOR_BATCH = 640, 32
 _LOOP = "a VideoCapture loop in each process"
 
@@ -76,7 +76,7 @@ def _under_dataloader(read: Callable[[str], Any], paths: list[str]) -> Batches:
 
 
 def clips(referee: Referee, folder: Path) -> None:
-    """16 frames at stride 4 from H.264, a random resized crop to 224, flipped and normalised, in batches of 2."""
+    """16 frames at stride 4 from H.264, a random resized crop to 224, flipped and normalised, one clip a batch."""
     sets = {
         "340x256": [public("video/test.mp4"), public("video/demo.mp4")],
         "720p": [_enlarged(folder / "720.mp4", (1280, 720))],

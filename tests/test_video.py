@@ -1,6 +1,5 @@
 """Frame n is the nth frame that a plain decode from the start shows."""
 
-import os
 import shutil
 import sys
 
@@ -13,11 +12,13 @@ from PIL import Image
 
 import prefetch
 from prefetch import ConfigError, Loader, SampleError
+from prefetch.system import object_storage as client
 from prefetch.system.inputs import stamp
 from prefetch.workers.video import decoder, probing
 from prefetch.workers.video.files import VideoFile
 from prefetch.workers.video.frame_table import FrameTable
-from tests.kit import RAW, cli, cli_json, config, epoch, fingerprint, run, saved, whole
+from tests.kit import RAW, cli, cli_json, config, epoch, fingerprint, run, saved, take, undisturbed, whole
+from tests.object_server import MINIO, object_storage
 from tests.packed import parquet
 from tests.videos import class_folders, plain_decode, scene, write_video
 
@@ -103,7 +104,7 @@ def test_every_seek_in_a_generated_video_gives_the_frame_of_a_plain_decode(name,
 def test_seeks_in_a_real_video_give_the_frames_of_a_plain_decode(name, data, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / name).symlink_to(data / "video" / name)
-    assert_every_seek_is_right(tmp_path / "in" / name, int(os.environ.get("PREFETCH_TEST_SEEKS", 40)))
+    assert_every_seek_is_right(tmp_path / "in" / name)
 
 
 @pytest.mark.slow
@@ -344,3 +345,28 @@ def test_memory_and_descriptors_stay_flat_over_ten_thousand_clips(tmp_path):
             assert sum(map(len, loader.steps(steps))) == 100 * steps
             figures.append((process.memory_info().rss, process.num_fds()))
     assert figures[1][0] - figures[0][0] < 10e6 and figures[1][1] == figures[0][1]
+
+
+@pytest.mark.slow
+def test_object_storage_gives_the_same_clips_whole_and_in_ranges(videos, tmp_path, monkeypatch):
+    pytest.importorskip("s3fs")
+    if not MINIO:
+        pytest.skip("needs MinIO's server, `minio`, on the path")
+    shutil.copytree(videos[0], tmp_path / "in")
+    write_video(tmp_path / "in/a/other.avi", codec="mpeg4")
+    (tmp_path / "in/b/frames").mkdir()
+    for number in range(5):
+        Image.fromarray(scene(number, 32, 24)).save(tmp_path / f"in/b/frames/{number}.png")
+    local, far = (config(clips(at, frames=3, stride=2), order=SHUFFLE) for at in (tmp_path / "in", "s3://data/in"))
+    expected = undisturbed(local, 6)
+    with object_storage(tmp_path / "disk") as storage:
+        storage.upload(tmp_path / "in", "in")
+        for name, value in storage.variables.items():
+            monkeypatch.setenv(name, value)
+        client._client.cache_clear()
+        with Loader(far | {"runtime": {"workers": 1}}) as loader:
+            assert take(loader, 6) == expected
+        for module in ("sources.videos", "reading.clip_reader"):
+            monkeypatch.setattr(f"prefetch.workers.{module}.SMALL", 0)
+        assert undisturbed(far, 6) == expected
+    client._client.cache_clear()
