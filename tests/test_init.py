@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 import yaml
 from PIL import Image
 
@@ -298,6 +299,14 @@ def test_a_layout_gives_what_it_holds_for_training_and_validation(tmp_path, kind
         assert len(np.unique(mask)) == mask.max() + 1 in (2, 4)
 
 
+def test_large_images_with_maps_are_cut_into_tiles(tmp_path):
+    for name, pixels in {"images": noise(80, 100, 3), "masks": LABELS}.items():
+        (tmp_path / name).mkdir()
+        large = np.tile(pixels, (26, 42, 1)[: pixels.ndim])
+        tifffile.imwrite(tmp_path / name / "a.tif", large, tile=(256, 256))
+    assert first_batches(cli("init", tmp_path))[1]["train"].maps["mask"].shape == (1, 1024, 1024)
+
+
 def test_a_tar_with_label_maps(tmp_path):
     tar(tmp_path / "a.tar", each("{}.jpg") | each("{}.seg.png", encoded(LABELS)))
     assert np.array_equal(first_batches(cli("init", tmp_path))[1]["val"].maps["mask"][0, :80, :100], LABELS)
@@ -311,6 +320,7 @@ def test_a_tar_with_label_maps(tmp_path):
         ("voc", "voc", "boxes"),
         ("yolo", "yolo", "boxes"),
         ("arrays", "mnist", "label"),
+        ("tars", "tar", ""),
         ("maps/camvid", "folder", "mask"),
         ("maps/rgbd", "folder", "depth"),
         ("tables/trees", "table", "boxes"),
@@ -336,11 +346,12 @@ def test_a_preset_is_fitted_to_the_reading_that_suits_it(tmp_path):
     [
         ({"notes.txt": ""}, "no dataset of a known layout"),
         (each("a/{}.jpg") | each("b/{}.jpg") | each("b/{}.json", "{}"), "No known layout explains b/0.json"),
+        (each("img_{}.jpg") | each("mask_{}.png", LABELS), "mask_0.png sound like maps"),
         (IMAGES | each("masks/other{}.png", LABELS), "do not pair up"),
         (IMAGES | {"a.csv": rows("file,colour,shape", "{0}.jpg,{1},{1}")}, "any of the columns colour, shape"),
         (each("a/{}.jpg", "damaged") | each("b/{}.jpg", "damaged"), "not an image"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_it_prints_no_config_that_it_is_not_sure_of(tmp_path, files, message):
     result = cli("init", download(tmp_path, files))

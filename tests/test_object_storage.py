@@ -12,6 +12,7 @@ from pathlib import Path
 
 import h5py
 import pytest
+import tifffile
 
 from prefetch import ConfigError, DataWarning, Loader, PrefetchError, SampleError
 from prefetch.system import object_storage as client
@@ -139,6 +140,14 @@ def test_503s_and_cut_connections_are_retried_and_never_substituted(s3, home, ki
     )
     with Loader(config(moved(home, kind, "s3://data/home"), workers=2, **stream)) as loader:
         assert take(loader, 10) == undisturbed(config(home[1][kind], **stream), 10)
+
+
+@slow
+def test_a_tiffs_tiles_are_read_from_s3(s3, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", pixels := noise(2048, 2048, 3), tile=(256, 256))
+    source = {"type": "folder", "path": s3.upload(str(tmp_path), "large"), "tiles": {"size": 200}}
+    with Loader(config(source, 1, output={"dtype": "uint8", "layout": "HWC"})) as loader:
+        assert (next(iter(loader)).images[0] == pixels[:200, :200]).all()
 
 
 @slow

@@ -169,3 +169,11 @@ def test_samples_take_corners_and_a_function_may_not_leave_them_behind():
     )
     with pytest.raises(SampleError, match="left their corners behind"):
         whole(source, transforms=[lambda image, target: (image, target | {"boxes": target["boxes"] + 5})])
+
+
+def test_a_preview_draws_the_oriented_box_and_not_the_upright_one(tmp_path):
+    source = dota(tmp_path)
+    Image.new("RGB", (100, 80)).save(tmp_path / "images/a.jpg")
+    sheet = np.asarray(whole(source).show())[6:, 6:]  # eight times as large
+    (x, y), (left, bottom) = (CORNERS[1:3].mean(axis=0) * 8).astype(int), (26 * 8, 57 * 8)
+    assert sheet[y - 2 : y + 3, x - 2 : x + 3].any() and not sheet[bottom - 4 : bottom + 4, left - 4 : left + 4].any()

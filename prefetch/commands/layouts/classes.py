@@ -90,6 +90,10 @@ def class_folders(download: Download) -> Iterator[Finding]:
         doubt = (
             f"The folders {listed(classes)} sound like images and their maps, but their names or sizes do not pair up."
         )
+    elif classes == [""] and 1 < len(
+        masks := list(filter(sounds_like_maps, map(posixpath.basename, places[first])))
+    ) < len(places[first]):
+        doubt = f"Files such as {masks[0]} sound like maps, but do not start with the names of their images."
     elif "" in classes and len(classes) > 1:
         doubt = f"There are images in the subfolders {listed(classes[1:])}, and others beside those."
     evidence = f"a subfolder for each of the classes {listed(classes)}" if all(classes) else "images without labels"

@@ -20,10 +20,11 @@ from prefetch.commands.layouts.evidence import (
     spread,
 )
 from prefetch.commands.layouts.objects import voc_lists
-from prefetch.commands.layouts.pictures import Look, look_at, map_settings
+from prefetch.commands.layouts.pictures import Look, look_at, map_settings, tiles_for
 from prefetch.workers.sources.file_names import stem_of
 from prefetch.workers.sources.map_files import is_map
 
+_LARGE = 4096  # pixels a side, above which images are cut into tiles
 _MOST_COLOURED = 300  # maps, whose colours are gathered
 _SOUNDS_LIKE_INPUT = re.compile(r"(?i)im(a?g)|input|rgb|colou?r|photo|frame")
 
@@ -172,6 +173,9 @@ def images_with_maps(download: Download) -> Iterator[Finding]:
         source = {"type": "voc", "path": download.folder / home, "targets": [], "maps": sources["train"]["maps"]}
         splits = voc_lists(download, home, "Segmentation")
         sources = {name: source | {"split": split} for name, split in splits.items()} or {"train": source}
+    if tiles := tiles_for((download.folder / image for image, _ in spread(best.pairs, 6)), _LARGE):
+        sources = {name: source | tiles for name, source in sources.items()}
+        remarks.append("The images are large, so they are cut into tiles.")
     if any("colors" in settings for settings in sources["train"]["maps"].values()):
         remarks.append("The maps are painted in colours, which are numbered in sorted order under `colors`.")
     image, map_file = best.pairs[0]

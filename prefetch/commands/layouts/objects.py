@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prefetch.commands.layouts.evidence import Download, Finding, Sources, bare_stem, by_stream, grouped, listed, spread
-from prefetch.commands.layouts.pictures import size_of
+from prefetch.commands.layouts.pictures import tiles_for
 from prefetch.config.yamlfile import read_yaml
 from prefetch.workers.sources.dota import OBJECT_LINE
 from prefetch.workers.sources.yolo_labels import CLASS_LISTS
@@ -105,8 +105,8 @@ def dota(download: Download) -> Iterator[Finding]:
     if sources:
         texts = [name for names in folders.values() for name in names]
         images = [download.folder / download.images_named(bare_stem(name))[0] for name in spread(texts, 8)]
-        if max(max(size_of(image)) for image in images) > _LARGE:
-            sources = {name: source | {"tiles": {"size": 1024, "overlap": 0.2}} for name, source in sources.items()}
+        if tiles := tiles_for(images, _LARGE):
+            sources = {name: source | tiles for name, source in sources.items()}
             remarks.append("The images are large, so they are cut into tiles.")
         yield Finding("yolo_obb", sources, f"DOTA's oriented boxes, such as {texts[0]}", texts[0], remarks)
 

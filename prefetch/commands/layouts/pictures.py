@@ -1,13 +1,15 @@
 """Tells photos from label maps and depth maps, by their pixels."""
 
 import io
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from prefetch.workers.faults import BadSampleError
+from prefetch.workers.storage.files import LooseFile
+from prefetch.workers.storage.tiff_windows import TiffWindow, layout_of
 
 _MOST_LABELS = 64  # in one map
 _MOST_PIXELS = 1 << 18  # that are looked at
@@ -24,29 +26,48 @@ class Look(NamedTuple):
         return self.kind in ("labels", "colours", "values")
 
 
-def size_of(file: Path) -> tuple[int, int]:
-    """From the header, however large the image is. It is (0, 0) if that cannot be read."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+def _size(file: BinaryIO) -> tuple[int, int]:
+    from prefetch.workers.pixels.decode import read_header  # it needs OpenCV, as other commands do not
+
     try:
-        with Image.open(file) as image:
-            return image.size
-    except (OSError, ValueError):
+        return read_header(file, upright=False).size
+    except BadSampleError:
         return 0, 0
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
+
+
+def size_of(file: Path) -> tuple[int, int]:
+    """From the header. It is (0, 0) if that cannot be read."""
+    if layout := layout_of(LooseFile(str(file))):
+        return layout.size
+    with file.open("rb") as opened:
+        return _size(opened)
+
+
+def tiles_for(images: Iterable[Path], largest: int) -> dict[str, Any]:
+    """A source's key for tiles, if a side of any of these images is longer than `largest`."""
+    are_large = max(max(size_of(image)) for image in images) > largest
+    return {"tiles": {"size": 1024, "overlap": 0.2}} if are_large else {}
 
 
 def look_at(given: Path | bytes) -> Look:
-    from prefetch.workers.pixels.planes import StoredMap  # it needs OpenCV, as other commands do not
+    """Of a large TIFF, it looks at the middle."""
+    if isinstance(given, bytes):
+        return _look_at(given)
+    layout = layout_of(file := LooseFile(str(given)))
+    if layout is None or min(layout.size) <= 2048:
+        return _look_at(file.read())
+    x, y = (side // 2 for side in layout.size)
+    middle = TiffWindow(file, layout, layout.around((x - 512, y - 512, x + 512, y + 512)))
+    return _look_at(middle.read())._replace(sides=frozenset(layout.size))
 
-    data = given if isinstance(given, bytes) else given.read_bytes()
+
+def _look_at(data: bytes) -> Look:
+    from prefetch.workers.pixels.planes import StoredMap
+
     try:
         stored = StoredMap.of(data)
-    except BadSampleError:
-        try:  # such as a satellite image of many bands
-            return Look("unreadable", frozenset(Image.open(io.BytesIO(data)).size))
-        except (OSError, ValueError, Image.DecompressionBombError):
-            return Look("unreadable")
+    except BadSampleError:  # such as a satellite image of many bands
+        return Look("unreadable", frozenset(_size(io.BytesIO(data))) - {0})
     sides, step = frozenset(stored.values.shape[:2]), int((stored.values[..., 0].size / _MOST_PIXELS) ** 0.5) + 1
     pixels = stored.values[::step, ::step, : 1 if stored.values.shape[2] < 3 else 3]
     if (pixels != pixels[..., :1]).any():

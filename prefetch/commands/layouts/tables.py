@@ -268,9 +268,12 @@ def _first_pictures(path: str) -> dict[str, list[Look]]:
 
 
 def tars(download: Download) -> Iterator[Finding]:
-    streams = by_stream(download.ending_in(".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz"), str)
-    if not streams:
+    names = download.ending_in(".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+    if not names:
         return
+    alike = max(grouped(names, lambda name: posixpath.splitext(name)[1]).values(), key=len)
+    streams, unused = by_stream(alike, str), sorted(set(names) - set(alike))
+    remarks = [f"It leaves out {listed(unused)}, which are packed in another way."] * bool(unused)
     first, keys = streams["train"][0], dict[str, Any]()
     if looks := _first_pictures(str(download.folder / first)):
         image, *others = sorted(looks, key=lambda one: (sounds_like_maps(one), looks[one][0].is_a_map))
@@ -280,4 +283,4 @@ def tars(download: Download) -> Iterator[Finding]:
             keys["maps"][suffix if name in keys["maps"] else name] = {"column": suffix, **settings}
     sources = {name: {"type": "tar", "path": pattern_for(download, files), **keys} for name, files in streams.items()}
     evidence = f"tar files, such as {first}" + (f", with maps in their {listed(others)} members" if looks else "")
-    yield Finding("segmentation" if looks else "classification", sources, evidence, first)
+    yield Finding("segmentation" if looks else "classification", sources, evidence, first, remarks)
