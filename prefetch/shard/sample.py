@@ -27,3 +27,7 @@ class Sample:
     name: str | None = None  # by default the path, or else the index
     id: Any = None  # by default the index
     corners: ArrayLike | None = None  # (n, 4, 2): oriented boxes
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Caches compare samples by their pickles, and those of format 1 have no `corners`."""
+        return {name: value for name, value in vars(self).items() if name != "corners" or value is not None}

@@ -53,6 +53,7 @@ def _annotations(sample: Sample) -> bytes:
         sample.boxes,
         sample.masks,
         sample.keypoints,
+        *([] if sample.corners is None else [sample.corners]),
     ]
     return msgspec.msgpack.encode(parts, enc_hook=lambda array: np.asarray(array).tobytes())
 

@@ -84,15 +84,14 @@ def class_folders(download: Download) -> Iterator[Finding]:
         ]
         if home := next((match[1] for match in homes if match), None if any(classes) else below(places[place])[0]):
             sources.setdefault("val", {"type": "folder", "path": download.folder / home})
+    masks = [name for name in places[first] if sounds_like_maps(posixpath.basename(name))]
     unexplained = [name for name in download.ending_in(*_ANNOTATION_SUFFIXES) if not _PAPERWORK.search(name)]
     doubt = f"No known layout explains {listed(unexplained, 3)}, which may hold annotations." * bool(unexplained)
     if any(map(_NO_CLASS.fullmatch, classes)) and any(map(sounds_like_maps, classes)):
         doubt = (
             f"The folders {listed(classes)} sound like images and their maps, but their names or sizes do not pair up."
         )
-    elif classes == [""] and 1 < len(
-        masks := list(filter(sounds_like_maps, map(posixpath.basename, places[first])))
-    ) < len(places[first]):
+    elif classes == [""] and 1 < len(masks) < len(places[first]):
         doubt = f"Files such as {masks[0]} sound like maps, but do not start with the names of their images."
     elif "" in classes and len(classes) > 1:
         doubt = f"There are images in the subfolders {listed(classes[1:])}, and others beside those."
