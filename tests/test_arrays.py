@@ -94,6 +94,7 @@ def test_many_images_in_a_compressed_chunk_give_a_warning_with_the_remedy(tmp_pa
         whole(hdf5(tmp_path, chunks=(16, 10, 12, 3), compression="gzip"))
 
 
+@pytest.mark.slow
 def test_several_workers_equal_a_serial_read_even_of_a_locked_file(tmp_path):
     source = hdf5(tmp_path, chunks=(2, 10, 12, 3), compression="gzip")
     settings = config(source, 5, workers=3, order={"type": "shuffle"}, tail="wrap")
@@ -242,6 +243,7 @@ def spoilt_part(folder, how):
     return source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how",
     [
@@ -255,6 +257,7 @@ def test_an_hdf5_part_that_is_missing_or_cut_short_is_an_error(tmp_path, how):
         whole(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["Blosc", "Zstd"])
 def test_hdf5_filters_are_loaded_in_the_workers(tmp_path, codec):
     source = hdf5(tmp_path, IMAGES // 64, chunks=(1, 10, 12, 3), **getattr(pytest.importorskip("hdf5plugin"), codec)())

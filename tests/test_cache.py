@@ -39,6 +39,7 @@ def misses_of(settings, steps):
         return take(loader, steps), loader.stats()["streams"]["train"]["cache_misses"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transforms", [AUGMENTED["transforms"], FIXED, REDUCED], ids=["decoded", "fixed", "reduced"])
 @pytest.mark.parametrize("kind", ["photos", "shapes", "arrays"])
 def test_the_bytes_are_the_same_without_a_cache_and_with_a_cold_and_a_warm_one(
@@ -98,6 +99,7 @@ def test_a_changed_setting_module_or_version_is_made_again(photos, cache, tmp_pa
     assert level_and_misses() == (254, True)
 
 
+@pytest.mark.slow
 def test_a_killed_build_goes_on_where_it_stopped(cache, tmp_path, spawn):
     log = tmp_path / "calls"
     file = saved(
@@ -153,6 +155,7 @@ def test_editing_a_batch_does_not_reach_the_cache(cache):
         assert loader.stats()["streams"]["train"]["cache_hits"] == 3
 
 
+@pytest.mark.slow
 def test_forked_loaders_fill_one_cache_without_harm(cache):
     settings = config(python_source("Numbers", count=3000, size=100), 100, cache=cache)
     with Loader(settings) as loader:

@@ -88,6 +88,7 @@ def unchanged(image, target):
     return image, target
 
 
+@pytest.mark.slow
 def test_a_random_function_before_materialize_draws_anew_in_each_epoch(photos, tmp_path):
     transforms = [noisy, unchanged, {"type": "materialize"}]
     with pytest.warns(DataWarning, match=NOT_CACHED):
@@ -113,6 +114,7 @@ def test_albumentations_is_cached_only_if_all_its_steps_are_certain(photos, tmp_
         assert not hits(1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "item",
     [

@@ -55,6 +55,7 @@ def test_a_bad_config_gives_one_clear_line(tmp_path, command, text, message):
     assert result.code == 1 and message in result.err and result.err.count("\n") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["stop absent", "status absent", "scale absent 2", "init detecton"])
 def test_an_unknown_name_gives_one_clear_line_and_no_traceback(command):
     result = subprocess.run([*PREFETCHD, *command.split()], capture_output=True, text=True)

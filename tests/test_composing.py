@@ -78,6 +78,7 @@ def test_sources_that_cannot_be_mixed_are_refused(photos, mapped, uneven):
             whole(mix(a=photos, b=other))
 
 
+@pytest.mark.slow
 def test_the_order_of_a_mixs_sources_tells_two_daemons_apart(photos):
     parts = {"a": photos | {"part": [0, 0.5]}, "b": photos | {"part": [0.5, 1]}}
     loaders = [Loader(config(mix(**dict(order)), workers=1)) for order in (parts.items(), reversed(parts.items()))]
@@ -101,6 +102,7 @@ def test_parts_by_class_with_different_subsets_share_nothing(uneven):
     assert len(train) == 20 and not set(train) & set(indices(config(source | {"part": [0.5, 1]}))[0])
 
 
+@pytest.mark.slow
 def test_a_part_is_the_same_from_a_folder_and_from_tars_and_works_on_any_source(photos, shapes, tmp_path):
     tars = shards(tmp_path, listed(photos["path"]), 5)
     assert whole(tars | {"part": [0.3, 0.6]}).names == whole(photos | {"part": [0.3, 0.6]}).names

@@ -49,6 +49,7 @@ def test_eight_ranks_at_one_instant_start_one_daemon_which_goes_after_the_last(p
     assert held.images.any() and not list(runtime_folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_started_daemon_serves_its_streams_to_anyone_and_stays_until_stop(photos, tmp_path, runtime_folder):
     settings = config(photos, workers=2, **AUGMENTED)
     file, log = saved(settings, tmp_path, "cats"), tmp_path / "cats.log"
@@ -68,6 +69,7 @@ def test_a_started_daemon_serves_its_streams_to_anyone_and_stays_until_stop(phot
     assert not list(runtime_folder.iterdir())
 
 
+@pytest.mark.slow
 def test_two_experiments_never_read_each_others_data(own_photos, tmp_path):
     settings = config(own_photos, 100, workers=1)
     with Loader(saved(settings, tmp_path)) as first:
@@ -80,6 +82,7 @@ def test_two_experiments_never_read_each_others_data(own_photos, tmp_path):
     assert all(str(pid) in str(caught.value) for pid in candidates)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_stops_a_foreground_daemon_cleanly(photos, tmp_path, spawn, runtime_folder, number):
     file = saved(config(photos, workers=2), tmp_path)
@@ -102,6 +105,7 @@ def test_run_gives_its_command_the_daemon_and_the_overrides_and_passes_on_its_st
     assert json.loads(run(*PREFETCHD, "status", "--json")) == []
 
 
+@pytest.mark.slow
 def test_scaling_changes_no_byte(photos):
     settings, seen = config(photos, workers=1, **AUGMENTED), []
     with Loader(settings) as loader:
@@ -114,6 +118,7 @@ def test_scaling_changes_no_byte(photos):
     assert seen == undisturbed(settings, len(seen))
 
 
+@pytest.mark.slow
 def test_a_daemon_that_is_about_to_end_does_not_make_a_name_ambiguous(photos, tmp_path):
     assert cli("start", saved(config(photos, workers=1), tmp_path), "--detach").code == 0
     started = cli_json("status", "job")["pid"]

@@ -25,6 +25,7 @@ from tests.kit import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "transport"), [(1, "shm"), (2, "zmq"), (7, "shm")])
 def test_workers_and_transports_change_no_byte(shapes, workers, transport):
     source = shapes | {"targets": ["boxes", "masks"]}
@@ -45,6 +46,7 @@ def test_two_separate_trainers_read_their_shards_of_real_photos_from_one_daemon(
     assert outputs[0][13] == outputs[1][13]
 
 
+@pytest.mark.slow
 def test_streams_and_ranks_go_each_at_their_own_pace(photos, shapes):
     settings = config(photos, workers=2, **AUGMENTED) | {"reference": None}
     settings["streams"]["val"] = {"source": shapes, "batch_size": 6}
@@ -69,6 +71,7 @@ def test_a_pass_after_a_peek_is_whole_and_the_next_epoch_is_prefetched(photos):
         assert [(batch.epoch, batch.step) for batch in loader.steps(7)][-2:] == [(7, 5), (8, 0)]
 
 
+@pytest.mark.slow
 def test_kept_batches_and_views_never_change_and_cost_no_descriptors(photos):
     settings = config(photos, workers=2, **AUGMENTED)
     with Loader(settings) as loader:
@@ -94,6 +97,7 @@ def test_pixels_are_a_writable_view_and_an_edit_reaches_no_later_batch(photos):
     assert seen == undisturbed(settings, 20)
 
 
+@pytest.mark.slow
 def test_an_idle_trainer_means_an_idle_daemon_of_one_thread_a_worker(photos):
     with Loader(config(photos, workers=2, **AUGMENTED)) as loader:
         wait_for(lambda: take(loader, 5) and all(worker["shards"] for worker in loader.stats()["workers"]))

@@ -11,6 +11,7 @@ from prefetch import ConfigError
 from tests.kit import ROOT, config, epoch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("preset", ["detection", "lsj", "detr", "yolo", "torchvision"])
 def test_ground_truth_sent_through_a_validation_stream_and_back_scores_an_ap_of_1(coco, tmp_path, preset, ranks):

@@ -73,9 +73,9 @@ def test_yolo_labels_are_found(source, files):
         ({"labels/b.txt": f"{B} .45 .45 .9"}, "keypoints.*only the box", [BOX]),
         ({"labels/b.txt": f"{B}\n" * 3}, r"duplicate boxes.*: 2 .*b\.jpg", [BOX] * 3),
         ({"labels/b.txt": f"{B}\n0 .5 .5 0 .2"}, "empty or outside their image, dropped: 1", [BOX]),
-        ({"labels/b.txt": B, "images/c.heic": ""}, r"no images of a known kind, skipped: 1 .*c\.heic", [BOX]),
+        ({"labels/b.txt": B, "images/c.xcf": ""}, r"no images of a known kind, skipped: 1 .*c\.xcf", [BOX]),
     ],
-    ids=["orphan", "pose", "scores", "duplicates", "empty box", "heic"],
+    ids=["orphan", "pose", "scores", "duplicates", "empty box", "xcf"],
 )
 def test_doubtful_yolo_labels_are_said(source, labels, message, expected):
     assert boxes(said(config(source("yolo", DATA | {"images/b.jpg": None} | labels)), message)) == [expected]
@@ -158,7 +158,7 @@ def test_two_names_are_never_cut_down_to_one_file(coco):
 
 
 def test_a_class_that_vanishes_is_said(source):
-    said(config(source("folder", {"a/1.heic": "", "b/1.jpg": None})), r"skipped: 1 .*1\.heic.*no classes: 1 .*/a\)")
+    said(config(source("folder", {"a/1.xcf": "", "b/1.jpg": None})), r"skipped: 1 .*1\.xcf.*no classes: 1 .*/a\)")
 
 
 def test_messages_name_the_real_cause(coco, photos, tmp_path):

@@ -64,6 +64,7 @@ def test_a_sample_that_costs_three_workers_is_named(tmp_path, fault, cause):
         assert loader.state_dict()["step"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["io_error", "time_out"])
 def test_a_passing_error_is_retried_and_a_lasting_one_is_raised_and_never_substituted(tmp_path, fault):
     assert undisturbed(faulty(fault, tmp_path, times=2), 10) == undisturbed(SOUND, 10)
@@ -98,6 +99,7 @@ def test_a_trainer_that_pauses_far_beyond_the_deadline_loses_nothing(photos):
         assert list(map(fingerprint, held)) + take(loader, 8) == undisturbed(settings, 10)
 
 
+@pytest.mark.slow
 def test_a_crashed_rank_gives_its_slots_back_and_can_attach_again(photos, spawn):
     settings = config(photos, workers=1, **AUGMENTED)
     with Loader(settings, rank=0, world_size=2) as loader:
@@ -110,6 +112,7 @@ def test_a_crashed_rank_gives_its_slots_back_and_can_attach_again(photos, spawn)
         assert take(loader, 6) == undisturbed(settings, 6, rank=0, world_size=2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_trainer_that_forks_harms_nothing_and_its_child_keeps_its_batch(photos):
     settings = config(photos, workers=1, **AUGMENTED)
@@ -127,6 +130,7 @@ def test_a_trainer_that_forks_harms_nothing_and_its_child_keeps_its_batch(photos
         assert take(loader, 15) == expected[16:]
 
 
+@pytest.mark.slow
 def test_a_forked_child_keeps_its_batch_after_its_parent_has_closed_the_loader(photos):
     settings, (reading, writing) = config(photos, workers=1, **AUGMENTED), os.pipe()
     expected = undisturbed(settings, 21)
@@ -157,6 +161,7 @@ def test_an_interrupt_right_after_a_message_changes_no_batch(photos, monkeypatch
         assert take(loader, 12) == undisturbed(settings, 12)
 
 
+@pytest.mark.slow
 def test_another_thread_may_ask_for_stats(photos):
     settings = config(photos, workers=1, **AUGMENTED)
     with Loader(settings) as loader, ThreadPoolExecutor(1) as thread:
@@ -165,6 +170,7 @@ def test_another_thread_may_ask_for_stats(photos):
         assert len({report.result(30)["pid"] for report in reports}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["worker", "daemon"])
 def test_old_and_new_code_of_a_helper_module_are_never_mixed(tmp_path, victim):
     (tmp_path / "mine.py").write_text("import helper\ndef make(): return [helper.VALUE] * 8")
@@ -181,6 +187,7 @@ def test_old_and_new_code_of_a_helper_module_are_never_mixed(tmp_path, victim):
                 assert batch[0] == 1
 
 
+@pytest.mark.slow
 def test_a_killed_daemon_takes_its_workers_along_and_the_loaders_go_on(photos):
     settings = config(photos, workers=2, **AUGMENTED)
     with Loader(settings, rank=0, world_size=2) as first, Loader(settings, rank=1, world_size=2) as second:
@@ -194,6 +201,7 @@ def test_a_killed_daemon_takes_its_workers_along_and_the_loaders_go_on(photos):
         assert first.stats()["pid"] == second.stats()["pid"]
 
 
+@pytest.mark.slow
 def test_connect_waits_a_bounded_time_for_the_next_daemon(photos, tmp_path):
     settings = config(photos, workers=1, **AUGMENTED)
     file = saved(settings, tmp_path)
@@ -208,6 +216,7 @@ def test_connect_waits_a_bounded_time_for_the_next_daemon(photos, tmp_path):
         assert seen + take(loader, 20 - len(seen)) == undisturbed(settings, 20)
 
 
+@pytest.mark.slow
 def test_a_stopped_daemon_is_an_error_and_no_hang(photos):
     with Loader(config(photos, workers=1, runtime={"timeout": 1})) as loader:
         daemon = loader.stats()["pid"]
@@ -234,6 +243,7 @@ def test_after_kill_9_of_everything_nothing_is_left_and_a_restart_works(photos, 
         assert take(loader, 3) == undisturbed(settings, 3)
 
 
+@pytest.mark.slow
 def test_a_leaking_worker_is_recycled():
     with Loader(config(python_source("Leaky"), workers=1, runtime={"max_leak_mb": 20})) as loader:
         seen = []
@@ -241,6 +251,7 @@ def test_a_leaking_worker_is_recycled():
         assert seen + take(loader, 6) == undisturbed(SOUND, len(seen) + 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [Path.touch, lambda file: file.write_text("{}")], ids=["touched", "rewritten"])
 def test_a_run_goes_on_when_its_annotation_file_changes(shapes, tmp_path, change):
     (file := tmp_path / "copy.json").write_text(Path(shapes["annotations"]).read_text())

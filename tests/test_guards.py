@@ -41,6 +41,7 @@ def test_bad_messages_are_refused_and_the_daemon_lives_on(photos, runtime_folder
         assert take(loader, 8) == undisturbed(settings, 8) and loader.stats()["pid"] == daemon
 
 
+@pytest.mark.slow
 @needs_root
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("modes", ["as made", "opened by mistake"])
@@ -76,6 +77,7 @@ BOMB = "a0: &a0 [1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [("#" * (2 << 20), "larger than the limit"), ("[" * 100_000, "nested more"), (BOMB, "values"), (MERGES, "Error: ")],
@@ -141,6 +143,7 @@ def test_short_memory_means_less_prefetching_and_the_same_bytes(photos, limited)
     assert output.split()[:12] == undisturbed(settings, 12), errors
 
 
+@pytest.mark.slow
 def test_a_shard_that_cannot_fit_is_refused_with_its_size_and_the_setting_to_lower(photos, limited):
     settings = config(photos, 16, workers=1, transforms=[{"type": "resize", "size": 2000}])
     job = limited(400, *trainer(settings, 1))

@@ -113,6 +113,7 @@ def test_a_long_listing_shows_a_bar_and_is_not_taken_for_a_hang(tmp_path, spawn)
     assert check.wait() == 0 and b"entries so far" in shown, shown
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_the_runtime_folder_is_deleted_and_a_worker_dies(photos, runtime_folder):
     settings = config(photos, workers=1, runtime={"timeout": 1e9})  # as the drop-in DataLoader sets it
     with Loader(settings) as loader:
@@ -123,6 +124,7 @@ def test_a_run_goes_on_when_the_runtime_folder_is_deleted_and_a_worker_dies(phot
         wait_for(lambda: str(loader.stats()["pid"]) in cli("status").out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_loader_that_is_never_closed_ends_in_silence(photos, tmp_path, workers):
     # An object that outlives its own module keeps the modules alive until Python empties them.

@@ -52,6 +52,7 @@ def sharing(request, tmp_path):
     return (1, None) if request.param == "a daemon" else (0, tmp_path / "cache")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", READERS)
 def test_experiments_in_two_folders_each_read_their_own_relative_file(tmp_path, monkeypatch, sharing, reader):
     settings = experiment(tmp_path, READERS[reader].format(read="int(open('train.txt').read())"), *sharing)
@@ -63,6 +64,7 @@ def test_experiments_in_two_folders_each_read_their_own_relative_file(tmp_path, 
             assert values(second) == {2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", READERS)
 def test_experiments_each_read_their_own_variable(tmp_path, monkeypatch, sharing, reader):
     settings = experiment(tmp_path, READERS[reader].format(read="int(os.getenv('FOLD', 1))"), *sharing)
@@ -90,6 +92,7 @@ def test_a_new_daemon_has_the_surroundings_that_the_loader_was_made_in(tmp_path,
         assert values(loader) == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changed", ["train.txt", "helper.py"])
 def test_an_edit_of_a_file_or_module_that_the_code_reads_is_seen(tmp_path, sharing, changed):
     code = "def make():\n  from helper import gain\n  return [gain * int(open('train.txt').read())] * 8"

@@ -76,6 +76,7 @@ def first_value(source, workers=1, **stream):
     return np.ravel(epoch(config(source, 1, workers, **stream))[0])[0]
 
 
+@pytest.mark.slow
 def test_a_transform_sees_a_global_that_the_program_has_set(mine, tmp_path):
     source = npz(tmp_path, np.ones((1, 2, 2, 3), np.uint8))
     with Loader(config(source, 1, 1, transforms=[mine.scaled], output=RAW)) as before:

@@ -142,6 +142,7 @@ def mirrored_keypoints(names, flip=T.Flip(1), **keys):  # noqa: B008
     return batch.targets[0]["keypoints"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [
@@ -158,6 +159,7 @@ def test_a_flip_swaps_keypoints_by_any_usual_spelling_of_their_sides(names):
     assert mirrored_keypoints(names.split()).tolist() == SWAPPED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [
@@ -182,6 +184,7 @@ def test_keypoints_on_the_middle_line_keep_their_places():
     assert mirrored_keypoints(["nose", "neck", "tail_base"])[:, 0].tolist() == [80, 88, 72]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partners", [(0, 1), (1, 2, 0), (0, 1, 5)])
 def test_a_keypoint_flip_that_cannot_be_right_is_refused(partners):
     with pytest.raises(ConfigError, match="keypoint_flip"):

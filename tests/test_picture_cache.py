@@ -102,6 +102,7 @@ def test_streams_that_decode_one_file_differently_do_not_get_each_others_pixels(
         assert take(loader, 2) == undisturbed(settings, 2)
 
 
+@pytest.mark.slow
 def test_maps_and_compressed_hdf5_rows_are_kept_too(mapped, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("images", data=noise(12, 70, 70, 3), chunks=(1, 70, 70, 3), compression="gzip")
@@ -112,6 +113,7 @@ def test_maps_and_compressed_hdf5_rows_are_kept_too(mapped, tmp_path):
             assert figures(loader)["picture_cache_hits"] == figures(loader)["picture_cache_misses"] == pictures
 
 
+@pytest.mark.slow
 def test_a_compressed_hdf5_file_that_is_rewritten_with_its_size_and_time_is_read_again(tmp_path):
     loaders = []
     for level in (1, 2):
@@ -164,6 +166,7 @@ def test_a_rotated_photo_is_decoded_in_part_and_at_a_reduced_size(orientation, s
 # When it fills
 
 
+@pytest.mark.slow
 def test_by_default_it_fills_while_training_waits_and_status_shows_it(large):
     with Loader(cached(large, "auto", workers=1, batch_size=8)) as loader:
         wait_for(lambda: take(loader, 6) and figures(loader)["picture_cache_hits"] > 48)
@@ -172,6 +175,7 @@ def test_by_default_it_fills_while_training_waits_and_status_shows_it(large):
         )
 
 
+@pytest.mark.slow
 def test_by_default_it_takes_nothing_while_training_does_not_wait(large):
     with Loader(cached(large, "auto", workers=1, batch_size=8)) as loader:
         for _ in loader.steps(14):
@@ -193,6 +197,7 @@ def test_by_default_it_takes_nothing_of_a_set_that_is_far_too_large(large, monke
         assert figures(loader)["picture_cache_lacks_room"] and not picture_keepers()
 
 
+@pytest.mark.slow
 def test_the_verdict_says_when_more_memory_would_help(large):
     with Loader(cached(large, 0.004, workers=os.cpu_count(), batch_size=16)) as loader:
         wait_for(lambda: take(loader, 10) and loader.stats()["verdict"]["code"] == "memory")
@@ -202,6 +207,7 @@ def test_the_verdict_says_when_more_memory_would_help(large):
 # Sharing, and faults
 
 
+@pytest.mark.slow
 def test_jobs_with_other_configs_hold_one_copy_which_goes_with_the_last(large):
     with Loader(cached(large, workers=1)) as first:
         take(first, 12)
@@ -213,6 +219,7 @@ def test_jobs_with_other_configs_hold_one_copy_which_goes_with_the_last(large):
     wait_for(lambda: not picture_keepers())
 
 
+@pytest.mark.slow
 def test_killing_everything_leaves_no_memory_and_no_process(large, spawn, runtime_folder):
     job = spawn(*trainer(cached(large, workers=0), 12))
     assert all(job.stdout.readline() for _ in range(12))
@@ -223,6 +230,7 @@ def test_killing_everything_leaves_no_memory_and_no_process(large, spawn, runtim
     assert not picture_cache_size() and not [path for path in runtime_folder.iterdir() if path.is_file()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_keeper_that_dies_or_stops_changes_no_byte(large, number):
     settings = cached(large, workers=2)

@@ -60,6 +60,7 @@ def test_every_output_is_within_a_grey_level_of_a_float_resize(photos, short_edg
         assert not image[height:].any() and not image[:, width:].any()
 
 
+@pytest.mark.slow
 def test_real_photos_at_detection_size_match_the_float_reference(coco):
     transforms = [{"type": "resize", "short_edge": 800, "max_size": 1333}]
     with Loader(config(coco, transforms=transforms, output={"normalize": "imagenet"})) as loader:
@@ -190,6 +191,7 @@ def test_validation_is_normalised_by_the_training_statistics(tmp_path, photos):
     assert epoch(settings, "val")[0].images == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_trainers_opencv_threads_change_no_byte_and_are_kept(photos):
     settings, before = config(photos, transforms=[{"type": "resize", "short_edge": 800}]), cv2.getNumThreads()
     seen = set()

@@ -16,6 +16,7 @@ def targets_of(preset, source, steps=4):
         return [target for batch in loader.steps(steps) for target in batch.targets]
 
 
+@pytest.mark.slow
 def test_lsj_boxes_are_the_bounds_of_their_masks(shapes):
     targets = targets_of("lsj", shapes | {"targets": ["boxes", "masks"]}, 2)
     pairs = [pair for target in targets for pair in zip(target["boxes"], target["masks"], strict=True)]
@@ -25,6 +26,7 @@ def test_lsj_boxes_are_the_bounds_of_their_masks(shapes):
     assert len(pairs) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["detection", "detr", "lsj", "torchvision"])
 def test_training_presets_leave_crowds_out(coco, preset):
     assert any(target["iscrowd"].any() for batch in epoch(config(coco)) for target in batch.targets)

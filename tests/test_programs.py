@@ -128,6 +128,7 @@ def compare_with_the_reference(source, chain, output, seed):
             assert not values[height:].any() and not values[:, width:].any()
 
 
+@pytest.mark.slow
 @settings(max_examples=70)
 @given(kinds, chains, outputs, st.sampled_from([2, 3, 6]))
 def test_a_sample_is_the_same_whichever_others_share_its_shard(sources, kind, chain, output, ranks):

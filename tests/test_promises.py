@@ -280,6 +280,7 @@ def test_the_picture_cache_changes_no_byte(settings):
         assert loader.stats()["streams"]["train"]["decodes"] == decodes
 
 
+@pytest.mark.slow
 def test_preview_draws_the_batch_that_a_loader_gives(settings, tmp_path):
     arguments = "--epoch", 1, "--rank", 1, "--world-size", 2, "--out", tmp_path / "p.png"
     assert cli("preview", saved(settings, tmp_path), *arguments).code == 0
@@ -297,6 +298,7 @@ def test_preview_draws_the_batch_that_a_loader_gives(settings, tmp_path):
     assert np.corrcoef(tile[: len(expected), :width].ravel(), expected.ravel())[0, 1] > 0.9
 
 
+@pytest.mark.slow
 def test_check_passes_and_counts_what_a_loader_gives(settings, tmp_path):
     found = cli_json("check", saved(settings, tmp_path))["train"]
     stream = settings["streams"]["train"]

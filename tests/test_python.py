@@ -74,6 +74,7 @@ def test_a_wrong_object_is_named(photos, transform, message):
         Loader(config(photos, transforms=[transform]))
 
 
+@pytest.mark.slow
 def test_a_scripts_classes_and_lambdas_run_in_workers_and_only_equal_ones_share_a_daemon(spawn, tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(SCRIPT)
     runs = []
@@ -192,6 +193,7 @@ def test_every_type_has_a_class_of_its_name():
     assert issubclass(sources.Folder, prefetch.Source) and issubclass(T.Flip, prefetch.Transform)
 
 
+@pytest.mark.slow
 def test_objects_among_the_arguments_reach_the_workers_and_are_told_apart():
     def fold(start):
         rows = np.delete(np.arange(5000), np.s_[start : start + 1000])

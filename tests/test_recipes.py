@@ -30,6 +30,8 @@ REFERENCE_PAGES = (
     "splits",
     "maps",
     "tiles",
+    "video",
+    "deep",
     "orders",
     "transforms",
     "output",
@@ -66,6 +68,7 @@ def like_coco(shapes):
     return json.loads(Path(shapes["annotations"]).read_text())["annotations"]
 
 
+@pytest.mark.slow
 def test_detection_results_are_in_the_datasets_own_terms(like_coco):
     def evaluate(batch):
         return [target | {"scores": np.ones(len(target["boxes"]))} for target in batch.targets]
@@ -143,6 +146,7 @@ def test_a_users_class_and_the_list_source_give_the_same_dicts(photos):
         assert fingerprint(theirs) == fingerprint(ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "heading", "side"),
     [

@@ -129,6 +129,7 @@ def test_a_worker_with_other_settings_or_data_is_refused_with_the_reason(
         assert difference in loader.stats()["remote_trouble"] and not guests(loader)
 
 
+@pytest.mark.slow
 def test_an_unknown_key_is_refused(photos, remote, lend, tmp_path):
     make_keys(tmp_path / "other")
     shutil.copy(tmp_path / "keys/daemon.key", tmp_path / "other")
@@ -163,6 +164,7 @@ def test_a_worker_with_another_release_or_library_is_refused_with_the_reason(pho
         assert "OpenCV is 3.0 on the worker" in impostor.apply(OpenCV="3.0").message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["silence", "garbage", "wrong size", "too large", "failure"])
 def test_a_worker_that_misbehaves_only_costs_speed(photos, remote, tmp_path, fault):
     settings = config(photos, workers=1, runtime={"remote": remote | {"timeout": 1, "max_shard_mb": 1}}, **AUGMENTED)
@@ -196,6 +198,7 @@ def honest_answer(settings, task):
     return [protocol.encode(protocol.Done(len(data), digest=digest_of(shard))), data]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nonsense", ["a pickle", "another value"])
 def test_nonsense_is_made_again_here_and_nothing_from_the_network_is_unpickled(remote, tmp_path, nonsense):
     settings = config(python_source("Costly", ms=100), 1, workers=1, runtime={"remote": remote})

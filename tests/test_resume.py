@@ -34,6 +34,7 @@ def test_resuming_at_every_step_gives_the_rest_of_the_unbroken_run(photos, tail)
         assert list(train(json.loads(state))) == unbroken[step:] and len(state) < 2000
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_other_workers_and_transport_under_another_path(photos, tmp_path):
     settings = config(photos, workers=2, **AUGMENTED)
     state = state_after(settings, 7)

@@ -116,6 +116,7 @@ print(len(next(iter(prefetch.Loader(sys.argv[1])))))
 """
 
 
+@pytest.mark.slow
 def test_of_several_ranks_that_start_at_once_one_scans(yolo, tmp_path, spawn):
     ranks = [spawn(sys.executable, "-c", COUNTING, saved(config(yolo), tmp_path, f"rank{rank}")) for rank in range(3)]
     assert sorted(word for rank in ranks for word in rank.stdout.read().split()) == ["2", "2", "2", "scanned"]

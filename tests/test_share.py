@@ -65,6 +65,7 @@ def test_a_job_may_seek_or_stall(photos):
         assert take(stalling, 10) == expected[5:15]
 
 
+@pytest.mark.slow
 def test_a_dead_job_holds_nobody_up(photos, spawn):
     settings = shared(photos, **AUGMENTED)
     other = spawn(*trainer(settings, 5))
@@ -74,6 +75,7 @@ def test_a_dead_job_holds_nobody_up(photos, spawn):
         assert seen + take(loader, 30) == undisturbed(settings, 35)
 
 
+@pytest.mark.slow
 def test_jobs_with_other_numbers_of_ranks_are_not_confused(photos):
     settings = shared(photos, wait=0.3, **AUGMENTED)
     with Loader(settings) as whole, Loader(settings, rank=0, world_size=2) as half:

@@ -54,6 +54,7 @@ def test_a_huge_annotation_file_is_refused(tmp_path, keys, files, huge):
     assert huge in message and "limit" in message
 
 
+@pytest.mark.slow
 def test_a_huge_file_that_is_no_coco_is_refused(tmp_path):
     path = write(tmp_path, {"a.json": '{"images": ['})
     os.truncate(tmp_path / "a.json", HUGE)

@@ -106,6 +106,7 @@ def test_the_verdict_names_slow_storage(photos, slow_storage):
         assert settled_verdict(status)["code"] == "storage"
 
 
+@pytest.mark.slow
 def test_slow_storage_is_read_ahead_and_changes_no_byte(photos, slow_storage):
     slow_storage(20)
     settings = config(photos, workers=1, **AUGMENTED)
@@ -133,6 +134,7 @@ def test_status_json_and_stats_give_the_same_figures(photos, tmp_path):
     assert all(word in screen for word in ("images/s", "waiting", "queue", "decode", "private MB", "slowest files"))
 
 
+@pytest.mark.slow
 def test_watch_redraws_until_it_is_interrupted(photos, spawn):
     screen, terminal = os.openpty()
     with Loader(config(photos, workers=1)):

@@ -31,6 +31,7 @@ def table(tmp_path):
     return source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["csv", "tsv", "jsonl", "paths.parquet", "parquet", "arrow", "feather"])
 def test_a_table_gives_the_batches_of_the_folder(photos, tmp_path, form):
     rows, file = listed(photos["path"]), tmp_path / f"a.{form}"

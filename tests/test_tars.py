@@ -15,7 +15,8 @@ import yaml
 from PIL import Image
 
 from prefetch import ConfigError, DataWarning, Loader, SampleError
-from tests.kit import RAW, cli, config, epoch, fingerprint, said, whole
+from prefetch.ipc.connection import running_daemons
+from tests.kit import RAW, cli, config, epoch, fingerprint, said, wait_for, whole
 from tests.packed import listed, parquet, shards, tar
 
 STREAM = {"order": {"type": "shuffle"}, "transforms": [{"type": "random_resized_crop", "size": 32}]}
@@ -30,6 +31,7 @@ def unpacked():
     return [file for file in Path(os.environ["PREFETCH_CACHE_DIR"]).glob("unpacked/*") if file.suffix != ".crc"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["tar", "tgz", "classes", "classes:bz2", "classes:xz"])
 def test_tars_give_the_batches_of_the_folder(photos, rows, tmp_path, form):
     if "classes" in form:
@@ -141,6 +143,7 @@ def test_a_tar_that_changes_during_a_run_is_an_error_and_never_substituted(rows,
         list(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["tgz", "parquet"])
 def test_a_window_keeps_the_unpacked_files_within_their_budget(rows, tmp_path, monkeypatch, form):
     rows = [(f"{copy}{name}", label, data) for copy in range(8) for name, label, data in rows]
@@ -148,9 +151,9 @@ def test_a_window_keeps_the_unpacked_files_within_their_budget(rows, tmp_path, m
     monkeypatch.setenv("PREFETCH_UNPACK_GB", "0.0003")
     with pytest.raises(ConfigError, match=r"PREFETCH_UNPACK_GB allows 0\.0003.*window"):
         epoch(config(source, **STREAM))
-    seen = []
-    for batch in Loader(config(source, 7, workers=2, **STREAM | {"order": {"type": "shuffle", "window": 2}})):
-        seen += batch.indices.tolist()
+    with Loader(config(source, 7, workers=2, **STREAM | {"order": {"type": "shuffle", "window": 2}})) as loader:
+        seen = [index for batch in loader for index in batch.indices.tolist()]
+    wait_for(lambda: not running_daemons())  # whose workers would go on unpacking and deleting
     assert sorted(seen) == list(range(168)) and all(len(set(packs)) == 2 for packs in np.reshape(seen, (-1, 14)) // 7)
     assert 0 < sum(file.stat().st_size for file in unpacked() if file.suffix == f".{form}") <= 300_000
 
@@ -162,6 +165,7 @@ def test_a_tar_that_inflates_past_the_budget_is_refused(tmp_path, monkeypatch):
     assert not unpacked()
 
 
+@pytest.mark.slow
 def test_each_pack_is_unpacked_once_and_again_if_it_is_deleted(rows, tmp_path):
     loader = Loader(config(parquet(tmp_path / "a.parquet", rows, 5), 21, workers=2))
     first, made = fingerprint(next(iter(loader)).images), {file: file.stat().st_ino for file in unpacked()}

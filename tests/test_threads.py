@@ -29,6 +29,7 @@ def test_threads_prefetch_without_a_daemon_or_a_process(photos, tmp_path):
     assert seen == undisturbed(config(photos, **AUGMENTED), 21)
 
 
+@pytest.mark.slow
 def test_only_the_damaged_file_is_blamed_among_those_that_are_decoded_at_once(own_photos):
     file = Path(own_photos["path"], "b/08.jpg")
     file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3] + b"\xff\xd9")

@@ -3,6 +3,8 @@
 import json
 from itertools import pairwise
 
+import pytest
+
 from prefetch.config.sections import Runtime
 from prefetch.daemon import events
 from prefetch.daemon.collector import Collector
@@ -15,6 +17,7 @@ from tests.test_status import training
 REQUIRED = {"M": {"name", "pid", "args"}, "X": {"name", "pid", "tid", "ts", "dur"}, "C": {"name", "pid", "ts", "args"}}
 
 
+@pytest.mark.slow
 def test_the_timeline_has_each_workers_stages_and_each_ranks_queue_and_waits(photos, tmp_path):
     with training(config(photos, workers=2, **AUGMENTED), 0, 0) as status:
         assert cli("trace", status()["pid"], "--seconds", 1.5, "--output", tmp_path / "t.json").code == 0

@@ -61,6 +61,7 @@ class make:
 """
 
 
+@pytest.mark.slow
 def test_nothing_stays_installed_in_the_trainers_process(tmp_path):
     write(tmp_path, {"value": "7"})
     both = [experiment(READS_FOR_EACH_SAMPLE, 2, runtime={"backend": "threads"}), experiment(READS_FOR_EACH_SAMPLE)]

@@ -167,12 +167,13 @@ def seen_images(source: BuiltInSource, table: Table, form: ImageForm, recorder: 
         indices = [
             index for index, name in zip(indices, names, strict=True) if not name.lower().endswith(_ALWAYS_8_BITS)
         ]
+        indices = [index for index in indices if not (is_loose and is_url(table.path(index)))]  # each costs a request
         if not indices or _is_costly_to_look_at(table):
             return
     reader = open_source(source, table, Storage(Recorder(), form=form))
     values, has_deep = 0, not form.keeps_8_bits
     for number, index in enumerate(indices):
-        if values > _MOST_VALUES or (not has_deep and number >= (_TRIED if is_loose and not is_url(table.root) else 1)):
+        if values > _MOST_VALUES or (not has_deep and number >= (_TRIED if is_loose else 1)):
             break
         recorder.progress()
         if found := _seen(reader, index, form, source):
