@@ -13,6 +13,7 @@ import signal
 import statistics
 import tempfile
 import time
+import warnings
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -67,6 +68,7 @@ def write_config(demo, folder):
 
 def train(file, rank, taken, wrong, longest_wait, hurry):
     """Goes on from `taken[rank]`, as from a checkpoint. It holds each batch for some steps before it checks it."""
+    warnings.filterwarnings("ignore", ".*extras that not all sources have")  # only tiles have a `tile`
     place = {"rank": rank, "world_size": RANKS}
     loader = prefetch.Loader(file, **place)
     oracle = prefetch.Loader(load_config(file, ["runtime.workers=0", "runtime.picture_cache_gb=0"]), **place)

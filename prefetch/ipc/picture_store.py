@@ -160,9 +160,11 @@ class PictureStore:
 
     def shrink_to(self, limit: int) -> None:
         """Gives back the oldest records of the logs that were used least recently."""
+        excess = self.size() - limit
         for log in sorted(range(LOGS), key=self._used_at.__getitem__):
-            while (excess := self.size() - limit) > 0 and self._floors[log] < self._end(log):
+            while excess > 0 and self._floors[log] < self._end(log):
                 self._raise_floor(log, min(self._floors[log] + excess + mmap.PAGESIZE, self._end(log)))
+                excess = self.size() - limit
 
     def forget_unused(self, seconds: float) -> None:
         for log in range(LOGS):
