@@ -77,10 +77,9 @@ def all_but_pictures(batch):
 def levels_apart(ours, theirs, gain=58):
     """The largest mean difference of an image. `gain` takes the values to grey levels."""
     pairs = list(zip(pictures_of(ours), pictures_of(theirs), strict=True))
-    assert all(one.shape == other.shape for one, other in pairs)
-    return gain * max(
-        float((one.float().cpu() - torch.as_tensor(other).float()).abs().mean((1, 2, 3)).max()) for one, other in pairs
-    )
+    pairs = [(one.float().cpu(), torch.as_tensor(other).float()) for one, other in pairs]
+    assert all(torch.equal(one.isnan(), other.isnan()) for one, other in pairs)  # the shapes too
+    return gain * max(float((one - other).nan_to_num().abs().mean((1, 2, 3)).max()) for one, other in pairs)
 
 
 def offloaded(settings, offload, **options):
@@ -125,7 +124,8 @@ def test_every_level_gives_what_the_reference_does(sources, kind, chain, output,
             # The workers' cubic warp is OpenCV's, whose kernel is not the reference's. The limits above hold for it.
             is_cubic_warp = any(isinstance(step, Warp) and step.interpolation == CUBIC for step in steps)
             if len(steps) <= 1 and not colour_ops and not (is_cubic_warp and workers.max() >= 1.6):
-                assert np.mean(errors > 1.6) < (0.002 if workers.max() < 1.6 else 0.05)  # ties of `nearest`
+                tied = np.mean(workers > 1.6) * has_ties  # at some ratios, whole rows of centres lie between two pixels
+                assert np.mean(errors > 1.6) < (0.002 if workers.max() < 1.6 else 0.05 + tied)
             assert not values[0][height:].any() and not values[0][:, width:].any()
 
 
@@ -185,6 +185,10 @@ def test_every_source_and_transform_gives_the_same_samples_at_every_level(stream
     stream = {"runtime": {"workers": 0}, "streams": {"train": streams[name]}}
     plain = prefetch.Loader(stream)
     expected = list(plain.steps(2))
+    if expected[0].images.ndim == 5:
+        with pytest.raises(ConfigError, match="offload is for single images"):
+            next(Loader(stream, device=DEVICE, offload="resize").steps(1))
+        return
     for offload in LEVELS:
         loader = Loader(stream, device=DEVICE, offload=offload)
         for ours, theirs in zip(loader.steps(2), expected, strict=True):

@@ -96,7 +96,10 @@ print(json.dumps([batch.images.sum(dtype=float) for batch in loader.steps(12)]),
 @pytest.mark.parametrize("has_code", [False, True])
 def test_a_clusters_config_runs_without_linuxs_facilities(photos, tmp_path, system, has_code):
     stream = AUGMENTED | {"transforms": AUGMENTED["transforms"] + [python_transform("noisy")] * has_code}
-    expected = [batch.images.sum(dtype=float) for batch in Loader(config(photos, **stream)).steps(12)]
+    expected = [
+        batch.images.sum(dtype=float)
+        for batch in Loader(config(photos, runtime={"picture_cache_gb": 0}, **stream)).steps(12)
+    ]
     settings = config(photos, workers="auto", cache={"path": str(tmp_path)}, **stream)
     assert run(sys.executable, "-c", ELSEWHERE, system, json.dumps(settings)) == f"{json.dumps(expected)} True\n"
     assert not os.listdir(os.environ["PREFETCH_RUNTIME_DIR"])
