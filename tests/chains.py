@@ -56,7 +56,7 @@ def mosaic(sides, **fields):
     return transform("mosaic", **fields) | transform("mosaic", **fields, **turns)
 
 
-def with_choices(branches):
+def with_choices(branches, longest=2):
     by_chance = branches.map(lambda one: one | {"chance": 0.5})
-    choices = st.lists(st.lists(branches, max_size=2), min_size=1, max_size=2)
+    choices = st.lists(st.lists(branches, max_size=longest), min_size=1, max_size=2)
     return st.one_of(branches, branches, by_chance, transform("one_of", choices=choices))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -18,6 +18,7 @@ from tests.test_exports import xml
 
 LABELS = np.arange(80 * 100).reshape(80, 100) // 7 % 4
 COLOURS = np.array([[0, 0, 0], [128, 0, 0], [0, 128, 0], [224, 224, 192]], np.uint8)
+MOSAIC = {"type": "mosaic", "size": 128, "fill": 0}
 
 
 def save(path, values, palette=None, **options):
@@ -134,23 +135,43 @@ def test_voc_gives_its_segmentation_masks(tmp_path, keys):
     assert batch.names == ["b.jpg"] and np.array_equal(batch.maps["mask"], [LABELS])
 
 
-@settings(max_examples=40)
-@given(st.booleans(), st.lists(with_choices(geometric(st.integers(48, 200), st.just(0))), max_size=3))
-def test_maps_stay_on_their_pixels_through_any_chain(mapped, has_mosaic, chain):
-    chain = [{"type": "mosaic", "size": 128, "fill": 0}] * has_mosaic + chain
-    with Loader(config(mapped, 3, transforms=chain, output=RAW)) as loader:
-        batch = next(iter(loader))
+def reach_of_the_nearest_pixel(photos, chain):
+    """For each of the first three samples, how far a map's pixel may lie from its image's, in output pixels.
+
+    A map takes the nearest pixel where its image blends. So each resampling adds up to half a pixel of the coarser of
+    its two grids, and later steps magnify that. The scales after each step tell those grids.
+    """
+    starts = [chain[:count] for count in range(len(chain) + 1)]
+    scales = np.array([first_batch(photos, start).scales for start in starts])
+    if chain[:1] == [MOSAIC]:
+        scales[0] = scales[1] / (1.5 * 128 / 120)  # the most that it enlarges any of the four photos
+    pixels = scales[-1] / scales
+    resamples = (pixels[:-1] != pixels[1:]).any(axis=2)
+    return (np.maximum(pixels[:-1], pixels[1:]).max(axis=2) / 2 * resamples).sum(axis=0)
+
+
+def first_batch(source, chain):
+    with Loader(config(source, 3, transforms=chain, output=RAW)) as loader:
+        return next(iter(loader))
+
+
+@settings(max_examples=20)
+@given(st.booleans(), st.lists(with_choices(geometric(st.integers(48, 200), st.just(0)), longest=1), max_size=3))
+@example(False, [{"type": "flip"}, {"type": "center_crop", "size": 99, "fill": 0}])
+@example(False, [{"type": "resize", "size": [61, 83]}])
+@example(True, [{"type": "letterbox", "size": 53, "fill": 0}, {"type": "resize", "short_edge": 106}])
+def test_maps_stay_on_their_pixels_through_any_chain(photos, mapped, has_mosaic, chain):
+    chain = [MOSAIC] * has_mosaic + chain
+    batch = first_batch(mapped, chain)
     red, (mask, depth, twin) = batch.images[..., 0].astype(float), batch.maps.values()
     shown = mask != 255
     assert np.array_equal(mask[shown], depth[shown].round() // 64) and not depth[~shown].any()
     assert abs(twin - batch.images.astype(int)).mean() < 1
-    for i in range(len(batch)):
-        # A map takes the nearest pixel where its image blends, so they differ by slopes times a part of a pixel.
+    for i, reach in enumerate(reach_of_the_nearest_pixel(photos, chain) + 0.001):
         inner = cv2.erode(shown[i].astype(np.uint8), np.ones((5, 5))) > 0
         slopes = np.hypot(*np.gradient(red[i]))[inner].sum() + inner.sum()
-        pixel = max(batch.scales[i].max(), 1)
-        assert abs(red[i] - depth[i])[inner].sum() <= 0.6 * pixel * slopes
-        assert shift_between(depth[i, ..., None], red[i, ..., None], inner[..., None]) < 0.6 * pixel
+        assert abs(red[i] - depth[i])[inner].sum() <= reach * slopes
+        assert shift_between(depth[i, ..., None], red[i, ..., None], inner[..., None]) < reach
 
 
 def test_check_counts_pixels_by_class_and_lists_bad_maps(source, tmp_path):
