@@ -190,6 +190,17 @@ LAYOUTS = {
     ),
     "folders that tell nothing": ("folder", "mask", False, each("a/{}.jpg") | each("b/{}.png", LABELS)),
     "masks beside": ("folder", "mask", False, each("n{}.jpg") | each("n{}_mask.png", (LABELS > 1) * np.uint8(255))),
+    "a folder a sample": ("folder", "mask", False, each("{}/image.jpg") | each("{}/mask.png", LABELS)),
+    "split folders of samples": (
+        "folder",
+        "depth mask",
+        True,
+        both(
+            lambda s: (
+                each(f"{s}/{{}}/rgb.jpg") | each(f"{s}/{{}}/label.png", LABELS) | each(f"{s}/{{}}/depth.png", DEPTH)
+            )
+        ),
+    ),
     "masks below": ("folder", "mask", False, each("{}.jpg") | each("masks/{}.png", LABELS)),
     "painted masks": ("folder", "mask", False, IMAGES | each("gt/{}_L.png", PAINTED)),
     "masks and depth": (
@@ -322,6 +333,7 @@ def test_a_tar_with_label_maps(tmp_path):
         ("arrays", "mnist", "label"),
         ("tars", "tar", ""),
         ("maps/camvid", "folder", "mask"),
+        ("deep/nuclei", "folder", "mask"),
         ("maps/rgbd", "folder", "depth"),
         ("tables/trees", "table", "boxes"),
         ("tables/eggs", "table", "label"),
@@ -347,11 +359,14 @@ def test_a_preset_is_fitted_to_the_reading_that_suits_it(tmp_path):
         ({"notes.txt": ""}, "no dataset of a known layout"),
         (each("a/{}.jpg") | each("b/{}.jpg") | each("b/{}.json", "{}"), "No known layout explains b/0.json"),
         (each("img_{}.jpg") | each("mask_{}.png", LABELS), "mask_0.png sound like maps"),
+        (each("{0}/img{0}.jpg") | each("{0}/mask{0}.png", LABELS), "0/mask0.png sound like maps"),
+        (each("raw/img_{}.jpg") | each("masks/mask_{}.png", LABELS), "masks/mask_0.png sound like maps"),
+        (each("{0}/images/{0}.jpg") | each("{}/masks/cell.png", LABELS), "0/masks/cell.png sound like maps"),
         (IMAGES | each("masks/other{}.png", LABELS), "do not pair up"),
         (IMAGES | {"a.csv": rows("file,colour,shape", "{0}.jpg,{1},{1}")}, "any of the columns colour, shape"),
         (each("a/{}.jpg", "damaged") | each("b/{}.jpg", "damaged"), "not an image"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_it_prints_no_config_that_it_is_not_sure_of(tmp_path, files, message):
     result = cli("init", download(tmp_path, files))

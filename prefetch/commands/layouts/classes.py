@@ -13,8 +13,11 @@ from prefetch.commands.layouts.evidence import (
     listed,
     sounds_like_maps,
     split_of,
+    spread,
 )
+from prefetch.commands.layouts.pictures import look_at
 from prefetch.workers.sources.file_names import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from prefetch.workers.sources.map_files import is_map
 
 _LIST_LINE = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES + VIDEO_SUFFIXES)}))[\s,;]+([^\s./]+)\s*", re.IGNORECASE)
 _ANNOTATION_SUFFIXES = (
@@ -68,6 +71,9 @@ def class_folders(download: Download) -> Iterator[Finding]:
         top = posixpath.commonpath(list(map(posixpath.dirname, names)))
         return top, sorted({name[len(top) :].lstrip("/").rpartition("/")[0].partition("/")[0] for name in names})
 
+    def looks_like_a_map(name: str) -> bool:
+        return is_map(name) and look_at(download.folder / name).kind not in ("photo", "unreadable")
+
     top, subfolders = below(download.images)
     places = {top: download.images}
     if 2 * sum(bool(split_of(name)) for name in subfolders) > len(subfolders):
@@ -84,14 +90,17 @@ def class_folders(download: Download) -> Iterator[Finding]:
         ]
         if home := next((match[1] for match in homes if match), None if any(classes) else below(places[place])[0]):
             sources.setdefault("val", {"type": "folder", "path": download.folder / home})
-    masks = [name for name in places[first] if sounds_like_maps(posixpath.basename(name))]
+    masks = [name for name in places[first] if sounds_like_maps(name[len(top) :])]
     unexplained = [name for name in download.ending_in(*_ANNOTATION_SUFFIXES) if not _PAPERWORK.search(name)]
     doubt = f"No known layout explains {listed(unexplained, 3)}, which may hold annotations." * bool(unexplained)
     if any(map(_NO_CLASS.fullmatch, classes)) and any(map(sounds_like_maps, classes)):
         doubt = (
             f"The folders {listed(classes)} sound like images and their maps, but their names or sizes do not pair up."
         )
-    elif classes == [""] and 1 < len(masks) < len(places[first]):
+    elif 0 < len(masks) < len(places[first]) and (
+        (classes == [""] and len(masks) > 1)  # `with_mask` may be a class, so among classes the pixels decide
+        or all(map(looks_like_a_map, spread(masks, 6)))
+    ):
         doubt = f"Files such as {masks[0]} sound like maps, but do not start with the names of their images."
     elif "" in classes and len(classes) > 1:
         doubt = f"There are images in the subfolders {listed(classes[1:])}, and others beside those."

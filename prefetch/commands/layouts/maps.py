@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -77,6 +77,17 @@ def _rule_for(image: str, map_file: str, shared_stem: str) -> _Rule:
     return _Rule(*folders, *(bare_stem(name)[len(shared_stem) :] for name in (image, map_file)))
 
 
+def _rules_by_role(download: Download) -> set[_Rule]:
+    """For a folder for each sample, where files have no name but their role, as `image.png` and `mask.png` do."""
+    rules: Counter[_Rule] = Counter()
+    for names in (folders := spread(list(download.images_by_folder.values()), 100)):
+        images = [name for name in names if not sounds_like_maps(bare_stem(name))]
+        if len(images) == 1:
+            maps = [name for name in names if _cuts(bare_stem(name))[-1] != _cuts(bare_stem(images[0]))[-1]]
+            rules.update(_rule_for(images[0], name, "") for name in maps)
+    return {rule for rule, count in rules.items() if count >= min(len(folders), 2)}
+
+
 def _pairings(download: Download) -> Iterator[_Pairing]:
     @cache
     def look(name: str) -> Look:
@@ -99,7 +110,7 @@ def _pairings(download: Download) -> Iterator[_Pairing]:
         for cut in _cuts(bare_stem(name))
         for image in spread([one for one in partners[cut] if one != name and split_of(one) == split_of(name)], 12)
     }
-    for rule in sorted(rules):
+    for rule in sorted(rules | _rules_by_role(download)):
         if re.search(r"(?<![a-zA-Z])\d+(?![a-zA-Z])", rule.suffix + rule.image_suffix) or rule[::2] == rule[1::2]:
             continue  # a number tells samples apart, and not their kinds
         maps = {stem_of(name[len(rule.maps) :]): name for name in files if name.startswith(rule.maps)}

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
+from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
 from prefetch.workers.storage.files import LooseFile
 from prefetch.workers.storage.tiff_windows import TiffWindow, layout_of
@@ -78,11 +79,19 @@ def _look_at(data: bytes) -> Look:
     levels = np.unique(pixels[..., 0])
     if pixels.dtype.kind == "f" and (levels != np.rint(levels)).any():
         return Look("values", sides)
-    if pixels.itemsize > 1:  # the numbers of instances follow one another, and measurements leave gaps
-        return Look("labels" if len(levels) <= _MOST_LABELS or levels[-1] < 1.2 * len(levels) else "values", sides)
+    if pixels.itemsize > 1:  # instances are numbered in turn, or at least fill areas. Measurements do neither.
+        are_labels = len(levels) <= _MOST_LABELS or levels[-1] < 1.2 * len(levels) or _is_flat(stored.values[::step])
+        return Look("labels" if are_labels else "values", sides)
     if len(levels) <= _MOST_LABELS and not stored.is_lossy:
         return Look("labels", sides)
     return Look("two levels" if ((pixels < 32) | (pixels > 223)).mean() > 0.9 else "photo", sides)
+
+
+def _is_flat(rows: Array) -> bool:
+    """Whether nearly all neighbours are equal, leaving the background aside."""
+    left, right = rows[:, :-1], rows[:, 1:]
+    are_both_marked = (left != 0) & (right != 0)
+    return bool(20 * (are_both_marked & (left != right)).sum() < are_both_marked.sum())
 
 
 def map_settings(name: str, looks: list[Look]) -> tuple[str, dict[str, Any]]:
