@@ -11,7 +11,7 @@ import pytest
 from prefetch import Loader, coco_results, merge_results
 from prefetch.shard.masks import Patch
 from prefetch.shard.run_lengths import encoded, united
-from tests.kit import config, epoch, noise, picture, whole, write
+from tests.kit import RAW, config, epoch, noise, picture, whole, write
 
 MOVES = [{"type": "flip", "horizontal": 1}, {"type": "rotate90"}, {"type": "letterbox", "size": [300, 420]}]
 TILES = {"tiles": {"size": 200, "overlap": 0.2}}
@@ -129,6 +129,23 @@ def test_a_label_map_comes_back_as_it_was_stored(mapped, batch):
         assert (batch.mask_to_original(i, logits).argmax(axis=0) == expected).mean() > 0.95
     with pytest.raises(ValueError, match="A mask has the shape"):
         batch.mask_to_original(0, np.ones((28, 99)))
+
+
+@pytest.mark.parametrize(
+    ("size", "multiple", "shape", "stride"),
+    [
+        ((500, 375), 32, (12, 16), 32),
+        ((500, 375), 32, (23, 31), 16),
+        ((320, 320), 640, (160, 160), 4),
+        ((320, 320), 640, (320, 320), 1),
+        ((296, 296), 518, (37, 37), 14),
+    ],
+)
+def test_a_mask_that_fits_two_strides_gets_the_models(tmp_path, size, multiple, shape, stride):
+    picture(tmp_path / "a.bmp", *size)
+    batch = whole({"type": "folder", "path": str(tmp_path)}, output=RAW | {"pad_to_multiple": multiple})
+    columns = batch.mask_to_original(0, np.indices(shape)[1])[0]
+    assert np.array_equal(columns, np.minimum(np.arange(size[0]) // stride, shape[1] - 1))
 
 
 def test_what_a_rotated_crop_did_not_show_is_filled(mapped):

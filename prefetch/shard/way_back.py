@@ -51,12 +51,19 @@ class WayBack:
         return np.take_along_axis(keypoints, places[..., None], axis=1)
 
     def _stride(self, mask: Array) -> int:
-        """By how much a mask is smaller than the output."""
+        """By how much a mask is smaller than the output. It may fit both sizes, and models see the padded one."""
         shape = mask.shape[:-3:-1]
-        for size in (self.size, self.padded_size) if len(shape) == 2 and all(shape) else ():
+        if shape == self.size:
+            return 1
+        fitting = []
+        for size in (self.padded_size, self.size) if len(shape) == 2 and all(shape) else ():
             stride = max(round(max(size) / max(shape)), 1)
             if shape in (tuple(side // stride for side in size), tuple(-(-side // stride) for side in size)):
-                return stride
+                if stride.bit_count() == 1 or max(size) % stride == 0:
+                    return stride
+                fitting.append(stride)  # perhaps only by chance
+        if fitting:
+            return fitting[0]
         raise ValueError(
             f"A mask has the shape {mask.shape}. It must end in the image's size, {self.size[::-1]} or with "
             f"padding {self.padded_size[::-1]}, or in those divided by a whole number."
