@@ -144,6 +144,14 @@ def test_each_image_is_decoded_once(tmp_path, order, cache):
         assert sum(map(len, loader)) == 27 and loader.stats()["streams"]["train"]["decodes"] == 3
 
 
+def test_the_datasets_mean_is_measured_on_the_tiles_of_an_array_or_a_tar(tmp_path):
+    picture(tmp_path / "a.png", 60, 50)
+    tar(tmp_path / "a.tar", {"a.png": (tmp_path / "a.png").read_bytes()})
+    for source in (npz(tmp_path, noise(2, 50, 60, 3)), {"type": "tar", "path": str(tmp_path / "a.tar")}):
+        images = whole(source | {"tiles": {"size": 32}}, output={"normalize": "dataset"}).images
+        assert (images.mean(), images.std()) == pytest.approx((0, 1), abs=1e-3)
+
+
 def test_tiles_in_a_mix(tmp_path):
     pixels = picture(tmp_path / "a.png", 120, 90)
     sources = {"cut": folder_of(tmp_path), "whole": {"type": "folder", "path": str(tmp_path)}}

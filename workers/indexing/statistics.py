@@ -89,7 +89,7 @@ def pixel_moments(stream: Stream, table: Table, form: ImageForm, recorder: Recor
     reader = open_source(source_of(stream), table, Storage(Recorder(), form=form))
     shape = (len(form.bands) if form.bands else 4, 4)
     is_users = bool(stream.source.user_code())
-    is_one_array = table.root is None and not table.parts and table.sizes is not None
+    is_one_array = table.root is None and not table.parts and not table.tiling and table.sizes is not None
     is_serial = is_users or bool(table.parts)  # the user's code is seeded through global generators
 
     def sums(pixels: Array) -> Array:
