@@ -84,6 +84,28 @@ def test_other_files_arrays_and_samples_give_their_numbers(tmp_path, bands):
         assert (whole(source | AS_STORED, output=ALL).images == image).all()
 
 
+@pytest.mark.parametrize(("bits", "bands"), [(10, 3), (12, 1), (10, 4)])
+def test_an_avif_keeps_its_bits(tmp_path, bits, bands):
+    white = 2**bits - 1
+    image = counts(16, 20, bands, high=white + 1)
+    image[0] = white
+    data = imagecodecs.avif_encode(image.squeeze(), level=100, speed=10, bitspersample=bits)
+    (tmp_path / "a.avif").write_bytes(data)
+    assert abs(whole(folder(tmp_path), output=ALL).images[0] * (white / 255) - image).max() < 1 / 16
+    with pytest.raises(ConfigError, match="only for grey and RGB images of 8 bits"):
+        whole(folder(tmp_path), transforms=steps(solarize={}))
+
+
+@pytest.mark.parametrize("dtype", ["u2", "f4"])
+def test_infrared_that_a_file_calls_alpha_is_a_band(tmp_path, dtype):
+    image = counts(16, 20, 4, high=10_000).astype(dtype)
+    source = tiffs(tmp_path, image, photometric="rgb") | AS_STORED  # tifffile then calls a fourth band alpha
+    with pytest.raises(ConfigError, match=r"it has 4 bands.*output\.channels.*alpha: ignore"):
+        whole(source)
+    assert np.array_equal(whole(source | {"alpha": "ignore"}, output={"layout": "HWC"}).images[0], image[..., :3])
+    assert np.array_equal(whole(source, output=ALL).images[0], image)
+
+
 def test_npy_files_are_a_folders_images_unless_it_has_others(tmp_path):
     np.save(tmp_path / "a.npy", np.full((9, 9), -2.5))
     assert (whole(folder(tmp_path)).images == -2.5).all()

@@ -3,6 +3,7 @@
 import shutil
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -104,6 +105,29 @@ def test_a_map_that_cannot_be_used_is_named(source, tmp_path, values, keys, mess
     save(tmp_path / "maps/a.png", values)
     with pytest.raises(SampleError, match=rf"a\.jpg: its map m .*a\.png.*{message}"):
         whole(source(**keys))
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.png", "a.gif"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_map_of_several_pages_or_frames_is_refused(source, tmp_path, name, count):
+    first, *others = (Image.fromarray((label == LABELS).astype("u1")) for label in range(count))
+    (tmp_path / "maps").mkdir()
+    first.save(tmp_path / "maps" / name, save_all=True, append_images=others)
+    with pytest.raises(SampleError, match=rf"its map m .*{name}.*several (pages|frames), and a map has one"):
+        whole(source())
+
+
+def test_a_tiff_map_may_have_overviews(source, tmp_path):
+    save(tmp_path / "maps/a.tif", LABELS.astype("u1"))
+    tifffile.imwrite(tmp_path / "maps/a.tif", LABELS[::2, ::2].astype("u1"), append=True, subfiletype=1)
+    assert np.array_equal(whole(source()).maps["m"], [LABELS])
+
+
+def test_an_avif_map_of_twelve_bits_gives_its_numbers(source, tmp_path):
+    (tmp_path / "maps").mkdir()
+    data = imagecodecs.avif_encode(LABELS.astype("u2") * 1001, level=100, speed=10, bitspersample=12)
+    (tmp_path / "maps/a.avif").write_bytes(data)
+    assert np.array_equal(whole(source(kind="values")).maps["m"], [LABELS * 1001])
 
 
 def test_maps_that_match_nothing_or_twice_are_refused(source, tmp_path):

@@ -26,7 +26,7 @@ from prefetch.workers.sources.base import BuiltInSource, source_of
 from prefetch.workers.sources.python import PythonSource
 from prefetch.workers.transforms.chain import all_within, split_chain
 
-_ALWAYS_8_BITS = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".bmp", ".gif", ".avif")
+_ALWAYS_8_BITS = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".bmp", ".gif")
 _SAMPLES = 64  # of each source, once one is deep
 _TRIED = 8  # loose files of each source, to find a deep one. Of any other source, only the first is.
 _MOST_VALUES = 50_000_000  # after which no further image of a source is decoded

@@ -19,14 +19,17 @@ def split_alpha(pixels: Array) -> tuple[Array, Array | None]:
 
 
 def without_alpha(pixels: Array, background: Alpha, is_premultiplied: bool = False) -> Array:
-    """Takes (..., C) with or without alpha, and gives its grey or RGB in the same dtype."""
+    """Takes (..., C) with or without alpha, and gives its grey or RGB in the same dtype.
+
+    Writers call any fourth band alpha, even infrared. So a deep image that is nowhere opaque keeps all its bands.
+    """
     if background == "band":
         return pixels
     colours, alpha = split_alpha(pixels)
     if alpha is None or not pixels.size:
         return colours
     if pixels.dtype != np.uint8:
-        return colours if background == "ignore" else _deep_on(background, colours, alpha, is_premultiplied)
+        return colours if background == "ignore" else _deep_on(background, pixels, is_premultiplied)
     *planes, alpha = cv2.split(pixels.reshape(-1, *pixels.shape[-2:]))
     if background != "ignore" and alpha.min() < 255:
         if not is_premultiplied:
@@ -36,10 +39,13 @@ def without_alpha(pixels: Array, background: Alpha, is_premultiplied: bool = Fal
     return np.reshape(cv2.merge(planes), colours.shape)
 
 
-def _deep_on(background: Background, colours: Array, alpha: Array, is_premultiplied: bool) -> Array:
+def _deep_on(background: Background, pixels: Array, is_premultiplied: bool) -> Array:
+    colours, alpha = pixels[..., :-1], pixels[..., -1:]
     is_float = colours.dtype.kind == "f"
     opaque = 1 if is_float else np.iinfo(colours.dtype).max
-    if alpha.min() >= opaque:
+    if alpha.max() not in (0, opaque):
+        return pixels
+    if alpha.min() == opaque:
         return colours
     cover = alpha / opaque
     mixed = colours * (1 if is_premultiplied else cover) + (1 - cover) * (opaque if background == "white" else 0)

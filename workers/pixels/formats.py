@@ -22,6 +22,7 @@ NPY_START = b"\x93NUMPY"
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "AVIF")
 _JP2_START, _CODESTREAM_START = b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"
+_AV1_CONFIGURATION = re.compile(rb"\x00\x00\x00.av1C\x81.(.)", re.DOTALL)
 _MOST_LEADING_BANDS = 16
 _NETPBM_TEXT, _NETPBM_BINARY = (b"P2", b"P3"), (b"P5", b"P6")
 
@@ -40,6 +41,9 @@ def describe(file: BinaryIO, start: bytes) -> Header:
     if image.format == "MPO":  # its further pictures are previews
         return Header(image.size, "JPEG", orientation, bands=len(image.getbands()))
     is_deep = image.mode.startswith(("I", "F")) or (image.format == "PNG" and start[24] == 16)
+    if image.format == "AVIF":
+        file.seek(0)
+        is_deep = _avif_bits(file.read()) > 8
     if image.format == "PPM" and image.mode == "RGB":
         is_deep = isinstance(options := image.tile[0].args, tuple) and len(options) == 2 and options[1] > 255
     has_more_frames, has_alpha = getattr(image, "is_animated", False), image.has_transparency_data
@@ -55,6 +59,17 @@ def _describe_jpeg2000(data: bytes) -> Header:
     has_alpha = bands in (2, 4) and (has_8_bits or b"cdef" in data[:start])
     is_deep = not has_8_bits or bands > 4
     return Header((right - left, bottom - top), "JPEG2000", has_alpha=has_alpha, bands=bands, is_deep=is_deep)
+
+
+def _avif_bits(data: bytes) -> int:
+    """Pillow does not tell. Each AV1 configuration box has a flag for more than 8 bits, and one for 12."""
+    flags = next((byte for (byte,) in _AV1_CONFIGURATION.findall(data) if byte & 0x40), 0)
+    return 12 if flags & 0x20 else 10 if flags else 8
+
+
+def avif_values(data: bytes) -> Array:
+    """The numbers as they are stored, which Pillow would cut to 8 bits."""
+    return np.atleast_3d(imagecodecs.avif_decode(data, index=0))
 
 
 def has_bands_first(shape: tuple[int, ...]) -> bool:
@@ -161,6 +176,9 @@ def stored_pixels(data: bytes, kind: str) -> Array:
         if b"colr\1\0\0\0\0\0\x0c" in data[: data.index(_CODESTREAM_START)]:
             raise BadSampleError("it is a JPEG 2000 in CMYK, which cannot be read. Convert it to RGB")
         return np.atleast_3d(imagecodecs.jpeg2k_decode(data, planar=False))
+    if kind == "AVIF" and (bits := _avif_bits(data)) > 8:  # stretched to 16 bits by repeating the highest ones
+        values = avif_values(data)
+        return values if values.dtype == np.uint8 else values << (16 - bits) | values >> (2 * bits - 16)
     if kind == "NPY":
         values = np.load(io.BytesIO(data), allow_pickle=False)
         return (

@@ -106,6 +106,10 @@ def _from_file(data: bytes, header: Header) -> StoredMap:
         return StoredMap(values, None if colours is None else _whole_palette(colours))
     if header.format in ("DICOM", "HEIC"):
         raise BadSampleError(f"it is a {header.format} file, which can be only a map of the kind image")
+    if header.has_more_frames:
+        raise BadSampleError("it has several frames, and a map has one. Save each frame as a map of its own")
+    if header.format == "AVIF" and header.is_deep:
+        return StoredMap(formats.avif_values(data))
     if formats.is_netpbm(data):
         return StoredMap(formats.netpbm_values(data)[0])
     if header.format in ("WEBP", "JPEG2000"):

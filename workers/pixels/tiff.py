@@ -194,9 +194,11 @@ def decode(data: bytes) -> TiffPixels:
 def values(data: bytes) -> tuple[Array, Array | None]:
     """A map's (H, W, C) as stored, in any dtype. If they are a palette's indices, also its colours, (n, 3) uint8."""
     with tifffile.TiffFile(io.BytesIO(data)) as tiff:
-        page: Any = tiff.pages.first
+        (page, *further_pages), has_other_pages = _pages(tiff)
+        if further_pages or has_other_pages or page.imagedepth > 1:
+            raise BadSampleError("it has several pages, and a map has one. Save each page as a map of its own")
         if page.photometric == tifffile.PHOTOMETRIC.PALETTE:
             return _bands(page)[..., :1], (page.colormap.T >> 8).astype(np.uint8)
         if page.samplesperpixel in (2, 4) and not _has_alpha(page):
             raise BadSampleError(f"it has {page.samplesperpixel} bands, and a map has one, or RGB")
-        return _bands(page)[..., : page.samplesperpixel], None
+        return _bands(page), None
