@@ -377,6 +377,15 @@ def test_an_odd_image_that_was_not_looked_at_is_refused_in_its_turn(odd, stream,
         list(loader)
 
 
+def test_a_grey_fill_far_beyond_floats_without_a_range_is_refused(tmp_path):
+    np.save(tmp_path / "a.npy", np.linspace(0, 1, 200).reshape(10, 20))
+    with pytest.raises(ConfigError, match=r"letterbox in transforms\.0 has fill: 114.*from 0 to 1.*value_range"):
+        whole(folder(tmp_path), transforms=steps(letterbox={"size": 20}))
+    assert whole(folder(tmp_path), transforms=steps(letterbox={"size": 20, "fill": 0})).images.max() == 1
+    ranged = whole(folder(tmp_path, value_range=[0, 1]), transforms=steps(letterbox={"size": 20}))
+    assert (ranged.images[0, 0, 0, 0], ranged.images.max()) == (114, 255)
+
+
 def test_a_dark_image_passes_in_a_set_that_fills_its_range(tmp_path):
     assert whole(tiffs(tmp_path, counts(9, 9), counts(9, 9, high=200)), output=RAW).images[1].max() == 0
 

@@ -91,6 +91,7 @@ def survey_images(stream: Stream, table: Table, recorder: Recorder) -> ImageSurv
     if any(one.extremes.dtype != np.uint8 for one in usable) and len(usable) == len(seen):
         form = replace(form, least_span=0)  # the set fills its range, so a single image of it may be dark
     _require_fitting_steps(stream, usable, form)
+    _require_fitting_fills(stream, usable)
     return ImageSurvey(form, output, is_deep)
 
 
@@ -149,6 +150,21 @@ def _require_fitting_steps(stream: Stream, seen: list[SeenImage], form: ImageFor
                     f"{step} in {key} is only for grey and RGB images of 8 bits, and {one.location} has "
                     f"{one.band_count} band{'s' * (one.band_count > 1)} of {one.extremes.dtype.name}. {remedy}."
                 )
+
+
+def _require_fitting_fills(stream: Stream, seen: list[SeenImage]) -> None:
+    """Images without a range are their own levels, so a grey of 114 would dwarf values from 0 to 1."""
+    for one in (one for one in seen if not one.stored_range):
+        low, high = BandRanges.of(one.extremes, one.declared.no_data).overall()
+        for key, transform in stream.every_transform().items():
+            for step in all_within([transform]):
+                fill = np.max(getattr(step, "fill", None) or 0)
+                if fill and low < high and fill - high > high - low:
+                    raise ConfigError(
+                        f"{step.__struct_config__.tag} in {key} has fill: {fill}, and the values of {one.location} and "
+                        f"the images like it run only from {low:g} to {high:g}. Set value_range on the source, so that "
+                        "a fill is a grey between its black and white, or set fill: 0."
+                    )
 
 
 def seen_images(source: BuiltInSource, table: Table, form: ImageForm, recorder: Recorder) -> Iterator[SeenImage]:
