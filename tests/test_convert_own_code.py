@@ -16,7 +16,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFile, ImageFilter, ImageOps
 
 from prefetch import ConfigError
-from prefetch.ipc.picture_lease import picture_cache_size
+from prefetch.ipc.keeper_connection import picture_cache_size
 from tests.kit import TORCHRUN, fingerprint, free_port, noise, run
 
 torch = pytest.importorskip("torch")
@@ -574,7 +574,7 @@ def test_offload_takes_any_stack_that_reaches_the_batch_untouched(paths, capsys)
 FOUR_RANKS = """
 import sys, time, torch, prefetch.torch
 from torchvision import datasets, transforms
-from prefetch.ipc.picture_lease import picture_cache_size
+from prefetch.ipc.keeper_connection import picture_cache_size
 torch.distributed.init_process_group("gloo")
 dataset = datasets.ImageFolder(sys.argv[1], transforms.Compose([transforms.RandomCrop(32), transforms.ToTensor()]))
 sampler = torch.utils.data.DistributedSampler(dataset)

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from prefetch import DataWarning, Loader
-from prefetch.ipc.picture_lease import picture_cache_size
+from prefetch.ipc.keeper_connection import picture_cache_size
 from prefetch.ipc.picture_store import PictureStore, StoredPicture
 from prefetch.workers.pixels.decode import Encoded
 from prefetch.workers.recorder import Recorder

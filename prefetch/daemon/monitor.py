@@ -10,7 +10,7 @@ from prefetch.daemon.local_workers import LocalWorkers
 from prefetch.daemon.remote_workers import RemoteWorkers
 from prefetch.daemon.tuner import Tuner
 from prefetch.daemon.verdict import verdict
-from prefetch.ipc.picture_lease import picture_cache_size
+from prefetch.ipc.keeper_connection import picture_cache_size
 from prefetch.ipc.protocol import Ask, Done, Launch, Timeline
 from prefetch.ipc.status import RankStatus, Status, StreamStatus, WorkerKind, WorkerStatus
 from prefetch.system.meter import STAGES, Meter

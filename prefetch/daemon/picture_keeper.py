@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from prefetch.ipc.picture_lease import Application, allowance
+from prefetch.ipc.keeper_connection import Application, allowance
 from prefetch.ipc.picture_store import PictureStore
 from prefetch.system.inputs import stamp
 from prefetch.system.resources import available_memory

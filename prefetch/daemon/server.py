@@ -29,7 +29,7 @@ from prefetch.daemon.worker_socket import WorkerSocket
 from prefetch.errors import ConfigError, DaemonError, PrefetchError
 from prefetch.ipc import discovery, protocol
 from prefetch.ipc.arena import STREAMS_SLOT, Arena, NoRoomError
-from prefetch.ipc.picture_lease import end_picture_cache_if_unused
+from prefetch.ipc.keeper_connection import end_picture_cache_if_unused
 from prefetch.ipc.protocol import Failure, Launch, Refused
 from prefetch.shard.stream_info import Catalogue
 from prefetch.system.clock import WakingClock

@@ -23,7 +23,7 @@ from prefetch.torch.device_stage import Ask, OnDevice
 from prefetch.torch.offload.painting import Finish
 from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.data_warnings import DataWarnings
-from prefetch.workers.sources.inherited import Collation
+from prefetch.workers.sources.dataloader_stream import Collation
 
 __all__ = ["StreamDataset", "Trainer"]
 

@@ -10,7 +10,8 @@ Nobody takes a lock, so nobody waits for a process that is stopped or dead. Thre
 
 - A record is appended in one call, and only then gets a pointer. One that is half written is never found.
 - A pointer is only a hint. The record's header holds the whole key, and no place in a log is ever used twice.
-- The floor is raised before the memory below it is given back, and a reader looks at the floor after it has read.
+- A log's floor is the offset below which its memory has been given back. It is raised before that happens, and a
+  reader looks at it after it has read.
 
 There are several logs because the kernel lets only one process at a time write to a file.
 """

@@ -18,7 +18,7 @@ from torch.utils.data._utils import collate, worker
 from prefetch.config.sections import MAX_DEPTH, Runtime
 from prefetch.config.streams import Config
 from prefetch.errors import ConfigError, DataWarning, SampleError
-from prefetch.ipc.picture_lease import keep_for_this_process
+from prefetch.ipc.keeper_connection import keep_for_this_process
 from prefetch.ipc.protocol import ShardRequest
 from prefetch.shard.contents import Shard
 from prefetch.system.user_code import globals_kept, seed_globals
@@ -29,7 +29,7 @@ from prefetch.torch.sampled_stream import SampledStream
 from prefetch.trainer.feed import Feed, open_feed
 from prefetch.trainer.looks import site_of
 from prefetch.trainer.ranks import Ranks
-from prefetch.workers.sources.inherited import InheritedStream, WorkerSetup
+from prefetch.workers.sources.dataloader_stream import DataLoaderStream, WorkerSetup
 from prefetch.workers.sources.python import UserDataset
 
 T = TypeVar("T")
@@ -238,12 +238,12 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         sampled_stream = holder.sampled_stream(self) if holder.sampled_stream else plain_stream_of(self)
         initialize = partial(set_up_worker, self.dataset, self.num_workers, seed, self.worker_init_fn)
         is_read_again, self.__has_begun = self.__has_begun or not _is_in_order(self), True
-        stream = InheritedStream.of(
+        stream = DataLoaderStream.of(
             sampled_stream.stream,
             WorkerSetup(type(self.dataset).__name__, initialize),
             index=sampled_stream.index,
             collation=sampled_stream.collation,
-            make_batch=sampled_stream.make_batch,
+            run_dataset=sampled_stream.run_dataset,
             is_read_again=is_read_again,
         )
         depth = min(max(((self.prefetch_factor or 2) - 1) * self.num_workers, 1), MAX_DEPTH)

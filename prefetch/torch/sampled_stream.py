@@ -14,11 +14,11 @@ from prefetch.system.listing_bar import ListingBar
 from prefetch.system.user_code import globals_kept
 from prefetch.torch.epoch import SampledKeys
 from prefetch.trainer.data_warnings import DataWarnings
-from prefetch.workers.assembly.collating import DatasetJob
+from prefetch.workers.assembly.plain_datasets import DatasetBatch
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.indexing.prepare import prepare
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.inherited import Collation, InheritedSource, key_number
+from prefetch.workers.sources.dataloader_stream import Collation, DataLoaderSource, key_number
 from prefetch.workers.sources.python import UserDataset
 
 
@@ -31,7 +31,7 @@ class SampledStream:
     warnings: DataWarnings = field(default_factory=DataWarnings)
     collation: Collation | None = None
     training_epoch: Callable[[], int] | None = None  # by default, the epoch as the DataLoader counts it
-    make_batch: Callable[[DatasetJob], Shard] | None = None
+    run_dataset: Callable[[DatasetBatch], Shard] | None = None
     picture_cache_gb: PictureCacheGb = 0
 
     @classmethod
@@ -45,13 +45,13 @@ class SampledStream:
     @classmethod
     def for_dataset(cls, dataset: UserDataset, name: str) -> "SampledStream":
         """For a dataset that runs as it is."""
-        stream = Stream(InheritedSource(name, given=dataset), batch_size=1)
+        stream = Stream(DataLoaderSource(name, given=dataset), batch_size=1)
         plain = cls.for_stream(Config({"data": stream}, reference=None), "data", DataWarnings())
         info = replace(plain.index.info, samples=max(dataset.count, 1), data_hash=f"{name} {dataset.count}")
         return replace(plain, index=replace(plain.index, info=info), picture_cache_gb=0)
 
     def requests(self, tasks: Iterable[SampledKeys], loader_epoch: int) -> Iterator[ShardRequest]:
-        if isinstance(self.stream.source, InheritedSource):  # whose keys may be of any type
+        if isinstance(self.stream.source, DataLoaderSource):  # whose keys may be of any type
             for step, keys in tasks:
                 yield ShardRequest(loader_epoch, step, [serialize.dump(keys).tobytes()])
             return

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from prefetch.config.streams import Config
-from prefetch.ipc.picture_lease import picture_cache_size
+from prefetch.ipc.keeper_connection import picture_cache_size
 from prefetch.ipc.protocol import ShardRequest
 from prefetch.ipc.status import Status, Verdict
 from prefetch.shard.contents import Shard
@@ -23,7 +23,7 @@ from prefetch.workers.assembly.pipeline import MeasuredShard, Pipeline
 from prefetch.workers.indexing.prepare import prepare
 from prefetch.workers.process.helper import Helper
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.inherited import InheritedStream
+from prefetch.workers.sources.dataloader_stream import DataLoaderStream
 from prefetch.workers.storage.recent import WorkerMemory
 
 _DEPTH = 2
@@ -39,7 +39,7 @@ class InProcessFeed:
         self._threads = usable_cores() if runtime.workers == "auto" else runtime.workers
         self._depth = self._threads and (_DEPTH if runtime.depth == "auto" else runtime.depth)
         self._has_helpers = runs_helpers = bool(self._threads and settings.user_code())
-        seeds_globals = settings.user_code() or isinstance(settings, InheritedStream)
+        seeds_globals = settings.user_code() or isinstance(settings, DataLoaderStream)
         self._guard = globals_kept if seeds_globals else nullcontext
         self._process, self._idle = os.getpid(), list[_Maker]()
         with globals_kept(), ListingBar() as bar:

@@ -1,56 +1,18 @@
-"""Runs collate functions: on the items of a dataset that gives no `Sample`s, or on a Batch for a DataLoader."""
+"""Runs collate functions: on the items of a plain dataset, or on a Batch for a DataLoader."""
 
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from prefetch.ipc.serialize import LARGE, Memory
 from prefetch.shard.contents import Shard
 from prefetch.shard.legend import Legend
-from prefetch.shard.sample import Sample
 from prefetch.system.arrays import Array
-from prefetch.workers.assembly.offloading import Offloader
-from prefetch.workers.faults import SampleFailure, UserCodeError
-from prefetch.workers.pixels.picture_cache import PictureCache
-from prefetch.workers.pixels.writer import PixelWriter
-from prefetch.workers.reading.dataset_reader import DatasetReader
-from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.inherited import Collation
-
-
-class DatasetJob(NamedTuple):
-    """One batch of a converted DataLoader, and what there is to make it with."""
-
-    run_dataset: Callable[[], Shard]  # as it is written, and then its collate function
-    keys: list[Any]
-    seed: int  # of its first sample
-    seed_globals: Callable[[int], None]
-    recorder: Recorder
-    pictures: PictureCache
-    memory: Memory
-    offloader_for: Callable[[PixelWriter], Offloader] | None
-
-
-def collate_items(reader: DatasetReader, indices: Array, seeds: Array, memory: Memory) -> Shard:
-    dataset, keys, item_seeds = reader.dataset, indices.tolist(), seeds.tolist()
-    if not keys:
-        return Shard(None, 0)
-    if dataset.get_many:
-        dataset.seed(item_seeds[0])
-        items = dataset.get_many(keys)
-    else:
-        items = [reader.item(key, seed) for key, seed in zip(keys, item_seeds, strict=True)]
-        for key, item in zip(keys, items, strict=True) if not dataset.collate else ():
-            if isinstance(item, Sample):
-                problem = "it is a prefetch.Sample, and the dataset's first is not"
-                raise SampleFailure(reader.sample(key), UserCodeError(problem))
-    with reader.recorder.working_on("write"):
-        dataset.seed(item_seeds[0] ^ 1)
-        return Shard(collated(items, dataset.collate, memory), len(keys))
+from prefetch.workers.sources.dataloader_stream import Collation
 
 
 def collate_batch(shard: Shard, collation: Collation, legend: Legend, memory: Memory) -> Shard:

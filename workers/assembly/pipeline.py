@@ -61,8 +61,8 @@ class Pipeline:
         self.recorder, self._stream, self._index = recorder, stream, index
         self._window = getattr(stream.order, "window", None)
         self._planner, self._caches = Planner(stream, index), StreamCaches(stream, index, recorder)
-        self._pictures = PictureCache(recorder, picture_cache_gb, index.table.picture_count, index.info.data_hash)
-        self._storage = Storage(recorder, self._caches.get, bool(self._window), self._pictures, index.form)
+        self._picture_cache = PictureCache(recorder, picture_cache_gb, index.table.picture_count, index.info.data_hash)
+        self._storage = Storage(recorder, self._caches.get, bool(self._window), self._picture_cache, index.form)
         self._stages = Stages(stream, index, self._storage, shared or WorkerMemory.private(workers=1))
 
     def make_shard(
@@ -91,7 +91,7 @@ class Pipeline:
         if request.job == "cache":
             self._caches.require_stored()
         self.recorder.counts.update(samples=shard.samples, bad_samples=len(substitutes.bad))
-        self._pictures.end_shard()
+        self._picture_cache.end_shard()
         shard.notes = self.recorder.warnings
         shard.bad_samples = {failure.sample.location: failure.reason for failure in substitutes.bad.values()}
         return shard
@@ -107,7 +107,7 @@ class Pipeline:
         """A check has to decode. A cache of pixels on disk decodes each file only once, so it needs no other."""
         has_pixels_on_disk = self._stream.cache and self._stream.cache.holds == "decoded"
         is_read_again = request.epoch > 0 or self._stream.is_for_training
-        self._pictures.begin_shard(request.job == "batch", not has_pixels_on_disk, is_awaited and is_read_again)
+        self._picture_cache.begin_shard(request.job == "batch", not has_pixels_on_disk, is_awaited and is_read_again)
 
     def _run_with_retries(self, job: _Job, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:
         """After a bad sample or a passing I/O error, the whole shard is made again."""

@@ -1,17 +1,17 @@
 """The way of a sample: read, transform, render, pack. Start with `Stages.make`."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from prefetch.config.streams import Stream
 from prefetch.ipc.serialize import Memory
 from prefetch.shard.contents import Shard
-from prefetch.shard.unfinished import Offload
-from prefetch.system.arrays import Array
-from prefetch.workers.assembly.collating import DatasetJob, collate_batch, collate_items
+from prefetch.workers.assembly.collating import collate_batch
 from prefetch.workers.assembly.offloading import Offloader
 from prefetch.workers.assembly.packing import pack
 from prefetch.workers.assembly.partners import RecentPartners, TaskPartners
+from prefetch.workers.assembly.plain_datasets import DatasetBatch, run_dataset
 from prefetch.workers.assembly.rendering import render
 from prefetch.workers.assembly.substitution import Substitutes
 from prefetch.workers.assembly.tasks import Task
@@ -23,7 +23,7 @@ from prefetch.workers.reading.base import Reader, Storage, no_cache
 from prefetch.workers.reading.dataset_reader import DatasetReader
 from prefetch.workers.reading.opening import open_source, open_stream
 from prefetch.workers.sources.base import source_of
-from prefetch.workers.sources.inherited import InheritedStream
+from prefetch.workers.sources.dataloader_stream import DataLoaderStream
 from prefetch.workers.storage.checked_jpegs import CheckedJpegs
 from prefetch.workers.storage.recent import WorkerMemory
 from prefetch.workers.transforms.base import Context
@@ -34,16 +34,20 @@ class Stages:
         self.stream, self.index, self.recorder, self._shared = stream, index, storage.recorder, shared
         self._writer = PixelWriter(stream.output, *index.info.normalization)
         self._collation, self._arena = None, shared.arena
-        if isinstance(stream, InheritedStream):
+        self._run_dataset: Callable[[DatasetBatch], Shard] = run_dataset
+        if isinstance(stream, DataLoaderStream):
             stream.setup.run()
-            self._collation, self._arena = stream.collation, None  # its arena ends with each epoch
+            self._collation, self._arena = stream.collation, None  # a DataLoader's arena ends with each epoch
+            self._run_dataset = stream.run_dataset or run_dataset  # `convert` runs it faster
         self.reader = open_stream(stream, index.table, self._writer, storage)
 
     def make(self, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:
         """Makes a task's shard in `memory`."""
         indices, seeds = substitutes.resolve(task.rows.samples), task.rows.draws.keys
+        offloader = self._offloader_for(task)
         if isinstance(self.reader, DatasetReader) and not self.index.table.gives_samples:
-            return self._run_dataset(self.reader, task, indices, memory)  # such a dataset does all the work itself
+            # A plain dataset does the work of all four stages itself.
+            return self._run_dataset(DatasetBatch(self.reader, indices.tolist(), seeds.tolist(), memory, offloader))
         context, renderer = self._tools_for(task, substitutes)
         pixel_memory = Memory() if self._collation and not self._collation.keeps_images else memory
 
@@ -52,7 +56,6 @@ class Stages:
         # Transforms draw their parameters, move the targets, and add steps to each sample's program.
         views = transform(draft, task, self.stream, context)
         # The programs run: they decode what shows, and write it into memory.
-        offloader = task.offload and self._offloader(task.offload, task.is_checked, self._writer)
         pixels = render(views, self.stream, self.index, renderer, offloader, pixel_memory)
         # The pixels, labels, targets and names become a Batch.
         shard = pack(views, pixels, task, self.stream, self.index.table, self.recorder)
@@ -66,18 +69,10 @@ class Stages:
         partners = TaskPartners(task, self.reader, substitutes)
         return Context(task.epoch, task.step_draws, renderer, partners, self.index.form.has_range), renderer
 
-    def _run_dataset(self, reader: DatasetReader, task: Task, indices: Array, memory: Memory) -> Shard:
-        """Under `convert`, the decoders and transforms that it calls are answered by ours."""
-        seeds, pictures = task.rows.draws.keys, reader.storage.pictures
-        run = partial(collate_items, reader, indices, seeds, memory)
-        if not (isinstance(self.stream, InheritedStream) and self.stream.make_batch and pictures and len(indices)):
-            return run()
-        offloader_for = partial(self._offloader, task.offload, task.is_checked) if task.offload else None
-        tools = self.recorder, pictures, memory, offloader_for
-        return self.stream.make_batch(DatasetJob(run, indices.tolist(), int(seeds[0]), reader.dataset.seed, *tools))
-
-    def _offloader(self, level: Offload, is_checked: bool, writer: PixelWriter) -> Offloader:
-        return Offloader(level, writer, self._checked_jpegs, self.recorder, is_checked)
+    def _offloader_for(self, task: Task) -> Offloader | None:
+        if task.offload is None:
+            return None
+        return Offloader(task.offload, self._writer, self._checked_jpegs, self.recorder, task.is_checked)
 
     @cached_property
     def stored_reader(self) -> Reader:

@@ -14,7 +14,7 @@ from prefetch.shard.unfinished import Offload
 from prefetch.system.arrays import Array
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.sources.base import source_of
-from prefetch.workers.sources.inherited import InheritedStream
+from prefetch.workers.sources.dataloader_stream import DataLoaderStream
 from prefetch.workers.transforms.chain import all_within
 
 
@@ -54,7 +54,7 @@ class Planner:
     def task(self, request: ShardRequest, rank: int, world_size: int) -> Task:
         stream, shard_size = self._stream, self._stream.batch_size // world_size
         seed = request.seed
-        if seed is not None and isinstance(stream, InheritedStream):
+        if seed is not None and isinstance(stream, DataLoaderStream):
             seed = stream.setup.begin_batch(seed)
         epoch, step = (request.epoch, request.step) if seed is None else (seed, 0)  # for the random numbers
         if request.indices is None:

@@ -12,7 +12,7 @@ from prefetch.system.arrays import Array
 from prefetch.workers.assembly.tasks import Task
 from prefetch.workers.pixels.draft import Draft
 from prefetch.workers.transforms.base import Context
-from prefetch.workers.transforms.chain import Chain, apply_all, chain_of, split_chain
+from prefetch.workers.transforms.chain import Chain, after_materialize, apply_all, chain_of
 
 _OBJECTS_AT_ONCE = 1000
 _VIEWS = 1 << 33  # the children of a sample's draws from here on belong to its views
@@ -27,7 +27,7 @@ class ViewDraft(NamedTuple):
 
 def transform(draft: Draft, task: Task, stream: Stream, context: Context) -> list[ViewDraft]:
     draft, draws = replace(draft, positions=task.rows.positions), task.rows.draws
-    draft = _apply(split_chain(stream.transforms)[1], draft, draws, context)
+    draft = _apply(after_materialize(stream.transforms), draft, draws, context)
     if len(task.delivered) < len(draft):
         draft, draws = draft[task.delivered], draws[task.delivered]
     if not stream.views:

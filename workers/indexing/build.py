@@ -35,7 +35,7 @@ from prefetch.workers.sources.base import source_of
 from prefetch.workers.sources.labels import numbered
 from prefetch.workers.sources.overlaps import require_disjoint_parts
 from prefetch.workers.sources.scanning import scanned
-from prefetch.workers.transforms.chain import all_within, chain_of, final_size, split_chain
+from prefetch.workers.transforms.chain import all_within, before_materialize, chain_of, final_size
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _about(where: str) -> Iterator[None]:
 
 def cached_code(stream: Stream) -> list[UserCode]:
     """The user's code whose results the cache holds."""
-    parts = (stream.source, *(split_chain(stream.transforms)[0] or ())) if stream.cache else ()
+    parts = (stream.source, *(before_materialize(stream.transforms) or ())) if stream.cache else ()
     return [code for part in parts for code in part.user_code()]
 
 
@@ -162,7 +162,7 @@ def build_index(
             table = numbered(table, theirs, source_of(stream))
             population = population_of(stream, table, recorder)
         with _about(f"streams.{name}"):
-            if table.clip_length and split_chain(stream.transforms)[0] is not None:
+            if table.clip_length and before_materialize(stream.transforms) is not None:
                 raise ConfigError("materialize is for images, and would store every frame of a video. Remove it.")
             images = survey_images(stream, table, recorder)
         try:
@@ -222,7 +222,7 @@ def _image_shape(stream: Stream, table: Table, output: Output) -> tuple[int, ...
 def _cache_key(stream: Stream, info: StreamInfo, scan: Scan, images: ImageSurvey) -> str:
     """Released caches are found by it, so it must stay the same for what they could hold."""
     assert stream.cache
-    fixed = split_chain(stream.transforms)[0]
+    fixed = before_materialize(stream.transforms)
     code = [file.read_bytes() for code in cached_code(stream) if (file := code.file())]
     pinned = {path: state for path, state in scan.scan_log.pinned.stamps.items() if not path.startswith(LINK)}
     parts = [state for path, state in pinned.items() if path not in scan.scan_log.inputs.stamps]

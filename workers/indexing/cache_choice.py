@@ -32,7 +32,7 @@ from prefetch.workers.recorder import Recorder
 from prefetch.workers.storage.cache import CacheFile
 from prefetch.workers.storage.randomness import generator_states, signs_of_chance
 from prefetch.workers.storage.results import IS_RANDOM, Result
-from prefetch.workers.transforms.chain import split_chain
+from prefetch.workers.transforms.chain import before_materialize
 
 _SAMPLES, _SECONDS = 24, 3.0  # the most that a trial takes
 _REPEATS_OF_A_DATASET, _REPEATS_OF_AN_OBJECT, _REPEATS_OF_A_SUSPECT = 2, 24, 400
@@ -104,7 +104,7 @@ class _Trial:
         self._stream, self._table, self._recorder = stream, index.table, recorder
         writer = PixelWriter(stream.output, *index.info.normalization)
         self._reader = open_stream(stream, index.table, writer, Storage(recorder, form=index.form))
-        self._chain, self._codes = split_chain(stream.transforms)[0], cached_code(stream)
+        self._chain, self._codes = before_materialize(stream.transforms), cached_code(stream)
         self._results: dict[int, tuple[object, Result | None]] = {}  # each with its sample's stamp
         used = index.table.used()
         spacing = max(len(used) // _SAMPLES, 1) if index.table.parts else 1  # to meet each source of a mix

@@ -24,7 +24,7 @@ from prefetch.workers.reading.opening import open_source
 from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.base import BuiltInSource, source_of
 from prefetch.workers.sources.python import PythonSource
-from prefetch.workers.transforms.chain import all_within, split_chain
+from prefetch.workers.transforms.chain import all_within, before_materialize
 
 _ALWAYS_8_BITS = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".bmp", ".gif")
 _SAMPLES = 64  # of each source, once one is deep
@@ -82,7 +82,7 @@ def survey_images(stream: Stream, table: Table, recorder: Recorder) -> ImageSurv
     form = replace(
         form,
         # A cache of `materialize` is shared between outputs, unless its images are known to be deep.
-        rounds=output.dtype == "uint8" and (is_deep or split_chain(stream.transforms)[0] is None),
+        rounds=output.dtype == "uint8" and (is_deep or before_materialize(stream.transforms) is None),
         needs_range=needs_range,
         least_span=least_span,
         has_range=not seen or any(one.stored_range for one in seen),

@@ -17,7 +17,7 @@ import simplejpeg  # type: ignore[import-untyped]
 import xxhash
 
 from prefetch.config.sections import PictureCacheGb
-from prefetch.ipc.picture_lease import PictureLease, allowance, lease_pictures
+from prefetch.ipc.keeper_connection import KeeperConnection, allowance, connect_to_keeper
 from prefetch.ipc.picture_store import SLACK, PictureStore, StoredPicture
 from prefetch.system.arrays import Array
 from prefetch.system.meter import STAGES
@@ -40,7 +40,7 @@ class PictureCache:
         self._recorder, self._samples = recorder, samples
         self._setting: PictureCacheGb = setting if sys.platform == "linux" else 0
         self._group = xxhash.xxh32_intdigest(data_name.encode(errors="replace"))
-        self._lease: PictureLease | None = None
+        self._keeper: KeeperConnection | None = None
         self._store: PictureStore | None = None  # while a shard may use it
         self._may_fill = False
         self._looked_at = self._measured_at = -_LOOK_EVERY
@@ -49,11 +49,11 @@ class PictureCache:
 
     def begin_shard(self, may_read: bool, may_fill: bool, is_needed: bool) -> None:
         """`is_needed` tells whether training waits for this stream, and will read it again."""
-        if self._lease:
-            self._lease.listen()
+        if self._keeper:
+            self._keeper.listen()
         if may_read and self._setting and not self._is_connected and time.monotonic() > self._looked_at + _LOOK_EVERY:
             self._connect(may_start=False)
-        self._store = self._lease.store if self._lease and may_read else None
+        self._store = self._keeper.store if self._keeper and may_read else None
         self._may_fill = bool(may_read and may_fill and self._setting) and (self._setting != "auto" or is_needed)
 
     def end_shard(self) -> None:
@@ -106,11 +106,11 @@ class PictureCache:
 
     @property
     def _is_connected(self) -> bool:
-        return self._lease is not None and not self._lease.has_ended
+        return self._keeper is not None and not self._keeper.has_ended
 
     def _connect(self, may_start: bool) -> None:
-        self._lease = lease_pictures(self._setting, may_start, self._recorder.progress.still_working)
-        self._store, self._looked_at = self._lease.store if self._lease else None, time.monotonic()
+        self._keeper = connect_to_keeper(self._setting, may_start, self._recorder.progress.still_working)
+        self._store, self._looked_at = self._keeper.store if self._keeper else None, time.monotonic()
 
     def _measure(self) -> None:
         self._size, self._measured_at = self._store.size() if self._store else 0, time.monotonic()

@@ -16,7 +16,7 @@ from prefetch.system.tracing import variables_read
 from prefetch.workers.process import startup
 from prefetch.workers.process.task_loop import TaskLoop
 from prefetch.workers.recorder import Recorder
-from prefetch.workers.sources.inherited import InheritedStream
+from prefetch.workers.sources.dataloader_stream import DataLoaderStream
 
 
 def main(arguments: list[str]) -> None:
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     recorder = Recorder(ProgressSlot(arena, int(seat)).show)
     while_waiting(recorder.progress.still_working)
     for stream in config.streams.values():
-        if isinstance(stream, InheritedStream):
+        if isinstance(stream, DataLoaderStream):
             stream.setup.worker = int(seat) - 1
         for code in stream.user_code():
             with suppress(ConfigError):  # the indexer reports it

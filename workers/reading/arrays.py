@@ -53,19 +53,19 @@ class ImageArray:
         return np.stack([found[index] for index in indices.tolist()])
 
     def _through_picture_cache(self, indices: Array) -> Array:
-        pictures, rows, recorder = self._storage.pictures, self._read_rows, self._storage.recorder
-        is_wanted = pictures and pictures.is_in_use
-        if not (pictures and is_wanted and isinstance(rows, CompressedRows) and rows.identity() == self._opened_as):
+        cache, rows, recorder = self._storage.picture_cache, self._read_rows, self._storage.recorder
+        is_wanted = cache and cache.is_in_use
+        if not (cache and is_wanted and isinstance(rows, CompressedRows) and rows.identity() == self._opened_as):
             return self._uncached(indices)
-        keys = {index: pictures.key(self._opened_as, "row", index) for index in indices.tolist()}
+        keys = {index: cache.key(self._opened_as, "row", index) for index in indices.tolist()}
         with recorder.working_on("decode"):
-            found = {index: hit.pixels for index, key in keys.items() if (hit := pictures.get(key))}
+            found = {index: hit.pixels for index, key in keys.items() if (hit := cache.get(key))}
         if missing := sorted(keys.keys() - found.keys()):
             found |= zip(missing, self._uncached(np.array(missing)), strict=True)
             is_sound = not recorder.times_warned and rows.identity() == self._opened_as
             for index in missing:
-                if pictures.has_room(found[index].nbytes) and is_sound:
-                    pictures.put(keys[index], found[index])
+                if cache.has_room(found[index].nbytes) and is_sound:
+                    cache.put(keys[index], found[index])
         return np.stack([found[index] for index in indices.tolist()])
 
     def _was_read_right(self, pixels: Array) -> bool:

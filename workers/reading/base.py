@@ -31,7 +31,7 @@ class Storage:
     recorder: Recorder
     cache: Callable[[str], CacheFile | None] = no_cache  # opens the stream's cache file for a purpose, if it has one
     downloads_packs: bool = False  # whether a plain tar in object storage is fetched whole
-    pictures: PictureCache | None = None
+    picture_cache: PictureCache | None = None
     form: ImageForm = ImageForm()  # noqa: RUF009 (it is frozen)
     is_for_training: bool = False  # if so, clips start at random by default
     renders_again: bool = False  # whether views, partners or copies use a sample's pixels several times

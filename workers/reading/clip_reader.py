@@ -171,7 +171,9 @@ class ClipReader(Reader):
         is_upright, frames = self._source.exif == "apply", dict[int, Picture]()
         for number, file in files.items():
             try:
-                image = Encoded.of(ahead.read(file), is_upright, self.recorder, self._form.alpha, self.storage.pictures)
+                image = Encoded.of(
+                    ahead.read(file), is_upright, self.recorder, self._form.alpha, self.storage.picture_cache
+                )
             except BadSampleError as error:
                 raise BadSampleError(f"its frame {os.path.basename(file.path)} cannot be used: {error}") from None
             frames[number] = self._form.picture(image)

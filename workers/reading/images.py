@@ -75,25 +75,25 @@ class ImageFiles:
 
     def remembered(self, index: int, file: StoredFile) -> StoredPicture:
         """As `stored`, for a large file of which each tile needs little. It is not read and hashed again for a hit."""
-        pictures = self._storage.pictures
-        if not (pictures and pictures.is_in_use) or self._caches()[0]:
+        cache = self._storage.picture_cache
+        if not (cache and cache.is_in_use) or self._caches()[0]:
             return self.stored(index, file)
         stamp, known = self._storage.ahead.stamp(file), self._in_memory.pop(index, None)
-        if known and known.stamp == stamp and pictures.has(known.key):
+        if known and known.stamp == stamp and cache.has(known.key):
             self._in_memory[index] = known
             return known
         encoded = self._encoded(index, file, stamp)
         if stamp and len(self._in_memory) < _MOST_REMEMBERED and (key := encoded.key_if_cached()):
             facts = encoded.size, encoded.orientation, encoded.is_deep, encoded.declared
             reopen = partial(self._encoded, index, file, stamp)
-            self._in_memory[index] = _InPictureCache(pictures, key, stamp, reopen, *facts)
+            self._in_memory[index] = _InPictureCache(cache, key, stamp, reopen, *facts)
         return encoded
 
     def _encoded(self, index: int, file: StoredFile, stamp: object) -> Encoded:
         recorder = self._storage.recorder
         with recorder.working_on("read"):
             data = self._data(index, file, stamp)
-        return Encoded.of(data, self._source.exif == "apply", recorder, self.form.alpha, self._storage.pictures)
+        return Encoded.of(data, self._source.exif == "apply", recorder, self.form.alpha, self._storage.picture_cache)
 
     def _data(self, index: int, file: StoredFile, stamp: object) -> bytes:
         pixel_cache, file_cache = self._caches()

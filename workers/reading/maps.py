@@ -104,7 +104,7 @@ class MapFiles:
         with self._storage.recorder.working_on("decode"):
             if settings and settings.kind == "image":
                 return self._second_image(given, settings, image)
-            stored = StoredMap.through(self._storage.pictures, given)
+            stored = StoredMap.through(self._storage.picture_cache, given)
             if not settings and inferred_settings(stored.values).kind == "image":
                 return self._second_image(given, None, image)
             stored = aligned(stored, settings, image.size, image.orientation, upright)
@@ -117,7 +117,7 @@ class MapFiles:
             if isinstance(given, bytes):
                 storage = self._storage
                 picture = self._form.picture(
-                    Encoded.of(given, False, storage.recorder, self._form.alpha, storage.pictures)
+                    Encoded.of(given, False, storage.recorder, self._form.alpha, storage.picture_cache)
                 )
             else:
                 picture = given_pixels(given, self._form)

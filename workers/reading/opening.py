@@ -15,7 +15,7 @@ from prefetch.workers.reading.tile_reader import TileReader
 from prefetch.workers.sources.base import BuiltInSource, source_of
 from prefetch.workers.sources.mix import Mix
 from prefetch.workers.sources.python import PythonSource
-from prefetch.workers.transforms.chain import all_within, split_chain
+from prefetch.workers.transforms.chain import all_within, before_materialize
 
 
 def open_source(source: BuiltInSource, table: Table, storage: Storage) -> Reader:
@@ -34,7 +34,7 @@ def open_source(source: BuiltInSource, table: Table, storage: Storage) -> Reader
 
 def open_stream(stream: Stream, table: Table, writer: PixelWriter, storage: Storage) -> Reader:
     """It gives samples as they are after any `materialize`."""
-    chain = split_chain(stream.transforms)[0]
+    chain = before_materialize(stream.transforms)
     mixes = any(transform.mixes for transform in all_within(stream.transforms))
     renders_again = bool(stream.views) or mixes or getattr(stream.order, "repeats", 1) > 1
     storage = replace(storage, is_for_training=stream.is_for_training, renders_again=renders_again)

@@ -58,7 +58,7 @@ class VideoFrames:
             return Decoder(open_file(), video, self.storage.recorder.progress.still_working)
 
     def park(self, decoder: Decoder) -> None:
-        if self.goes_on and self.storage.pictures:  # without a picture cache, it is one of the indexer's threads
+        if self.goes_on and self.storage.picture_cache:  # without a picture cache, it is one of the indexer's threads
             self._parked = [decoder]
         else:
             decoder.close()
@@ -86,7 +86,7 @@ class _Run:
     decoder: Decoder | None = None
 
     def pixels(self, number: int) -> Array:
-        cache, facts = self.frames.storage.pictures, self.video.facts
+        cache, facts = self.frames.storage.picture_cache, self.video.facts
         if not (cache and cache.is_in_use):
             return self._converted(number)
         how = number, facts.orientation, facts.colorspace, facts.color_range, self.video.frame_count, av.__version__

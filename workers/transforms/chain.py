@@ -82,13 +82,16 @@ def chain_of(transforms: Sequence[TransformPart]) -> Chain:
     return cast(Chain, transforms)
 
 
-def split_chain(transforms: Sequence[TransformPart]) -> tuple[Chain | None, Chain]:
-    """The transforms before `materialize`, or None if there is none, and those after it."""
+def before_materialize(transforms: Sequence[TransformPart]) -> Chain | None:
+    """The transforms whose result a cache keeps. None if there is no `materialize`."""
     chain = chain_of(transforms)
-    for place, transform in enumerate(chain):
-        if isinstance(transform, Materialize):
-            return chain[:place], chain[place + 1 :]
-    return None, chain
+    return next((chain[:place] for place, transform in enumerate(chain) if isinstance(transform, Materialize)), None)
+
+
+def after_materialize(transforms: Sequence[TransformPart]) -> Chain:
+    """The transforms that run in every epoch. The reader has applied the others."""
+    before = before_materialize(transforms)
+    return chain_of(transforms if before is None else transforms[len(before) + 1 :])
 
 
 def all_within(transforms: Iterable[TransformPart]) -> Iterator[BuiltInTransform]:

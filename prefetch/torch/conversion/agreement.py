@@ -1,4 +1,4 @@
-"""Compares one of our chains with the library's steps that it stands for, on one of the user's own images."""
+"""Compares one of our translations with the library's steps that it stands for, on one of the user's own images."""
 
 import copy
 import random
@@ -10,8 +10,8 @@ import torch
 
 from prefetch.system.arrays import Array
 from prefetch.system.user_code import globals_kept
-from prefetch.torch.conversion.chain import Chain
 from prefetch.torch.conversion.steps import library_of
+from prefetch.torch.conversion.translation import Translation
 
 TOLERANCE = 1.5  # grey levels, on average over an image
 
@@ -42,14 +42,14 @@ def _are_alike(images: Sequence[Array]) -> bool:
     return all(np.array_equal(images[0], other) for other in images[1:])
 
 
-def difference(steps: Sequence[Any], chain: Chain, image: Any, ours: Callable[[int], Any]) -> str:
+def difference(steps: Sequence[Any], translation: Translation, image: Any, ours: Callable[[int], Any]) -> str:
     """How they differ, or "" if they agree. `ours` gives our result with the draws of that number."""
-    draws, steps = range(_DRAWS if chain.is_random else 1), copy.deepcopy(steps)
+    draws, steps = range(_DRAWS if translation.is_random else 1), copy.deepcopy(steps)
     with globals_kept():
         results = [_theirs(steps, image, seed) for seed in draws], list(map(ours, draws))
     if _form(results[0][0]) != _form(results[1][0]):
         return f"it gives a {_form(results[0][0])}"
-    levels = 255 * np.mean(chain.normalize.std or 1) if chain.normalize else 1  # of one unit
+    levels = 255 * np.mean(translation.normalize.std or 1) if translation.normalize else 1  # of one unit
     expected, made = ([np.asarray(one, np.float32) * levels for one in some] for some in results)
     shapes = [{one.shape for one in some} for some in (expected, made)]
     if len(shapes[0]) == len(shapes[1]) == 1 and shapes[0] != shapes[1]:

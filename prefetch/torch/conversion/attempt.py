@@ -19,7 +19,7 @@ class Findings:
     speeds_up: bool = True  # whether we answer any call
     defers: bool = True  # whether a `Compose` may give a tensor that is not yet rendered
     repeats_draws: bool = False  # whether the dataset seeds or rewinds the generators itself
-    # For each kind of chain that has been compared with its library: how it differs, or "" if it does not.
+    # For each kind of translation that has been compared with its library: how it differs, or "" if it does not.
     differences: dict[object, str] = field(default_factory=dict)
 
 
@@ -27,7 +27,7 @@ class Findings:
 class Attempt:
     findings: Findings
     recorder: Recorder
-    pictures: PictureCache
+    picture_cache: PictureCache
     seed: int  # of the batch
     unreadable: set[bytes]  # files that the library is to decode at once, so that it raises where it would have
     translates: bool = True
@@ -35,13 +35,13 @@ class Attempt:
 
     has_failed: bool = False  # by a fault of ours, which the user's code may have caught
     compose_calls: int = 0
-    has_drawn: bool = False  # whether one of our chains has taken the place of the library's draws
+    has_drawn: bool = False  # whether one of our translations has taken the place of the library's draws
     seeded_by_user: set[int] = field(default_factory=set)  # the ids of Albumentations pipelines
     calls_of: Counter[int] = field(default_factory=Counter)  # each of those that has a seed
     marks: set[int] = field(default_factory=set)  # a number from torch's generator, for each call of a Compose
     seeds_after: dict[int, int] = field(default_factory=dict)  # what each state of such a pipeline was replaced by
     step_in_library: Any = None  # that we have just left to its library
-    renderers: dict[object, Any] = field(default_factory=dict)  # by their chain and its place
+    renderers: dict[object, Any] = field(default_factory=dict)  # by their translation and its place
     pending_images: list[weakref.ref[Any]] = field(default_factory=list)
     deferred: list[weakref.ref[Any]] = field(default_factory=list)
     answered: dict[str, None] = field(default_factory=dict)  # for the report: the functions that we have sped up

@@ -17,7 +17,7 @@ from prefetch.workers.storage.files import MAX_FILE_BYTES
 
 def _through_cache(attempt: Attempt, data: bytes, how: tuple[object, ...], decode: Callable[[], Any]) -> Any:
     """The library's own result, which the picture cache keeps if it is an array of two or three dimensions."""
-    cache, key = attempt.pictures, attempt.pictures.key(data, *how)
+    cache, key = attempt.picture_cache, attempt.picture_cache.key(data, *how)
     if hit := cache.get(key):
         return hit.pixels[..., 0] if hit.note else hit.pixels
     attempt.recorder.counts["decodes"] += 1
@@ -29,7 +29,7 @@ def _through_cache(attempt: Attempt, data: bytes, how: tuple[object, ...], decod
 
 def _content(attempt: Attempt, path: Any) -> bytes | None:
     """None where the library is to deal with the path."""
-    if not attempt.pictures.is_in_use or not isinstance(path, str | os.PathLike):
+    if not attempt.picture_cache.is_in_use or not isinstance(path, str | os.PathLike):
         return None
     try:
         if not os.path.isfile(path) or not 0 < os.path.getsize(path) < MAX_FILE_BYTES:
@@ -45,7 +45,7 @@ def imdecode(attempt: Attempt, original: Any, *arguments: Any, **options: Any) -
     attempt.answered["cv2.imdecode, from the picture cache"] = None
     with attempt.timing("decode", "decoding"):
         is_plain = isinstance(buffer, np.ndarray) and buffer.dtype == np.uint8 and isinstance(flags, int)
-        if not (is_plain and attempt.pictures.is_in_use and len(others) == 2):
+        if not (is_plain and attempt.picture_cache.is_in_use and len(others) == 2):
             return original(*arguments, **options)
         return _through_cache(attempt, buffer.tobytes(), ("OpenCV", flags), lambda: original(buffer, flags))
 
@@ -71,7 +71,7 @@ def decode_image(attempt: Attempt, original: Any, input: Any, *more: Any, **opti
     attempt.answered["decode_image, from the picture cache"] = None
     with attempt.timing("decode", "decoding"):
         is_bytes = type(input) is torch.Tensor and input.dtype == torch.uint8 and input.ndim == 1 and input.is_cpu
-        data = input.numpy().tobytes() if is_bytes and attempt.pictures.is_in_use else _content(attempt, input)
+        data = input.numpy().tobytes() if is_bytes and attempt.picture_cache.is_in_use else _content(attempt, input)
         if not data or not data.startswith((b"\xff\xd8", b"\x89PNG")):
             return original(input, *more, **options)
 

@@ -14,15 +14,15 @@ from torch.utils._pytree import tree_leaves
 from prefetch.system.arrays import Array
 from prefetch.torch.conversion import agreement
 from prefetch.torch.conversion.attempt import Attempt, answering_for
-from prefetch.torch.conversion.chain import Chain, Form, Limits, tv_image_class
-from prefetch.torch.conversion.deferred import ChainRenderer, Deferred, has_one_size
+from prefetch.torch.conversion.deferred import Deferred, TranslationRenderer, has_one_size
 from prefetch.torch.conversion.descriptions import description_of
 from prefetch.torch.conversion.pillow_images import pending_image, picture_of
 from prefetch.torch.conversion.steps import library_of
+from prefetch.torch.conversion.translation import Form, Limits, Translation, tv_image_class
 from prefetch.workers.pixels.program import Decoded, Picture
 
-_MOST_CHAINS = 256
-_chains: dict[object, Chain] = {}  # by the description of their steps, so that a changed step is noticed
+_MOST_TRANSLATIONS = 256
+_translations: dict[object, Translation] = {}  # by the description of their steps, so that a changed step is noticed
 
 
 def flattened(steps: Sequence[Any]) -> Iterator[Any]:
@@ -71,15 +71,17 @@ class _Call:
         while (start := len(outcomes)) < len(steps):
             image, has_targets = self.image_in(value)
             form = Form.of(image) if library_of(steps[start]) else None
-            chain = form and self._chain(descriptions, start, form, Limits(has_targets, self._must_not_draw))
-            own = steps[start : start + len(chain.outcomes)] if chain else []
-            difference = self._difference(own, chain, form, image) if own and chain and form else ""
-            if own and chain and form and not difference:
+            translation = form and self._translation(
+                descriptions, start, form, Limits(has_targets, self._must_not_draw)
+            )
+            own = steps[start : start + len(translation.outcomes)] if translation else []
+            difference = self._difference(own, translation, form, image) if own and translation and form else ""
+            if own and translation and form and not difference:
                 is_last = start + len(own) == len(steps)
-                value = self.with_image(value, self._result(chain, place, form, image, is_last), own)
-                outcomes += chain.outcomes
-                place += len(chain.transforms)
-                attempt.has_drawn |= chain.is_random
+                value = self.with_image(value, self._result(translation, place, form, image, is_last), own)
+                outcomes += translation.outcomes
+                place += len(translation.transforms)
+                attempt.has_drawn |= translation.is_random
             else:
                 with attempt.timing("transform", name_of(steps[start])):
                     attempt.step_in_library = steps[start]
@@ -95,56 +97,56 @@ class _Call:
     def whole_stack(self, images: Array) -> Deferred | None:
         """As if it were called for each of these images as Pillow's, and the results were stacked."""
         attempt, steps, form = self._attempt, self._steps, Form("pillow", images.shape[3])
-        chain = self._chain(tuple(map(description_of, steps)), 0, form, Limits())
-        if len(chain.outcomes) < len(steps) or chain.form.kind != "tensor":
+        translation = self._translation(tuple(map(description_of, steps)), 0, form, Limits())
+        if len(translation.outcomes) < len(steps) or translation.form.kind != "tensor":
             return None
-        if self._difference(steps, chain, form, _as_pillow(images[0])):
+        if self._difference(steps, translation, form, _as_pillow(images[0])):
             return None
-        renderer = ChainRenderer(chain, 0, attempt)
+        renderer = TranslationRenderer(translation, 0, attempt)
         draft = renderer.drafted(images, range(len(images)))
         attempt.answered["reading its arrays"] = None
-        attempt.outcomes[tuple(zip(map(name_of, steps), chain.outcomes, strict=True))] = None
+        attempt.outcomes[tuple(zip(map(name_of, steps), translation.outcomes, strict=True))] = None
         return Deferred.of(renderer, [], [], torch.Tensor, draft) if has_one_size(draft) else None
 
-    def _chain(self, descriptions: tuple[object, ...], start: int, form: Form, limits: Limits) -> Chain:
+    def _translation(self, descriptions: tuple[object, ...], start: int, form: Form, limits: Limits) -> Translation:
         key = descriptions[start:], form, limits, torch.get_default_dtype()
-        if (chain := _chains.get(key)) is None:
-            if len(_chains) >= _MOST_CHAINS:
-                _chains.clear()
-            chain = _chains[key] = Chain.of(self._steps[start:], form, limits)
-        return chain
+        if (translation := _translations.get(key)) is None:
+            if len(_translations) >= _MOST_TRANSLATIONS:
+                _translations.clear()
+            translation = _translations[key] = Translation.of(self._steps[start:], form, limits)
+        return translation
 
-    def _difference(self, steps: Sequence[Any], chain: Chain, form: Form, image: Any) -> str:
-        """The trial compares on each of its samples, and a worker only a kind of chain that the trial has not met."""
+    def _difference(self, steps: Sequence[Any], translation: Translation, form: Form, image: Any) -> str:
+        """The trial compares on each of its samples, and a worker only steps that the trial has not met."""
         attempt, differences = self._attempt, self._attempt.findings.differences
         kind = " ".join(f"{type(step).__module__}.{name_of(step)}" for step in steps), form
-        if kind in differences and (differences[kind] or chain.is_random or not attempt.is_trial):
+        if kind in differences and (differences[kind] or translation.is_random or not attempt.is_trial):
             return differences[kind]
         picture = _picture(form, image)
-        renderer = ChainRenderer(chain, 0, replace(attempt, seed=0))
+        renderer = TranslationRenderer(translation, 0, replace(attempt, seed=0))
 
         def ours(draw: int) -> Any:
             pixels = renderer.rendered([picture], [draw])[0]
-            return _as_pillow(pixels) if chain.form.kind == "pillow" else _typed(renderer, pixels)
+            return _as_pillow(pixels) if translation.form.kind == "pillow" else _typed(renderer, pixels)
 
         with attempt.timing("transform", "comparing"), answering_for(None):
             try:
                 given = Image.fromarray(np.asarray(image)) if form.kind == "pillow" else image
-                differences[kind] = agreement.difference(steps, chain, given, ours)
+                differences[kind] = agreement.difference(steps, translation, given, ours)
             except Exception as error:  # it says nothing about other images
                 return f"it raises {type(error).__name__} on a sample"
         return differences[kind]
 
-    def _result(self, chain: Chain, place: int, form: Form, image: Any, is_last: bool) -> Any:
+    def _result(self, translation: Translation, place: int, form: Form, image: Any, is_last: bool) -> Any:
         attempt, picture = self._attempt, _picture(form, image)
-        if (renderer := attempt.renderers.get((chain, place))) is None:
-            renderer = attempt.renderers[chain, place] = ChainRenderer(chain, place, attempt)
-        if is_last and chain.form.kind == "tensor" and attempt.findings.defers:
+        if (renderer := attempt.renderers.get((translation, place))) is None:
+            renderer = attempt.renderers[translation, place] = TranslationRenderer(translation, place, attempt)
+        if is_last and translation.form.kind == "tensor" and attempt.findings.defers:
             return renderer.deferred(picture, self._number)
         pixels = renderer.rendered_now(picture, self._number)
-        if chain.form.kind != "pillow":
+        if translation.form.kind != "pillow":
             return _typed(renderer, pixels)
-        info = {} if chain.drops_info else getattr(image, "info", {})
+        info = {} if translation.drops_info else getattr(image, "info", {})
         return pending_image(Decoded(pixels), attempt, info) if pixels.shape[2] == 3 else _as_pillow(pixels)
 
 
@@ -157,8 +159,8 @@ def _as_pillow(pixels: Array) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
-def _typed(renderer: ChainRenderer, pixels: Any) -> Any:
-    return renderer.as_tensor(pixels) if renderer.chain.form.kind == "tensor" else pixels
+def _typed(renderer: TranslationRenderer, pixels: Any) -> Any:
+    return renderer.as_tensor(pixels) if renderer.translation.form.kind == "tensor" else pixels
 
 
 class _CallWithTargets(_Call):

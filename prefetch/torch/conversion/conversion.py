@@ -22,7 +22,8 @@ from prefetch.torch.conversion.interposing import interposed
 from prefetch.torch.conversion.pillow_images import fill_those_left
 from prefetch.torch.dataloader import DataLoader, plain_stream_of
 from prefetch.torch.sampled_stream import SampledStream
-from prefetch.workers.assembly.collating import DatasetJob
+from prefetch.workers.assembly.plain_datasets import DatasetBatch, run_dataset
+from prefetch.workers.pixels.picture_cache import PictureCache
 
 
 @dataclass
@@ -33,52 +34,58 @@ class Conversion:
     findings: Findings = field(default_factory=Findings)
 
     def sampled_stream(self, loader: DataLoader[Any]) -> SampledStream:
-        maker = BatchMaker(self.findings, loader, trainer=os.getpid())
-        return replace(plain_stream_of(loader), make_batch=maker.make, picture_cache_gb=self.picture_cache_gb)
+        dataset = ConvertedDataset(self.findings, loader, trainer=os.getpid())
+        return replace(plain_stream_of(loader), run_dataset=dataset.run, picture_cache_gb=self.picture_cache_gb)
 
 
 @dataclass
-class BatchMaker:
+class ConvertedDataset:
+    """Runs a loader's dataset while our answers stand in place of the libraries' functions."""
+
     findings: Findings
     loader: Any
     trainer: int  # its process id
     is_trial: bool = False
     latest: Attempt | None = None  # kept only for the trial
 
-    def make(self, job: DatasetJob, translates: bool = True) -> Shard:
+    def run(self, batch: DatasetBatch, translates: bool = True) -> Shard:
+        if not batch.keys:
+            return run_dataset(batch)
+        recorder = batch.reader.recorder
+        picture_cache = batch.reader.storage.picture_cache or PictureCache(recorder)
         # Whether draws are repeated is found anew for each batch, so that none depends on its worker's earlier ones.
         findings, unreadable = replace(self.findings), set[bytes]()
-        job.seed_globals(job.seed)
+        batch.reader.dataset.seed(batch.seeds[0])
         seed = random.getrandbits(62)
         with interposed(for_good=os.getpid() != self.trainer):
             while True:
-                attempt = Attempt(findings, job.recorder, job.pictures, seed, unreadable, translates, self.is_trial)
+                attempt = Attempt(findings, recorder, picture_cache, seed, unreadable, translates, self.is_trial)
                 attempt.translates &= findings.speeds_up
                 learnt = len(unreadable), findings.repeats_draws
                 self.latest = attempt if self.is_trial else None
                 if not findings.speeds_up:
-                    return self._try(attempt, job)
+                    return self._try(attempt, batch)
                 with suppress(Exception):  # if the libraries raise it too, the last attempt does
-                    shard = self._try(attempt, job)
+                    shard = self._try(attempt, batch)
                     if not attempt.has_failed:
                         return shard
                 if learnt == (len(unreadable), findings.repeats_draws):
                     had_deferred = findings.defers and attempt.deferred
                     findings.defers, findings.speeds_up = False, bool(had_deferred)
 
-    def _try(self, attempt: Attempt, job: DatasetJob) -> Shard:
-        job.memory.clear()
+    def _try(self, attempt: Attempt, batch: DatasetBatch) -> Shard:
+        batch.memory.clear()
         try:
             with answering_for(attempt):
-                shard = self._from_arrays(attempt, job) or job.run_dataset()
+                shard = self._from_arrays(attempt, batch) or run_dataset(batch)
             if attempt.deferred:
-                shard.value = finished(shard.value, job.memory, job.offloader_for)
+                shard.value = finished(shard.value, batch.memory, batch.offloader)
                 self._render_those_left(attempt)
             return shard
         finally:
             fill_those_left(attempt)
             attempt.renderers.clear()
-            job.recorder.warnings.clear()  # those of our decoders, where the library's say nothing
+            attempt.recorder.warnings.clear()  # those of our decoders, where the library's say nothing
 
     def _render_those_left(self, attempt: Attempt) -> None:
         """The dataset has kept them, or they lie in an object that we cannot look into."""
@@ -87,13 +94,13 @@ class BatchMaker:
                 tensor.value()
                 self.findings.defers, attempt.has_failed = False, True
 
-    def _from_arrays(self, attempt: Attempt, job: DatasetJob) -> Shard | None:
+    def _from_arrays(self, attempt: Attempt, batch: DatasetBatch) -> Shard | None:
         dataset, collate = self.loader.dataset, getattr(self.loader.collate_fn, "function", self.loader.collate_fn)
         transform = arrays.shared_transform(dataset) if attempt.translates and collate is default_collate else None
-        if transform is None or not job.keys:
+        if transform is None:
             return None
         try:
-            images, labels = arrays.rows_of(dataset, job.keys)
+            images, labels = arrays.rows_of(dataset, batch.keys)
         except ValueError:
             return None
         stack = whole_stack(attempt, transform, images)

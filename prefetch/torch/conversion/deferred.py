@@ -1,4 +1,4 @@
-"""The images that a chain has yet to render, and the tensors that stand for them meanwhile.
+"""The images that a translation has yet to render, and the tensors that stand for them meanwhile.
 
 A deferred tensor has no memory. Anything that is done to it is done to the rendered tensor, except for `torch.stack`,
 which gives another deferred one. So a stack that reaches the batch untouched is rendered straight into the shard's
@@ -7,10 +7,10 @@ memory, or by the trainer's device. The bytes are the same whenever, and with wh
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -25,8 +25,8 @@ from prefetch.shard.geometry import PILLOWS_CUBIC
 from prefetch.shard.unfinished import Unfinished
 from prefetch.system.arrays import Array
 from prefetch.torch.conversion.attempt import Attempt
-from prefetch.torch.conversion.chain import Chain, tv_image_class
 from prefetch.torch.conversion.pillow_images import HAS_FAST_RESIZE, resized_as_pillow
+from prefetch.torch.conversion.translation import Translation, tv_image_class
 from prefetch.workers.assembly.offloading import ImageStack, Offloader
 from prefetch.workers.pixels.draft import Draft, Pictures
 from prefetch.workers.pixels.program import Picture, Placement, within
@@ -35,8 +35,6 @@ from prefetch.workers.pixels.resample import with_pillow
 from prefetch.workers.pixels.writer import PixelWriter
 from prefetch.workers.transforms.base import Context
 from prefetch.workers.transforms.chain import apply_all
-
-OffloaderFor = Callable[[PixelWriter], Offloader]
 
 _CPU = torch.device("cpu")
 _DRAFTED_AHEAD = 8
@@ -69,10 +67,10 @@ def _writer(output: Output, thread: int) -> PixelWriter:
 
 
 @dataclass(eq=False)
-class ChainRenderer:
-    """Renders the images of one chain, at one place in its Compose, within one attempt."""
+class TranslationRenderer:
+    """Renders the images of one translation, at one place in its Compose, within one attempt."""
 
-    chain: Chain
+    translation: Translation
     first_place: int  # of its transforms among those of the whole Compose, which decides their draws
     attempt: Attempt
     waiting: "list[weakref.ref[Deferred]]" = field(default_factory=list)
@@ -84,7 +82,7 @@ class ChainRenderer:
 
     @cached_property
     def _writer(self) -> PixelWriter:
-        return _writer(self.chain.output, threading.get_ident())
+        return _writer(self.translation.output, threading.get_ident())
 
     @contextmanager
     def _working(self) -> Iterator[Renderer]:
@@ -104,20 +102,22 @@ class ChainRenderer:
         draws = Draws.keyed(0, self.attempt.seed, Topic.TRANSFORMS, 0, numbers)
         with self._working() as renderer:
             draft = Draft.of(numbers, pictures, locations=names, names=names, ids=names)
-            return apply_all(self.chain.transforms, draft, draws, Context(0, draws, renderer, None), self.first_place)
+            return apply_all(
+                self.translation.transforms, draft, draws, Context(0, draws, renderer, None), self.first_place
+            )
 
     def stacked(self, draft: Draft, memory: Memory) -> Array:
         """Of images of one size."""
-        output = self.chain.output
+        output = self.translation.output
         stack = memory.empty(self._shape(draft), output.dtype)
         with self._working() as renderer:
             renderer.write_images(draft, None, stack.transpose(0, 2, 3, 1) if output.layout == "CHW" else stack)
         return stack
 
-    def offloaded(self, draft: Draft, offloader_for: OffloaderFor, memory: Memory) -> Unfinished:
+    def offloaded(self, draft: Draft, offloader: Offloader, memory: Memory) -> Unfinished:
         with self._working() as renderer:
             stack = ImageStack(draft, None, self._shape(draft))
-            return offloader_for(self._writer).prepare([stack], renderer, len(draft), memory)[0]
+            return replace(offloader, writer=self._writer).prepare([stack], renderer, len(draft), memory)[0]
 
     def rendered(self, pictures: Sequence[Picture], calls: Sequence[int]) -> list[Array]:
         """Each image in memory of its own."""
@@ -130,7 +130,7 @@ class ChainRenderer:
 
     def rendered_now(self, picture: Picture, call: int) -> Array:
         """Code that makes many views calls one Compose again and again, so its next calls are drafted along with it."""
-        if not self.chain.transforms:
+        if not self.translation.transforms:
             return self._only_written(picture)
         earlier, first, draft = self._ahead
         if picture is not earlier or draft is None or call >= first + len(draft):
@@ -141,7 +141,7 @@ class ChainRenderer:
 
     def _only_written(self, picture: Picture) -> Array:
         """Without a draft, which would cost more than a change of type saves."""
-        output, (width, height) = self.chain.output, picture.size
+        output, (width, height) = self.translation.output, picture.size
         image = np.empty(output.shape(height, width), output.dtype)
         with self._working():
             out = image.transpose(1, 2, 0) if output.layout == "CHW" else image
@@ -150,10 +150,12 @@ class ChainRenderer:
 
     def as_tensor(self, pixels: Array) -> torch.Tensor:
         tensor = torch.from_numpy(pixels)
-        return tensor.as_subclass(tv_image_class()) if self.chain.form.is_tv_image else tensor
+        return tensor.as_subclass(tv_image_class()) if self.translation.form.is_tv_image else tensor
 
     def deferred(self, picture: Picture, call: int) -> "Deferred":
-        tensor = Deferred.of(self, [picture], [call], tv_image_class() if self.chain.form.is_tv_image else torch.Tensor)
+        tensor = Deferred.of(
+            self, [picture], [call], tv_image_class() if self.translation.form.is_tv_image else torch.Tensor
+        )
         self.waiting.append(weakref.ref(tensor))
         return tensor
 
@@ -167,7 +169,7 @@ class ChainRenderer:
 
     def _shape(self, draft: Draft) -> tuple[int, ...]:
         width, height = draft.geometry.size[0].tolist()
-        return len(draft), *self.chain.output.shape(height, width)
+        return len(draft), *self.translation.output.shape(height, width)
 
 
 def has_one_size(draft: Draft) -> bool:
@@ -175,9 +177,9 @@ def has_one_size(draft: Draft) -> bool:
 
 
 class Deferred(torch.Tensor):
-    """One image of a chain, or a stack of them."""
+    """One image of a translation, or a stack of them."""
 
-    renderer: ChainRenderer
+    renderer: TranslationRenderer
     pictures: list[Picture]
     calls: list[int]
     draft: Draft | None = None  # of a stack
@@ -185,9 +187,14 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def of(
-        cls, renderer: ChainRenderer, pictures: list[Picture], calls: list[int], like: type, draft: Draft | None = None
+        cls,
+        renderer: TranslationRenderer,
+        pictures: list[Picture],
+        calls: list[int],
+        like: type,
+        draft: Draft | None = None,
     ) -> "Deferred":
-        dtype = torch.float32 if renderer.chain.normalize else torch.uint8
+        dtype = torch.float32 if renderer.translation.normalize else torch.uint8
         shape = (0,) * (3 if draft is None else 4)
         tensor: Deferred = torch.Tensor._make_wrapper_subclass(_deferred_class(like), shape, dtype=dtype, device=_CPU)
         tensor.renderer, tensor.pictures, tensor.calls, tensor.draft = renderer, pictures, calls, draft
@@ -244,17 +251,17 @@ def _deferred_stack(tensors: Any, dim: int = 0, *, out: Any = None, **others: An
     return Deferred.of(renderer, [], [], torch.Tensor, draft) if has_one_size(draft) else None
 
 
-def finished(batch: Any, memory: Memory, offloader_for: OffloaderFor | None) -> Any:
+def finished(batch: Any, memory: Memory, offloader: Offloader | None) -> Any:
     """The same nesting, with a real tensor, or one for the device to finish, in place of each deferred one."""
     if isinstance(batch, Deferred):
         batch.renderer.attempt.defers_a_stack |= batch.draft is not None
-        if offloader_for and batch.draft is not None:
-            return batch.renderer.offloaded(batch.draft, offloader_for, memory)
+        if offloader and batch.draft is not None:
+            return batch.renderer.offloaded(batch.draft, offloader, memory)
         return batch.value(memory)
     if not isinstance(batch, MutableMapping | list | tuple):
         return batch
     pairs = list(batch.items() if isinstance(batch, MutableMapping) else enumerate(batch))
-    changed = {key: new for key, old in pairs if (new := finished(old, memory, offloader_for)) is not old}
+    changed = {key: new for key, old in pairs if (new := finished(old, memory, offloader)) is not old}
     if not changed:
         return batch
     if isinstance(batch, tuple):

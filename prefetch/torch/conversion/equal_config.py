@@ -12,10 +12,10 @@ from prefetch import transforms as ours
 from prefetch.errors import ConfigError
 from prefetch.system.settings import stated
 from prefetch.torch.conversion import arrays
-from prefetch.torch.conversion.chain import Chain, Form, Limits
 from prefetch.torch.conversion.composes import flattened, name_of
 from prefetch.torch.conversion.library_transforms import NoEqualError, need
 from prefetch.torch.conversion.steps import Kind, Ours, Table, library_of
+from prefetch.torch.conversion.translation import Form, Limits, Translation
 
 _AS_PILLOW = {"exif": "ignore", "alpha": "ignore"}
 
@@ -91,13 +91,15 @@ def _steps(transform: Any, form: Form, more: Table | None) -> tuple[Any, Any]:
     steps = list(flattened([] if transform is None else [transform]))
     if len(steps) == 1 and (pipeline := _albumentations_within(steps[0])):
         steps, form = list(flattened([pipeline])), Form("array", 3)
-    chain = Chain.of(steps, form, Limits(), more)
-    for step in steps[len(chain.outcomes) :]:
+    translation = Translation.of(steps, form, Limits(), more)
+    for step in steps[len(translation.outcomes) :]:
         _require(False, name_of(step))
     try:
-        return stated(chain.transforms), stated(chain.output)
+        return stated(translation.transforms), stated(translation.output)
     except NoEqualError:
-        unnamed = [name_of(step) for step, outcome in zip(steps, chain.outcomes, strict=True) if "prefetchd" in outcome]
+        unnamed = [
+            name_of(step) for step, outcome in zip(steps, translation.outcomes, strict=True) if "prefetchd" in outcome
+        ]
         raise ConfigError(f"There is no equal config, since a config cannot name {unnamed[0]}.") from None
 
 

@@ -62,7 +62,9 @@ class FilePicture:
         self.size, self.users = size, 0
         self._data, self._attempt = data, attempt
         self._kept: dict[int, Array] = {}  # by reduction
-        self.encoded = Encoded.of(data, False, attempt.recorder, "ignore", attempt.pictures) if mode == "RGB" else None
+        self.encoded = (
+            Encoded.of(data, False, attempt.recorder, "ignore", attempt.picture_cache) if mode == "RGB" else None
+        )
         self.most_reduction = self.encoded.most_reduction if self.encoded else 1
 
     def pixels(self, reduction: int = 1, needed: Rectangle | None = None) -> Array:
@@ -79,7 +81,7 @@ class FilePicture:
         with suppress(BadSampleError):
             if self.encoded:
                 return self.encoded.pixels(reduction, needed)
-            return StoredMap.through(self._attempt.pictures, self._data).values
+            return StoredMap.through(self._attempt.picture_cache, self._data).values
         try:  # Pillow takes many a damaged file
             (image := Image.open(io.BytesIO(self._data))).load()
             return np.atleast_3d(np.asarray(image.reduce(reduction) if reduction > 1 else image))

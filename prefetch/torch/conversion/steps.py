@@ -212,7 +212,7 @@ def _solarize(step: Any, kind: Kind) -> Ours:
 
 
 def _grayscale(step: Any, kind: Kind) -> Ours:
-    step.note("num_output_channels")  # the chain follows it
+    step.note("num_output_channels")  # the translation follows it
     return [ours.Grayscale()]
 
 

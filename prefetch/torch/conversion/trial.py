@@ -23,17 +23,19 @@ import torch
 from PIL import Image
 
 from prefetch.ipc.serialize import Memory
-from prefetch.shard.contents import Shard
 from prefetch.system.forking import Fork, open_descriptors
-from prefetch.system.user_code import seed_globals
 from prefetch.torch.conversion.arrays import leaves_of
 from prefetch.torch.conversion.attempt import Attempt, Findings
-from prefetch.torch.conversion.conversion import BatchMaker
+from prefetch.torch.conversion.conversion import ConvertedDataset
 from prefetch.torch.conversion.deferred import Deferred
 from prefetch.torch.dataloader import DataLoader, set_up_worker, user_dataset_of
-from prefetch.workers.assembly.collating import DatasetJob, collated
-from prefetch.workers.pixels.picture_cache import PictureCache
+from prefetch.workers.assembly.plain_datasets import DatasetBatch
+from prefetch.workers.faults import SampleFailure
+from prefetch.workers.index.table import Table
+from prefetch.workers.reading.base import Storage
+from prefetch.workers.reading.dataset_reader import DatasetReader
 from prefetch.workers.recorder import Recorder
+from prefetch.workers.sources.dataloader_stream import DataLoaderSource
 
 _SAMPLES = 4
 _PATIENCE = 20.0  # seconds
@@ -84,7 +86,8 @@ def _in_the_fork(loader: DataLoader[Any], answers: int) -> None:
         set_up_worker(loader.dataset, loader.num_workers, 0, loader.worker_init_fn, 0)
         answer = _Trial(loader).run()
     except Exception as error:
-        answer = f"{type(error).__name__}: {error}"[:200]
+        cause = error.error if isinstance(error, SampleFailure) else error
+        answer = f"{type(cause).__name__}: {cause}"[:200]
     multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # which sends what it has put into queues
     with open(answers, "wb") as file:
         pickle.dump(answer, file)
@@ -109,28 +112,22 @@ def _stop_sharing_descriptors(descriptors: set[int]) -> None:
 
 class _Trial:
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader, self._dataset = loader, user_dataset_of(loader)
+        self._loader = loader
+        self._source = DataLoaderSource(type(loader.dataset).__name__, given=user_dataset_of(loader))
         count = len(loader.dataset)  # type: ignore[arg-type]
         wanted = min(_SAMPLES, loader.batch_size or _SAMPLES) if loader._auto_collation else 1
         self._keys = np.linspace(0, count - 1, min(wanted, count)).astype(int).tolist()
 
-    def _run_dataset(self) -> Shard:
-        dataset = self._dataset
-        seed_globals(0)
-        items = dataset.get_many(self._keys) if dataset.get_many else list(map(dataset.get, self._keys))
-        return Shard(collated(items, dataset.collate, Memory()), len(items))
-
     def _batch(self, findings: Findings, translates: bool = True) -> tuple[list[Any], Attempt, float]:
         """The batch's leaves, the attempt that made it, and the seconds that it took."""
         recorder, start = Recorder(), time.perf_counter()
-        job = DatasetJob(
-            self._run_dataset, self._keys, 0, seed_globals, recorder, PictureCache(recorder), Memory(), None
-        )
-        maker = BatchMaker(findings, self._loader, trainer=0, is_trial=True)
+        reader = DatasetReader(self._source, Table(1), Storage(recorder))
+        batch = DatasetBatch(reader, self._keys, list(range(len(self._keys))), Memory())
+        dataset = ConvertedDataset(findings, self._loader, trainer=0, is_trial=True)
         with recorder.working_on(_OWN_CODE):
-            shard = maker.make(job, translates)
-        assert maker.latest
-        return list(_leaves(shard.value)), maker.latest, time.perf_counter() - start
+            shard = dataset.run(batch, translates)
+        assert dataset.latest
+        return list(_leaves(shard.value)), dataset.latest, time.perf_counter() - start
 
     def run(self) -> Outcome:
         findings = Findings()

@@ -23,7 +23,7 @@ from prefetch.workers.index.scan_log import ScanLog
 from prefetch.workers.index.table import Table
 from prefetch.workers.sources.python import PythonSource, UserDataset
 
-_BY_ADDRESS: "weakref.WeakValueDictionary[int, InheritedStream]" = weakref.WeakValueDictionary()
+_BY_ADDRESS: "weakref.WeakValueDictionary[int, DataLoaderStream]" = weakref.WeakValueDictionary()
 
 
 class Collation(NamedTuple):
@@ -64,13 +64,13 @@ class WorkerSetup:
         return random.getrandbits(62)
 
 
-class InheritedStream(Stream, frozen=True, kw_only=True, weakref=True, eq=False):
+class DataLoaderStream(Stream, frozen=True, kw_only=True, weakref=True, eq=False):
     """An ordinary stream with what a DataLoader adds to it. It is pickled as its address, at which a fork finds it."""
 
     index: Any  # its StreamIndex, which the trainer has built
     setup: WorkerSetup
     collation: Collation | None
-    make_batch: Callable[[Any], Shard] | None  # under `convert`, it takes each `DatasetJob`
+    run_dataset: Callable[[Any], Shard] | None  # what `convert` has in place of `plain_datasets.run_dataset`
     is_read_again: bool  # whether its sampler shuffles, or its loader has been through an epoch
 
     @property
@@ -78,9 +78,9 @@ class InheritedStream(Stream, frozen=True, kw_only=True, weakref=True, eq=False)
         return self.is_read_again
 
     @classmethod
-    def of(cls, stream: Stream, setup: WorkerSetup, **added: Any) -> "InheritedStream":
+    def of(cls, stream: Stream, setup: WorkerSetup, **added: Any) -> "DataLoaderStream":
         settings = msgspec.structs.asdict(stream)
-        if isinstance(source := stream.source, InheritedSource):
+        if isinstance(source := stream.source, DataLoaderSource):
             dataset = replace(source.given, seed=setup.seed_globals)
             settings["source"] = msgspec.structs.replace(source, given=dataset)
         return cls(**settings, setup=setup, **added)
@@ -90,7 +90,7 @@ class InheritedStream(Stream, frozen=True, kw_only=True, weakref=True, eq=False)
         return _found, (id(self),)
 
 
-def _found(address: int) -> InheritedStream:
+def _found(address: int) -> DataLoaderStream:
     return _BY_ADDRESS[address]
 
 
@@ -99,7 +99,7 @@ def key_number(key: Any) -> int:
     return key if type(key) is int and 0 <= key < 1 << 62 else zlib.crc32(repr(as_list(key)).encode())
 
 
-class InheritedSource(PythonSource, frozen=True, kw_only=True):
+class DataLoaderSource(PythonSource, frozen=True, kw_only=True):
     """A DataLoader's dataset, which runs as it is. `factory` is just its name for messages."""
 
     given: UserDataset

@@ -103,7 +103,7 @@ def _start_keeper() -> socket.socket:
     return connection
 
 
-class PictureLease:
+class KeeperConnection:
     """A connection to the keeper. `store` is None until that has answered, and again once it has ended."""
 
     def __init__(self, connection: socket.socket, setting: PictureCacheGb) -> None:
@@ -115,7 +115,7 @@ class PictureLease:
         socket.send_fds(connection, [msgspec.msgpack.encode(Application(setting, own_cgroups()))], lifelines)
 
     def listen(self, seconds: float = 0) -> None:
-        if self._process != os.getpid():  # a fork needs a lease of its own
+        if self._process != os.getpid():  # a fork needs a connection of its own
             self.store, self.has_ended = None, True
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
@@ -131,21 +131,23 @@ class PictureLease:
         self.has_ended = self.store is None
 
 
-_LEASES: "weakref.WeakValueDictionary[object, PictureLease]" = weakref.WeakValueDictionary()
+_CONNECTIONS: "weakref.WeakValueDictionary[object, KeeperConnection]" = weakref.WeakValueDictionary()
 
 
-def lease_pictures(setting: PictureCacheGb, may_start: bool, while_waiting: Callable[[], None]) -> PictureLease | None:
-    """This process's lease, which its streams and threads share. None if there is no keeper, or no way to one."""
+def connect_to_keeper(
+    setting: PictureCacheGb, may_start: bool, while_waiting: Callable[[], None]
+) -> KeeperConnection | None:
+    """This process's connection, which its streams and threads share. None if there is no keeper, or no way to one."""
     with suppress(OSError, DaemonError):
         key = os.getpid(), _address(), setting
-        if (lease := _LEASES.get(key)) is None or lease.has_ended:
+        if (keeper := _CONNECTIONS.get(key)) is None or keeper.has_ended:
             connection = discovery.dial(_address()) or (_start_keeper() if may_start else None)
             if connection is None:
                 return None
-            lease = _LEASES[key] = PictureLease(connection, setting)
+            keeper = _CONNECTIONS[key] = KeeperConnection(connection, setting)
         deadline = time.monotonic() + _PATIENCE
-        while not (lease.store or lease.has_ended) and time.monotonic() < deadline:
+        while not (keeper.store or keeper.has_ended) and time.monotonic() < deadline:
             while_waiting()
-            lease.listen(0.1)
-        return lease
+            keeper.listen(0.1)
+        return keeper
     return None

@@ -1,4 +1,4 @@
-"""A chain: the longest run of a library's steps that we can do, as our transforms and our output.
+"""A translation: the longest run of a library's steps that we can do, as our transforms and our output.
 
     uint8 steps, and changes of type | to float, normalise, erase
 
@@ -76,23 +76,23 @@ class Limits(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Chain:
+class Translation:
     form: Form  # of its result
     transforms: tuple[BuiltInTransform, ...] = ()
     normalize: Normalize | None = None  # if the result is float32
     outcomes: tuple[str, ...] = ()  # what each of the library's steps has become
 
     @classmethod
-    def of(cls, steps: Sequence[Any], form: Form, limits: Limits, more: Table | None = None) -> "Chain":
+    def of(cls, steps: Sequence[Any], form: Form, limits: Limits, more: Table | None = None) -> "Translation":
         """It has no `outcomes` if we cannot do the first step."""
-        chain = cls(form)
+        translation = cls(form)
         with suppress(Exception):  # a step of another release of its library may have any attributes
             for step in steps:
-                longer = chain._then(step, more)
+                longer = translation._then(step, more)
                 need(not (limits.must_not_move and (longer.moves or type(step).__name__ == "ToPureTensor")))
                 need(not (limits.must_not_draw and longer.is_random))
-                chain = longer
-        return chain
+                translation = longer
+        return translation
 
     @property
     def moves(self) -> bool:
@@ -113,16 +113,16 @@ class Chain:
         layout: Any = "CHW" if self.form.kind == "tensor" else "HWC"
         return Output(dtype, layout, "gray" if self.form.channels == 1 else "RGB", self.normalize or "none")
 
-    def _then(self, step: Any, more: Table | None) -> "Chain":
+    def _then(self, step: Any, more: Table | None) -> "Translation":
         """Raises if we cannot do the step."""
         name, library, form = type(step).__name__, library_of(step), self.form
         need((library and (library == "albumentations") == (form.kind == "array")) or name in _CHANGES_OF_KIND)
         need(library and (not form.is_tv_image or ".v2." in type(step).__module__))  # v1 may or may not keep its class
         if name in _CHANGES_OF_KIND or name in ("ToDtype", "ConvertImageDtype", "Normalize", "RandomErasing"):
             watched = Watched(step)
-            chain = self._in_another_form(watched, name)
+            translation = self._in_another_form(watched, name)
             watched.require_other_defaults()
-            return chain
+            return translation
         need(not self.normalize)
         transforms = translated(step, form.kind, more)
         form = form._replace(channels=step.num_output_channels) if name == "Grayscale" else form
@@ -131,7 +131,7 @@ class Chain:
         outcome = ", ".join(map(_name_of, transforms)) or "not needed"
         return self._with(outcome, form, [KeepApart()] * is_second + transforms)
 
-    def _in_another_form(self, step: Any, name: str) -> "Chain":
+    def _in_another_form(self, step: Any, name: str) -> "Translation":
         form, has_holes = self.form, _holds(self.transforms, (ours.Erase,))
         if name in _CHANGES_OF_KIND:
             takes, gives = _CHANGES_OF_KIND[name]
@@ -160,8 +160,8 @@ class Chain:
         )
         return replace(self._with("output, from 0 to 1", form), normalize=_FROM_0_TO_1)
 
-    def _with(self, outcome: str, form: Form, transforms: Ours | None = None) -> "Chain":
-        return Chain(form, (*self.transforms, *(transforms or ())), self.normalize, (*self.outcomes, outcome))
+    def _with(self, outcome: str, form: Form, transforms: Ours | None = None) -> "Translation":
+        return Translation(form, (*self.transforms, *(transforms or ())), self.normalize, (*self.outcomes, outcome))
 
 
 def _holds(transforms: Sequence[BuiltInTransform], kinds: tuple[type, ...]) -> bool:
