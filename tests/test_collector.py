@@ -57,7 +57,7 @@ class World:
         if len(self.trainers) < 5:
             session, lane = next(self.ids), (self.random.choice("aab"), self.random.choice([0, 0, 1]), 2)
             self.trainers[session] = {"lane": lane, "step": 0, "tickets": 0, "awaited": {}, "held": {}}
-            self.feed(events.Attached(session, *lane))
+            self.feed(events.Attached(session, *lane, frozenset([0, 3] if lane[0] == "b" else [])))
 
     def ask(self):
         if (session := self.pick(self.trainers)) is not None:
@@ -208,6 +208,21 @@ def test_the_earliest_needed_step_goes_first_and_no_trainer_starves_another():
             machine.handle(events.Asked(session, step, ShardRequest(0, step), 0))
     commands = [command for worker in (b"a", b"b", b"c") for command in machine.handle(events.Joined(worker))]
     assert [(c.task.request.step, c.task.rank) for c in commands] == [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1)]
+
+
+@pytest.mark.parametrize(("shard_mb", "runs"), [(40, [8, 8, 8]), (128, [3, 3, 2, 3, 3, 2, 3, 3, 2]), (400, None)])
+def test_a_worker_goes_on_with_a_video_until_a_keyframe_or_the_limit_on_memory(shard_mb, runs):
+    machine, workers = collector.Collector(Runtime()), [b"%d" % number for number in range(10)]
+    machine.handle(events.Attached(0, "frames", 0, 1, frozenset([0, 8, 16])))
+    for worker in workers:
+        machine.handle(events.Joined(worker))
+    machine.handle(events.Asked(0, 99, ShardRequest(0, 99), 0))
+    window = machine.window(machine.sessions[0])
+    (*_, ready) = machine.handle(events.Finished(workers[0], shard_mb << 20, 2))
+    asked = [machine.handle(events.Asked(0, step, ShardRequest(0, step), 0)) for step in range(24 if runs else 10)]
+    found = [len(list(steps)) for _, steps in itertools.groupby(command.worker for (command,) in asked)]
+    assert found == (runs or [1] * 10)
+    assert ready.reply.window >= len(workers) * max(runs) if runs else ready.reply.window == window
 
 
 def steps_in(seconds, *paces, depth=2):

@@ -12,12 +12,15 @@ from PIL import Image
 
 import prefetch
 from prefetch import ConfigError, Loader, SampleError
+from prefetch.config.loading import load_config
 from prefetch.system import object_storage as client
-from prefetch.system.inputs import stamp
+from prefetch.system.inputs import Surroundings, stamp
+from prefetch.workers.indexing.build import build_index
+from prefetch.workers.recorder import Recorder
 from prefetch.workers.video import decoder, probing
 from prefetch.workers.video.files import VideoFile
 from prefetch.workers.video.frame_table import FrameTable
-from tests.kit import RAW, cli, cli_json, config, epoch, fingerprint, run, saved, take, undisturbed, whole
+from tests.kit import RAW, cli, cli_json, config, epoch, fingerprint, run, saved, take, undisturbed, whole, with_runtime
 from tests.object_server import MINIO, object_storage
 from tests.packed import parquet
 from tests.videos import class_folders, plain_decode, scene, write_video
@@ -186,6 +189,16 @@ def test_a_detector_gets_every_frame_once_over_all_ranks_in_one_pass(videos, mon
     monkeypatch.setattr(decoder, "_read_directly", lambda *given: starts.append(given[2]) or read_directly(*given))
     epoch(settings)
     assert starts.count(0) == len(expected) and len(starts) <= sum(-(-len(one) // 8) for one in expected.values())
+
+
+def test_workers_begin_their_runs_of_every_frame_just_after_keyframes(tmp_path):
+    for name, count in (("a.mp4", 20), ("b.mp4", 27)):
+        write_video(tmp_path / name, count, options={"g": "8", "bf": "0", "sc_threshold": "0"})
+    settings = config(clips(tmp_path, frames=1, start="all") | {"labels": "none"}, 3)
+    distances = [number % 8 for count in (20, 27) for number in range(count)][::3]
+    starts = {step for step, distance in enumerate(distances) if distance < 3}
+    assert build_index(load_config(settings), Surroundings.here(), Recorder())["train"].info.cheap_starts == starts
+    assert list(map(fingerprint, epoch(with_runtime(settings, workers=3)))) == list(map(fingerprint, epoch(settings)))
 
 
 @pytest.mark.slow

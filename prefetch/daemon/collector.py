@@ -16,6 +16,7 @@ from prefetch.daemon import events
 from prefetch.daemon.audits import Audits
 from prefetch.daemon.events import Assign, Command, Dismiss, Event, Free, SessionId, Tell, WorkerId
 from prefetch.daemon.lateness import LONGEST_REST, is_late, is_overdue, rest_after
+from prefetch.daemon.runs import Runs
 from prefetch.daemon.state import Crew, Lane, Phase, SessionState, Slot, Work, WorkerState
 from prefetch.daemon.tuner import FIRST_DEPTH
 from prefetch.ipc.arena import FIRST_SHARD_SLOT
@@ -75,7 +76,8 @@ class Collector:
 
     def window(self, session: SessionState) -> int:
         """How many shards a trainer should keep asked for: `depth` ready ones, and its share of those in the making."""
-        in_the_making = self._crew.credits - len(self._crew.workers)
+        local_workers = len(self._crew.workers) - self._crew.remotes
+        in_the_making = self._crew.credits - len(self._crew.workers) + local_workers * (session.lane.runs.longest - 1)
         return self.depth + max(-(-in_the_making // min(session.lane.world_size, len(self._lanes))), 1)
 
     @property
@@ -93,7 +95,7 @@ class Collector:
 
     def _attached(self, event: events.Attached) -> None:
         key = event.stream, event.rank, event.world_size
-        lane = self._lanes.setdefault(key, Lane(*key))
+        lane = self._lanes.setdefault(key, Lane(*key, runs=Runs(event.cheap_starts)))
         session = self.sessions[event.session] = SessionState(event.session, lane, self._runtime.share)
         lane.sessions.add(session)
 
@@ -210,6 +212,7 @@ class Collector:
         growth = max(event.size - work.slot.reserved, 0)
         work.slot.reserved += growth
         self.reserved += growth
+        work.lane.runs.note_shard(event.size)
         work.phase, work.size, work.made_remotely = Phase.READY, event.size, worker.remote
         for session, ticket in work.holders:
             self._announce(work, session, ticket)
@@ -288,7 +291,7 @@ class Collector:
 
     def _dispatch(self) -> None:
         for local_only, queue in self._queues.items():
-            while queue and (worker := self._crew.least_loaded(local_only)):
+            while queue and (worker := self._worker_of_run(queue[0][2]) or self._crew.least_loaded(local_only)):
                 turn, _, work = heapq.heappop(queue)
                 if work.phase is Phase.QUEUED:
                     self._turn = max(self._turn, turn)
@@ -297,7 +300,13 @@ class Collector:
                         self._retry(work, local_only=True)
                         self._dispatch()
                         return
+                    work.lane.runs.note_task(work.request, worker.id)
                     self._assign(work, worker)
+
+    def _worker_of_run(self, work: Work) -> WorkerState | None:
+        """A local worker takes the rest of its run, whatever its credits."""
+        worker = self._crew.workers.get(work.lane.runs.worker_for(work.request) or b"")
+        return worker if worker and worker.credits and not (worker.remote or worker.rests_until) else None
 
     def _assign(self, work: Work, worker: WorkerState) -> None:
         work.phase, work.last_resort, work.worker = Phase.RUNNING, work.needed, worker

@@ -13,6 +13,7 @@ class Attached(Struct, frozen=True):
     stream: str
     rank: int
     world_size: int
+    cheap_starts: frozenset[int] = frozenset()  # see `runs`
 
 
 class Asked(Struct, frozen=True):

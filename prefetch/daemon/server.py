@@ -414,7 +414,8 @@ class Daemon:
         client.hello, client.holds_daemon, self._wanted_at = hello, True, self._now
         if self._catalogue:
             stream = choose_stream(hello.stream, list(self._catalogue.streams))
-            self._feed(events.Attached(client.id, stream, hello.rank, hello.world_size))
+            cheap_starts = self._catalogue.streams[stream].cheap_starts
+            self._feed(events.Attached(client.id, stream, hello.rank, hello.world_size, cheap_starts))
             self._monitor.sessions[client.id] = Meter(self._now)
             window = self._collector.window(self._collector.sessions[client.id])
             warning = self._remote_workers.warning if self._remote_workers else ""

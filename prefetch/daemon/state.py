@@ -14,6 +14,7 @@ from enum import Enum, auto
 from itertools import takewhile
 
 from prefetch.daemon.events import SessionId, WorkerId
+from prefetch.daemon.runs import Runs
 from prefetch.ipc.protocol import ShardRequest
 
 
@@ -44,6 +45,7 @@ class Lane:
     idle: list[Slot] = field(default_factory=list)  # the last one is the warmest
     parked: dict["Work", None] = field(default_factory=dict)
     shareable: dict[ShardRequest, "Work"] = field(default_factory=dict)
+    runs: Runs = field(default_factory=Runs)
 
 
 @dataclass(eq=False, slots=True)

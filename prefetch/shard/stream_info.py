@@ -43,6 +43,7 @@ class StreamInfo:
     summary: str  # the source, the order and the transforms, for people
     gives_batches: bool  # False if the user's dataset may give something else
     is_deep: bool = False  # whether its images were seen to be more than grey or RGB of 8 bits
+    cheap_starts: frozenset[int] = frozenset()  # of every frame of videos: the steps that begin just after a keyframe
     freezes_draws: bool = False  # whether a cache of the user's results would, so that none are kept
     adopts_old_results: bool = True  # whether those in a cache of format 1 were found to be right
 

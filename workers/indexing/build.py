@@ -27,6 +27,7 @@ from prefetch.workers.faults import SampleFailure
 from prefetch.workers.index.scan_log import ScanLog, summary
 from prefetch.workers.index.table import Table
 from prefetch.workers.indexing.image_survey import ImageSurvey, survey_images
+from prefetch.workers.indexing.keyframes import cheap_starts
 from prefetch.workers.indexing.population import population_of, with_kind_of_items
 from prefetch.workers.indexing.statistics import pixel_moments, with_maps_like, with_maps_surveyed
 from prefetch.workers.pixels.levels import ImageForm
@@ -182,6 +183,7 @@ def build_index(
             image_shape=_image_shape(stream, table, images.output),
             output=images.output,
             is_deep=images.is_deep,
+            cheap_starts=cheap_starts(stream, table),
             normalization=normalization(images.output, lambda: moments(reference, images.form.bands)),
             settings=stream.portable(),
             data_hash=table.hash(),

@@ -42,6 +42,10 @@ class Video(Settings, frozen=True):
         """The frames of that clip of `start: all`."""
         return self._frames(video, 0, clip * self.frames + np.arange(self.frames))
 
+    def first_frames(self, video: FrameTable, clips: Array) -> Array:
+        """Of those clips of `start: all`."""
+        return self._frames(video, 0, clips * self.frames)
+
     def placed(self, video: FrameTable, share: float) -> Array:
         """The frames of the clip that has this share, from 0 to 1, of all possible starts before it."""
         if self.fps:
