@@ -106,6 +106,15 @@ def test_infrared_that_a_file_calls_alpha_is_a_band(tmp_path, dtype):
     assert np.array_equal(whole(source, output=ALL).images[0], image)
 
 
+def test_infrared_of_8_bits_is_not_blended_into_the_colours(tmp_path):
+    image = counts(16, 20, 4, high=200).astype("u1")
+    source = tiffs(tmp_path, image, photometric="rgb")
+    with pytest.raises(SampleError, match=r"may be infrared.*output\.channels.*alpha: ignore"):
+        whole(source)
+    assert np.array_equal(whole(source | {"alpha": "ignore"}, output=RAW).images[0], image[..., :3])
+    assert np.array_equal(whole(source, output=RAW | {"channels": "all"}).images[0], image)
+
+
 def test_npy_files_are_a_folders_images_unless_it_has_others(tmp_path):
     np.save(tmp_path / "a.npy", np.full((9, 9), -2.5))
     assert (whole(folder(tmp_path)).images == -2.5).all()

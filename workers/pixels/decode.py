@@ -261,5 +261,10 @@ class Encoded:
         from prefetch.workers.pixels import tiff
 
         pixels, is_oriented, is_premultiplied = tiff.decode(self.data)
+        if alpha == "white" and pixels.shape[2] == 4 and not header.is_deep and 0 < pixels[..., 3].max() < 255:
+            raise BadSampleError(
+                "its fourth band is called alpha but is nowhere opaque, so it may be infrared. Set output.channels: "
+                "all to keep it, or alpha: ignore to drop it"
+            )
         pixels = without_alpha(pixels, alpha, is_premultiplied)
         return unoriented(pixels, self.orientation) if is_oriented else pixels
