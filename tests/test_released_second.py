@@ -26,8 +26,9 @@ MISREAD = ["shrunk", "binary", "binary_materialized"]
 def folder(tmp_path, monkeypatch):
     folder = shutil.copytree(STORED, tmp_path / "released")
     fix_times(folder)
+    written = max(file.stat().st_ctime_ns for file in folder.rglob("*"))
     for file in (folder / "cache").iterdir():
-        file.touch()  # it was filled after the images were written
+        os.utime(file, ns=(0, written))  # it was filled no sooner than the images were written
     monkeypatch.chdir(folder)
     monkeypatch.setattr(os, "getcwd", working_folder)
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
