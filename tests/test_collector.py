@@ -216,9 +216,11 @@ def test_a_worker_goes_on_with_a_video_until_a_keyframe_or_the_limit_on_memory(s
     machine.handle(events.Attached(0, "frames", 0, 1, frozenset([0, 8, 16])))
     for worker in workers:
         machine.handle(events.Joined(worker))
-    machine.handle(events.Asked(0, 99, ShardRequest(0, 99), 0))
     window = machine.window(machine.sessions[0])
-    (*_, ready) = machine.handle(events.Finished(workers[0], shard_mb << 20, 2))
+    for ticket, size in enumerate([1, *[shard_mb << 20] * 5, 1], 100):  # the small ones are the ends of epochs
+        (task,) = machine.handle(events.Asked(0, ticket, ShardRequest(ticket, 0), 0))
+        (ready,) = machine.handle(events.Finished(task.worker, size, 2))
+        assert (ready.reply.window - window) * shard_mb <= len(workers) * 400
     asked = [machine.handle(events.Asked(0, step, ShardRequest(0, step), 0)) for step in range(24 if runs else 10)]
     found = [len(list(steps)) for _, steps in itertools.groupby(command.worker for (command,) in asked)]
     assert found == (runs or [1] * 10)

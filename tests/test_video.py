@@ -77,7 +77,7 @@ def assert_right_frames(batches, expected):
 def assert_every_seek_is_right(path, most=40):
     """Each frame by a seek of its own. Of a long video, those around each keyframe and some others."""
     expected, file = plain_decode(path), VideoFile.at(str(path), stamp(path))
-    table = FrameTable.unpacked(probing.probe(file, None, lambda: None).packed())
+    table = FrameTable.from_bytes(probing.probe(file, None, lambda: None).to_bytes())
     assert table.frame_count == len(expected)
     numbers = set(range(len(expected)))
     if len(expected) > most:
@@ -193,7 +193,7 @@ def test_a_detector_gets_every_frame_once_over_all_ranks_in_one_pass(videos, mon
 
 def test_workers_begin_their_runs_of_every_frame_just_after_keyframes(tmp_path):
     for name, count in (("a.mp4", 20), ("b.mp4", 27)):
-        write_video(tmp_path / name, count, options={"g": "8", "bf": "0", "sc_threshold": "0"})
+        write_video(tmp_path / name, count, options={"g": "8", "bf": "3", "sc_threshold": "0"})
     settings = config(clips(tmp_path, frames=1, start="all") | {"labels": "none"}, 3)
     distances = [number % 8 for count in (20, 27) for number in range(count)][::3]
     starts = {step for step, distance in enumerate(distances) if distance < 3}

@@ -77,7 +77,8 @@ class Collector:
     def window(self, session: SessionState) -> int:
         """How many shards a trainer should keep asked for: `depth` ready ones, and its share of those in the making."""
         local_workers = len(self._crew.workers) - self._crew.remotes
-        in_the_making = self._crew.credits - len(self._crew.workers) + local_workers * (session.lane.runs.longest - 1)
+        in_runs = local_workers * (session.lane.runs.longest - 1)
+        in_the_making = self._crew.credits - len(self._crew.workers) + in_runs
         return self.depth + max(-(-in_the_making // min(session.lane.world_size, len(self._lanes))), 1)
 
     @property
@@ -212,7 +213,7 @@ class Collector:
         growth = max(event.size - work.slot.reserved, 0)
         work.slot.reserved += growth
         self.reserved += growth
-        work.lane.runs.note_shard(event.size)
+        work.lane.runs.note_shard(work.request, event.size)
         work.phase, work.size, work.made_remotely = Phase.READY, event.size, worker.remote
         for session, ticket in work.holders:
             self._announce(work, session, ticket)
@@ -304,9 +305,9 @@ class Collector:
                     self._assign(work, worker)
 
     def _worker_of_run(self, work: Work) -> WorkerState | None:
-        """A local worker takes the rest of its run, whatever its credits."""
+        """A local worker takes the rest of its run, whatever its load, unless it is retiring or has been late."""
         worker = self._crew.workers.get(work.lane.runs.worker_for(work.request) or b"")
-        return worker if worker and worker.credits and not (worker.remote or worker.rests_until) else None
+        return worker if worker and worker.credits > 1 and not (worker.remote or worker.rests_until) else None
 
     def _assign(self, work: Work, worker: WorkerState) -> None:
         work.phase, work.last_resort, work.worker = Phase.RUNNING, work.needed, worker

@@ -15,6 +15,8 @@ def is_late(work: Work, local: WorkerState, now: float) -> bool:
     worker, pace = work.worker, local.pace(work.lane.stream)
     if local.tasks or worker is None or pace is None:
         return False
+    if work.lane.runs.longest > 1 and not worker.remote:  # another worker would have to begin at the keyframe too
+        return False
     place, spent = worker.tasks.index(work), now - worker.began
     left = (worker.pace(work.lane.stream) or 0) * (place + 1) - spent
     # What is overdue may take as long again. But a local worker on this very shard has just met a slow sample.

@@ -49,7 +49,10 @@ class Measurements:
             return None
         sessions = [session for session in collector.sessions.values() if session.tickets]
         for session in sessions:
-            is_jammed, lead = bool(idle) and session.ready() >= collector.depth, session.lead()
+            is_jammed, lead = (
+                bool(idle) and session.ready() >= collector.depth * session.lane.runs.longest,
+                session.lead(),
+            )
             self._was_jammed |= is_jammed
             self._was_stuck |= is_jammed and not lead
             self._least_lead = min(self._least_lead, lead)
@@ -57,6 +60,7 @@ class Measurements:
         if seconds < _SECONDS or totals["steps"] < _STEPS or totals["shards"] < len(children):
             return None
         shard_bytes = collector.reserved / max(collector.slots_in_use, 1)
+        longest_run = max((session.lane.runs.longest for session in sessions), default=1)
         measurement = Measurement(
             now,
             totals["steps"] / seconds,
@@ -66,7 +70,7 @@ class Measurements:
             max(totals["busy"] - totals["running"], 0) / seconds,
             self._was_jammed,
             self._least_lead,
-            max(child.private_memory() for child in children.values()) + shard_bytes,
+            max(child.private_memory() for child in children.values()) + longest_run * shard_bytes,
             shard_bytes * len(sessions),
             self._was_stuck,
         )

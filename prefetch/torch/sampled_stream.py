@@ -14,7 +14,7 @@ from prefetch.system.listing_bar import ListingBar
 from prefetch.system.user_code import globals_kept
 from prefetch.torch.epoch import SampledKeys
 from prefetch.trainer.data_warnings import DataWarnings
-from prefetch.workers.assembly.plain_datasets import DatasetBatch
+from prefetch.workers.assembly.plain_datasets import DatasetTask
 from prefetch.workers.indexing.build import StreamIndex
 from prefetch.workers.indexing.prepare import prepare
 from prefetch.workers.recorder import Recorder
@@ -31,7 +31,7 @@ class SampledStream:
     warnings: DataWarnings = field(default_factory=DataWarnings)
     collation: Collation | None = None
     training_epoch: Callable[[], int] | None = None  # by default, the epoch as the DataLoader counts it
-    run_dataset: Callable[[DatasetBatch], Shard] | None = None
+    run_dataset: Callable[[DatasetTask], Shard] | None = None
     picture_cache_gb: PictureCacheGb = 0
 
     @classmethod

@@ -95,7 +95,7 @@ class Offloader:
         for first in range(0, len(images), at_once):
             rows = slice(first, first + at_once)
             renderer.write_images(stack.draft.sliced(rows), stack.name, interleaved[rows])
-            renderer.forget_kept()
+            renderer.forget_memoized()
         return images
 
     def _unfinished(
@@ -125,7 +125,7 @@ class Offloader:
                 renderer.write_images(draft.sliced(rows), name, stack[rows])
             for _, start, (width, height), make in jobs.get(first // at_once, ()):
                 pixels[start : start + 3 * width * height].reshape(height, width, 3)[...] = make()
-            renderer.forget_kept()
+            renderer.forget_memoized()
 
         ends = list(accumulate(len(data) for _, data in sketcher.jpegs))
         jpegs = memory.empty((ends[-1] if ends else 0,), np.uint8)

@@ -35,9 +35,9 @@ from prefetch.workers.recorder import Recorder
 from prefetch.workers.sources.python import PythonSource
 from prefetch.workers.storage.recent import WorkerMemory
 
-_Job = Callable[[Stages, Task, Substitutes, Memory], Shard]
+_Action = Callable[[Stages, Task, Substitutes, Memory], Shard]
 
-_JOBS: dict[str, _Job] = {"batch": Stages.make, "check": check_samples, "cache": fill_cache}
+_ACTIONS: dict[str, _Action] = {"batch": Stages.make, "check": check_samples, "cache": fill_cache}
 _PAUSES = (0.05, 0.25, 1.0)  # seconds before each new try after a passing I/O error
 _SAMPLES_LOOKED_AHEAD = 16  # of each shard, to find the next packs
 
@@ -83,7 +83,7 @@ class Pipeline:
         _require_unchanged(self._index.read_in_place)
         try:
             with one_opencv_thread:
-                shard = self._run_with_retries(_JOBS[request.job], task, substitutes, memory)
+                shard = self._run_with_retries(_ACTIONS[request.job], task, substitutes, memory)
         finally:
             self._storage.end_shard()
             _require_unchanged(self._index.read_in_place)  # a rewritten file may have given zeros, or an odd error
@@ -109,7 +109,7 @@ class Pipeline:
         is_read_again = request.epoch > 0 or self._stream.is_for_training
         self._picture_cache.begin_shard(request.job == "batch", not has_pixels_on_disk, is_awaited and is_read_again)
 
-    def _run_with_retries(self, job: _Job, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:
+    def _run_with_retries(self, action: _Action, task: Task, substitutes: Substitutes, memory: Memory) -> Shard:
         """After a bad sample or a passing I/O error, the whole shard is made again."""
         source, pauses = self._stream.source, list(_PAUSES)
         runs_a_dataset = isinstance(source, PythonSource) or bool(source.user_code())
@@ -119,7 +119,7 @@ class Pipeline:
             memory.clear()
             try:
                 with self.recorder.working_on("transform"):
-                    return job(self._stages, task, substitutes, memory)
+                    return action(self._stages, task, substitutes, memory)
             except Exception as error:
                 if is_explained(error):
                     raise

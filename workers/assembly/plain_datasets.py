@@ -11,7 +11,7 @@ from prefetch.workers.faults import SampleFailure, UserCodeError
 from prefetch.workers.reading.dataset_reader import DatasetReader
 
 
-class DatasetBatch(NamedTuple):
+class DatasetTask(NamedTuple):
     """Which items of a plain dataset are wanted, and where they go."""
 
     reader: DatasetReader
@@ -21,20 +21,20 @@ class DatasetBatch(NamedTuple):
     offloader: Offloader | None = None
 
 
-def run_dataset(batch: DatasetBatch) -> Shard:
+def run_dataset(task: DatasetTask) -> Shard:
     """Runs the dataset as it is written, and then its collate function."""
-    reader, dataset, keys = batch.reader, batch.reader.dataset, batch.keys
+    reader, dataset, keys = task.reader, task.reader.dataset, task.keys
     if not keys:
         return Shard(None, 0)
     if dataset.get_many:
-        dataset.seed(batch.seeds[0])
+        dataset.seed(task.seeds[0])
         items = dataset.get_many(keys)
     else:
-        items = [reader.item(key, seed) for key, seed in zip(keys, batch.seeds, strict=True)]
-        for key, item in zip(keys, items, strict=True) if not dataset.collate else ():
-            if isinstance(item, Sample):
+        items = [reader.item(key, seed) for key, seed in zip(keys, task.seeds, strict=True)]
+        for key, item in zip(keys, items, strict=True):
+            if isinstance(item, Sample) and not dataset.collate:
                 problem = "it is a prefetch.Sample, and the dataset's first is not"
                 raise SampleFailure(reader.sample(key), UserCodeError(problem))
     with reader.recorder.working_on("transform" if dataset.collate else "write"):  # the user's code, or ours
-        dataset.seed(batch.seeds[0] ^ 1)
-        return Shard(collated(items, dataset.collate, batch.memory), len(keys))
+        dataset.seed(task.seeds[0] ^ 1)  # another seed than the first item's
+        return Shard(collated(items, dataset.collate, task.memory), len(keys))

@@ -36,7 +36,7 @@ class _Output(NamedTuple):
 
     @property
     def holds_images(self) -> bool:
-        return len(self.shape) >= 4
+        return len(self.shape) >= 4  # a map of labels or values is (N, H, W)
 
 
 def render(
@@ -62,7 +62,7 @@ def render(
             rows = slice(first, first + rows_at_once)
             for output, array in arrays.items():
                 _write(drafts[output.view].sliced(rows), output, array[rows], stream, renderer)
-            renderer.forget_kept()
+            renderer.forget_memoized()
         if offloader:
             stacks = [ImageStack(drafts[output.view], output.name, output.shape) for output in offloaded]
             arrays |= zip(offloaded, offloader.prepare(stacks, renderer, rows_at_once, memory), strict=True)
@@ -114,7 +114,9 @@ def _outputs(view: int, draft: Draft, stream: Stream, index: StreamIndex) -> lis
 def _map_dtypes(draft: Draft) -> dict[str, str | None]:
     kinds = {name: plane.kind for name, plane in draft.maps[0].items()}
     dtypes = {name: _DTYPES[kind] for name, kind in kinds.items()}
-    for row, maps in enumerate(draft.maps) if any(draft.maps) else ():
+    if not any(draft.maps):
+        return dtypes
+    for row, maps in enumerate(draft.maps):
         if {name: plane.kind for name, plane in maps.items()} != kinds:
             problem = f"it has the maps {list(maps)}, and {draft.names[0]} has {list(kinds)} or other kinds"
             raise SampleFailure(draft.sample(row), UserCodeError(problem))

@@ -26,13 +26,14 @@ class ViewDraft(NamedTuple):
 
 
 def transform(draft: Draft, task: Task, stream: Stream, context: Context) -> list[ViewDraft]:
+    """Each view's draft, whose programs are then complete."""
     draft, draws = replace(draft, positions=task.rows.positions), task.rows.draws
     draft = _apply(after_materialize(stream.transforms), draft, draws, context)
-    if len(task.delivered) < len(draft):
+    if len(task.delivered) < len(draft):  # the other rows were only partners for mixing
         draft, draws = draft[task.delivered], draws[task.delivered]
     if not stream.views:
         return [ViewDraft("", draft)]
-    views, draft = [], draft.kept()
+    views, draft = [], draft.memoized()
     for name, view in stream.views.items():
         copy_numbers, rows = np.divmod(np.arange(view.count * len(draft)), max(len(draft), 1))
         view_draws = draws[rows].child(_VIEWS + zlib.crc32(name.encode())).child(copy_numbers)
@@ -44,7 +45,7 @@ def transform(draft: Draft, task: Task, stream: Stream, context: Context) -> lis
 def _apply(chain: Chain, draft: Draft, draws: Draws, context: Context) -> Draft:
     """Samples with many objects go a few at a time, so that the time limit for one sample is not spent on all."""
     counts = np.array([0 if objects is None else len(objects) for objects in draft.objects], np.int64)
-    first_of_pair = np.arange(len(draft)) // 2 * 2
+    first_of_pair = np.arange(len(draft)) // 2 * 2  # partners stay in one group
     groups = (counts.cumsum() - counts)[first_of_pair] // _OBJECTS_AT_ONCE
 
     def apply_to_group(_: int, rows: Array, group: Draft) -> Draft:

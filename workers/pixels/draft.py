@@ -270,7 +270,7 @@ class Draft:
             ],
         )
 
-    def kept(self) -> "Draft":
+    def memoized(self) -> "Draft":
         """Has each current picture rendered once, however many programs go on from it."""
         return self.then((Memoize(),) for _ in range(len(self)))
 

@@ -54,15 +54,15 @@ class Renderer:
         self.recorder, self._writer, self._scratch = recorder, writer, writer.scratch
         self._recent, self._has_copies = recent, has_copies
         self.resize_exactly: ExactResize = with_pillow  # `convert` has torch, and with it a faster one
-        self._kept: dict[tuple[Memoize, str | None], Array] = {}
+        self._memoized: dict[tuple[Memoize, str | None], Array] = {}
         self._decoded: deque[tuple[Picture, int, Array]] = deque(maxlen=2)
 
     def writing_with(self, writer: PixelWriter) -> "Renderer":
         return Renderer(writer, self.recorder, self._recent, self._has_copies)
 
-    def forget_kept(self) -> None:
+    def forget_memoized(self) -> None:
         """Frees the images that views and partners have shared so far."""
-        self._kept.clear()
+        self._memoized.clear()
 
     def render_samples(self, draft: Draft) -> Iterator[RenderedSample]:
         draft = draft.flattened()
@@ -99,9 +99,9 @@ class Renderer:
 
     def _run_once(self, program: Program, name: str | None, keep: Memoize) -> Array:
         if keep.position is None:
-            if (keep, name) not in self._kept:
-                self._kept[keep, name] = self.run(program, name)
-            return self._kept[keep, name]
+            if (keep, name) not in self._memoized:
+                self._memoized[keep, name] = self.run(program, name)
+            return self._memoized[keep, name]
         if name is not None or self._recent is None:
             return self.run(program, name)
         pixels = self._recent.get(keep, program.sample.index)

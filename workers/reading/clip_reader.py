@@ -44,7 +44,7 @@ class ClipReader(Reader):
         self._start = settings.start or ("random" if storage.is_for_training else "even")
         self._form = source.image_form(storage.form)
         self._packs = storage.pack_reader(self._videos.packs) if self._videos.packs else None
-        self._frame_table = lru_cache(8)(lambda video: FrameTable.unpacked(packed[video]))
+        self._frame_table = lru_cache(8)(lambda video: FrameTable.from_bytes(packed[video]))
 
     def read(self, indices: Array, seeds: Array) -> Draft:
         self.read_ahead(indices)

@@ -41,7 +41,7 @@ class VideoFrames:
 
     def run(self, video: FrameTable, open_file: Callable[[], VideoFile], numbers: Sequence[int]) -> list["Frame"]:
         """Frames that one pass decodes, if they are used in rising order."""
-        run = _Run(self, video, open_file, frozenset(numbers), max(numbers))
+        run = _DecodePass(self, video, open_file, frozenset(numbers), max(numbers))
         return [Frame(run, number, place == len(numbers) - 1) for place, number in enumerate(numbers)]
 
     def decode_whole(self, video: FrameTable, file: VideoFile) -> None:
@@ -77,7 +77,7 @@ class VideoFrames:
 
 
 @dataclass(eq=False)
-class _Run:
+class _DecodePass:
     frames: VideoFrames
     video: FrameTable
     open_file: Callable[[], VideoFile]
@@ -122,7 +122,7 @@ class _Run:
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    run: _Run
+    run: _DecodePass
     number: int
     is_last: bool  # of its run
     most_reduction = 1

@@ -58,12 +58,12 @@ class _Category(msgspec.Struct):
     keypoints: list[Id] | None = None
 
 
-class _Runs(msgspec.Struct):
+class _RunLengths(msgspec.Struct):
     size: tuple[int, int]
     counts: list[int] | str
 
 
-_SHAPES = msgspec.json.Decoder(list[list[float] | float] | _Runs | None)
+_SHAPES = msgspec.json.Decoder(list[list[float] | float] | _RunLengths | None)
 
 
 class _Annotation(msgspec.Struct, gc=False):
@@ -82,7 +82,7 @@ class _Annotation(msgspec.Struct, gc=False):
         degrees = attributes.get("rotation", 0) if isinstance(attributes, dict) else 0
         return float(degrees) if isinstance(degrees, int | float) or _NUMBER.fullmatch(str(degrees)) else 0.0
 
-    def shape(self) -> list[list[float]] | _Runs:
+    def shape(self) -> list[list[float]] | _RunLengths:
         shape = _SHAPES.decode(self.segmentation) or []
         return [shape] if isinstance(shape, list) and shape and isinstance(shape[0], float) else shape
 
@@ -109,7 +109,7 @@ class _Annotation(msgspec.Struct, gc=False):
         if self.bbox and (len(self.bbox) != 5 or not self.shape()):
             return self._unrotated_box()
         shape = self.shape()
-        if isinstance(shape, _Runs) or not shape:
+        if isinstance(shape, _RunLengths) or not shape:
             raise ValueError("it has no bbox")
         points = np.concatenate(shape).reshape(-1, 2)
         return *points.min(axis=0), *points.max(axis=0)
@@ -288,7 +288,7 @@ class Coco(Detection, frozen=True, tag="coco"):
 
         def outline(annotation: _Annotation) -> Array:
             shape, image = annotation.shape(), next(images)
-            if not isinstance(shape, _Runs):
+            if not isinstance(shape, _RunLengths):
                 if short := sum(len(polygon) < 6 for polygon in shape):
                     scan_log.count("polygons of fewer than 3 points, skipped", image.name(), short)
                 if short == len(shape) and "masks" in self.targets:

@@ -101,7 +101,7 @@ def with_frame_tables(table: Table, source: BuiltInSource, scan_log: ScanLog) ->
         for index in range(table.count)
         if not (packs and packs.holds(index)) and _is_folder(path := path_of_video(table, index), scan_log)
     }
-    packed = {index: video.packed() for index, video in found.items()}
+    packed = {index: video.to_bytes() for index, video in found.items()}
     files = [index for index in range(table.count) if index not in found]
     problems = {index: video.facts.problem for index, video in found.items()}
 
@@ -122,7 +122,7 @@ def with_frame_tables(table: Table, source: BuiltInSource, scan_log: ScanLog) ->
             video = FrameTable(
                 Facts(f"it cannot be read ({error.strerror})" if isinstance(error, OSError) else str(error))
             )
-        return video.packed(), video.facts.problem
+        return video.to_bytes(), video.facts.problem
 
     with ExitStack() as stack:
         if files:
@@ -187,7 +187,7 @@ def with_clips(table: Table, source: BuiltInSource) -> Table:
 
 
 def _timed(packed: Array, settings: Video) -> FrameTable:
-    video = FrameTable.unpacked(packed)
+    video = FrameTable.from_bytes(packed)
     require_times(video, settings)
     return video
 

@@ -22,7 +22,7 @@ Colour = Level | Annotated[tuple[Level, ...], Meta(min_length=3, max_length=3)] 
 Zoom = Annotated[float, Meta(gt=0, le=16)]
 
 
-class Partners(Protocol):
+class OtherSamples(Protocol):
     """Other samples of the stream, as they are after any `materialize`. `draws` has a key for each row."""
 
     def draw(self, draws: Draws, count: int) -> Array:
@@ -40,7 +40,7 @@ class Context(NamedTuple):
     epoch: int
     step_draws: Draws  # one key, which all ranks share in this step
     renderer: "Renderer"
-    partners: Partners | None  # there are none before `materialize`
+    other_samples: OtherSamples | None  # there are none before `materialize`
     has_range: bool = True  # False if the images have no black and white, so that their levels are the stored numbers
 
 

@@ -114,7 +114,7 @@ def apply_all(chain: Chain, draft: Draft, draws: Draws, context: Context, first_
 
 def _paired(draft: Draft) -> Draft:
     """The rows are whole pairs of the step's positions, but for the last of an odd step, which is its own partner."""
-    draft = draft.flattened().kept()
+    draft = draft.flattened().memoized()
     return replace(draft, partners=[(draft, min(row ^ 1, len(draft) - 1)) for row in range(len(draft))])
 
 

@@ -81,7 +81,7 @@ class Mosaic(BuiltInTransform, frozen=True, tag="mosaic"):
     def _laid_out(self, draft: Draft, layout: _Layout, shown: Array, draws: Draws, context: Context) -> Draft:
         """`shown`, (N, 4), is the part of each canvas that will show."""
         meeting, positions = layout.meeting, draft.positions
-        partners = context.partners
+        partners = context.other_samples
         assert partners
         others = partners.draw(draws.child(1), 3)
         # The sample itself takes the corner that faces the middle, so that it always shows.

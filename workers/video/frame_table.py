@@ -48,15 +48,15 @@ class FrameTable:
     times: Array = field(default_factory=_empty)  # from 0
     checksums: Array = field(default_factory=_empty)  # only of a video that had to be decoded to be indexed
 
-    def packed(self) -> Array:
-        """As bytes. Steps between neighbours compress far better than the numbers do."""
+    def to_bytes(self) -> Array:
+        """Steps between neighbours compress far better than the numbers do."""
         gaps = np.diff(self.offsets, prepend=0) - np.append(0, self.sizes[:-1])[: len(self.sizes)]
         steps = [np.diff(column, prepend=0) for column in (self.shows, self.keys, self.key_times, self.times)]
         columns = [column.astype("<i8").tobytes() for column in (gaps, self.sizes, *steps, self.checksums)]
         return np.frombuffer(zlib.compress(msgspec.msgpack.encode((self.facts, columns))), np.uint8)
 
     @classmethod
-    def unpacked(cls, packed: Array) -> "FrameTable":
+    def from_bytes(cls, packed: Array) -> "FrameTable":
         facts, columns = msgspec.msgpack.decode(zlib.decompress(packed.data), type=tuple[Facts, list[bytes]])
         gaps, sizes, *steps, checksums = (np.frombuffer(column, "<i8") for column in columns)
         shows, keys, key_times, times = (column.cumsum() for column in steps)
@@ -92,6 +92,10 @@ class FrameTable:
         earliest = np.minimum.accumulate(later[::-1])[::-1]
         firsts = np.where(self.shows[self.keys] == HIDDEN, earliest[self.keys], self.shows[self.keys])
         return np.maximum.accumulate(np.append(0, firsts[1:]))
+
+    def since_keyframe(self, frames: Array) -> Array:
+        """For each, how many frames are decoded before it."""
+        return np.asarray(frames - self._first_frames[np.searchsorted(self._first_frames, frames, side="right") - 1])
 
     def key_before(self, frame: int) -> int:
         """The place among `keys` of the last one from which that frame can be decoded."""

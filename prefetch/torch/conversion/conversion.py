@@ -22,7 +22,7 @@ from prefetch.torch.conversion.interposing import interposed
 from prefetch.torch.conversion.pillow_images import fill_those_left
 from prefetch.torch.dataloader import DataLoader, plain_stream_of
 from prefetch.torch.sampled_stream import SampledStream
-from prefetch.workers.assembly.plain_datasets import DatasetBatch, run_dataset
+from prefetch.workers.assembly.plain_datasets import DatasetTask, run_dataset
 from prefetch.workers.pixels.picture_cache import PictureCache
 
 
@@ -48,38 +48,39 @@ class ConvertedDataset:
     is_trial: bool = False
     latest: Attempt | None = None  # kept only for the trial
 
-    def run(self, batch: DatasetBatch, translates: bool = True) -> Shard:
-        if not batch.keys:
-            return run_dataset(batch)
-        recorder = batch.reader.recorder
-        picture_cache = batch.reader.storage.picture_cache or PictureCache(recorder)
+    def run(self, task: DatasetTask, translates: bool = True) -> Shard:
+        """After a failure it tries again: with what it has learnt, then without deferring, then with no short cut."""
+        if not task.keys:
+            return run_dataset(task)
+        recorder = task.reader.recorder
+        picture_cache = task.reader.storage.picture_cache or PictureCache(recorder)
         # Whether draws are repeated is found anew for each batch, so that none depends on its worker's earlier ones.
         findings, unreadable = replace(self.findings), set[bytes]()
-        batch.reader.dataset.seed(batch.seeds[0])
+        task.reader.dataset.seed(task.seeds[0])
         seed = random.getrandbits(62)
         with interposed(for_good=os.getpid() != self.trainer):
             while True:
                 attempt = Attempt(findings, recorder, picture_cache, seed, unreadable, translates, self.is_trial)
                 attempt.translates &= findings.speeds_up
-                learnt = len(unreadable), findings.repeats_draws
+                known_before = len(unreadable), findings.repeats_draws
                 self.latest = attempt if self.is_trial else None
                 if not findings.speeds_up:
-                    return self._try(attempt, batch)
+                    return self._try(attempt, task)
                 with suppress(Exception):  # if the libraries raise it too, the last attempt does
-                    shard = self._try(attempt, batch)
+                    shard = self._try(attempt, task)
                     if not attempt.has_failed:
                         return shard
-                if learnt == (len(unreadable), findings.repeats_draws):
+                if known_before == (len(unreadable), findings.repeats_draws):
                     had_deferred = findings.defers and attempt.deferred
                     findings.defers, findings.speeds_up = False, bool(had_deferred)
 
-    def _try(self, attempt: Attempt, batch: DatasetBatch) -> Shard:
-        batch.memory.clear()
+    def _try(self, attempt: Attempt, task: DatasetTask) -> Shard:
+        task.memory.clear()
         try:
             with answering_for(attempt):
-                shard = self._from_arrays(attempt, batch) or run_dataset(batch)
+                shard = self._from_arrays(attempt, task) or run_dataset(task)
             if attempt.deferred:
-                shard.value = finished(shard.value, batch.memory, batch.offloader)
+                shard.value = finished(shard.value, task.memory, task.offloader)
                 self._render_those_left(attempt)
             return shard
         finally:
@@ -92,15 +93,16 @@ class ConvertedDataset:
         for reference in attempt.deferred:
             if isinstance(tensor := reference(), Deferred):
                 tensor.value()
-                self.findings.defers, attempt.has_failed = False, True
+                attempt.has_failed = True
+                self.findings.defers = False  # for later batches too
 
-    def _from_arrays(self, attempt: Attempt, batch: DatasetBatch) -> Shard | None:
+    def _from_arrays(self, attempt: Attempt, task: DatasetTask) -> Shard | None:
         dataset, collate = self.loader.dataset, getattr(self.loader.collate_fn, "function", self.loader.collate_fn)
         transform = arrays.shared_transform(dataset) if attempt.translates and collate is default_collate else None
         if transform is None:
             return None
         try:
-            images, labels = arrays.rows_of(dataset, batch.keys)
+            images, labels = arrays.rows_of(dataset, task.keys)
         except ValueError:
             return None
         stack = whole_stack(attempt, transform, images)

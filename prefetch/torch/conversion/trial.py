@@ -29,7 +29,7 @@ from prefetch.torch.conversion.attempt import Attempt, Findings
 from prefetch.torch.conversion.conversion import ConvertedDataset
 from prefetch.torch.conversion.deferred import Deferred
 from prefetch.torch.dataloader import DataLoader, set_up_worker, user_dataset_of
-from prefetch.workers.assembly.plain_datasets import DatasetBatch
+from prefetch.workers.assembly.plain_datasets import DatasetTask
 from prefetch.workers.faults import SampleFailure
 from prefetch.workers.index.table import Table
 from prefetch.workers.reading.base import Storage
@@ -122,10 +122,10 @@ class _Trial:
         """The batch's leaves, the attempt that made it, and the seconds that it took."""
         recorder, start = Recorder(), time.perf_counter()
         reader = DatasetReader(self._source, Table(1), Storage(recorder))
-        batch = DatasetBatch(reader, self._keys, list(range(len(self._keys))), Memory())
+        task = DatasetTask(reader, self._keys, list(range(len(self._keys))), Memory())
         dataset = ConvertedDataset(findings, self._loader, trainer=0, is_trial=True)
         with recorder.working_on(_OWN_CODE):
-            shard = dataset.run(batch, translates)
+            shard = dataset.run(task, translates)
         assert dataset.latest
         return list(_leaves(shard.value)), dataset.latest, time.perf_counter() - start
 
