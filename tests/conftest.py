@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 from PIL import Image
 
 from prefetch.commands.demo_data import write_demo
@@ -27,6 +28,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws constants from the project's modules that happen to be loaded, and has no setting against it.
+# The examples would then change with each edit of the source, and with the tests that ran before.
+providers.is_local_module_file = lambda path: False
 
 
 def pytest_addoption(parser):
