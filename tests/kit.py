@@ -1,5 +1,6 @@
 """What many tests need."""
 
+import gc
 import hashlib
 import io
 import itertools
@@ -189,6 +190,14 @@ def run(*command, **options):
 def trainer(settings, steps, **ranks):
     """A command that prints a fingerprint a step, and then waits for a line before it ends."""
     return [sys.executable, "-m", "tests.trainer", json.dumps([settings, steps, ranks])]
+
+
+def leave_group():
+    """A rank's last act. One of gloo's threads that frees a tensor while Python ends would abort the process."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized():
+        gc.collect()  # a model that is still about would keep the group, and with it those threads
+        distributed.destroy_process_group()
 
 
 def free_port():

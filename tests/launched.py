@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import prefetch
+from tests.kit import leave_group
 
 
 def save(folder, batches):
@@ -55,3 +56,4 @@ def lightning(config, folder, strategy):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
+    leave_group()

@@ -589,6 +589,7 @@ for epoch in range(3):
         time.sleep(1.5 * (epoch == 0))  # longer than the keeper would wait for a worker
         print(picture_cache_size())
     torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
 
 

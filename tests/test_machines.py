@@ -23,6 +23,7 @@ with Loader(sys.argv[1]) as loader:
     ranks = [rank["rank"] for rank in report["streams"]["train"]["ranks"]]
     pathlib.Path(sys.argv[1]).with_name(f"{loader.rank}.json").write_text(json.dumps([seen, report["pid"], ranks]))
     torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
 
 

@@ -13,7 +13,7 @@ from torchvision import datasets
 from torchvision.transforms import v2
 
 import prefetch.torch
-from tests.kit import config, fingerprint
+from tests.kit import config, fingerprint, leave_group
 
 STOP, EPOCHS = int(os.environ.get("STOP", 7)), 3
 OFFLOAD = os.environ.get("OFFLOAD") or None
@@ -171,3 +171,4 @@ def main(name, data, output):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    leave_group()

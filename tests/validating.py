@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from prefetch.torch import Loader
-from tests.kit import config, npz
+from tests.kit import config, leave_group, npz
 
 RANK = int(os.environ.get("RANK", 0))
 # Samples, and the size of a step. The last two cannot give each rank a sample in each step.
@@ -78,3 +78,4 @@ if __name__ == "__main__":
     validate, folder = globals()[sys.argv[1]], Path(sys.argv[2])
     results = [validate(settings(folder, *case), folder) for case in CASES]
     (folder / f"{RANK}.json").write_text(json.dumps(results))
+    leave_group()

@@ -13,7 +13,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from prefetch.integrations.ultralytics import DetectionTrainer, SegmentationTrainer
-from tests.kit import fingerprint
+from tests.kit import fingerprint, leave_group
 
 
 class OnTheCpu(DistributedDataParallel):
@@ -60,3 +60,4 @@ def main(model, data, output, phase):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    leave_group()
