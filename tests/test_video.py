@@ -177,6 +177,13 @@ def test_fps_takes_the_frame_that_shows_at_each_time(tmp_path):
     assert batch.extras["frames"].tolist() == shown and np.array_equal(batch.images, expected[shown])
 
 
+def test_fps_goes_through_joined_recordings_whose_times_start_again(tmp_path):
+    parts = [write_video(tmp_path / f"{seed}.mpg", 20, codec="mpeg2video", seed=seed).read_bytes() for seed in (1, 2)]
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.mpg").write_bytes(b"".join(parts))
+    assert whole(clips(tmp_path / "in", frames=1, fps=25, start="all")).extras["frames"].tolist() == list(range(40))
+
+
 def test_a_detector_gets_every_frame_once_over_all_ranks_in_one_pass(videos, monkeypatch):
     folder, expected = videos
     settings = config(clips(folder, frames=1, start="all"), 9, transforms=[{"type": "letterbox", "size": 32}])
@@ -224,6 +231,15 @@ def test_each_frame_of_a_clip_is_what_the_same_transforms_make_of_it_as_an_image
         for ours, theirs in zip(batch.views["small"], images.views["small"], strict=True):
             assert np.array_equal(ours.images[:, place], theirs.images)
         assert np.array_equal(batch.soft_labels, images.soft_labels)
+
+
+@pytest.mark.slow
+def test_for_torchvision_takes_the_padding_off_clips(videos):
+    pytest.importorskip("torch")
+    from prefetch.torch import Loader
+
+    (batch,) = Loader(config(clips(videos[0], frames=2), 6, output={"normalize": "none"}))
+    assert [clip.shape for clip in batch.for_torchvision()[0]] == [(2, 3, 48, 64)] * 3 + [(2, 3, 64, 64)] * 3
 
 
 def test_a_folder_of_numbered_frames_is_a_video(tmp_path):
@@ -277,6 +293,17 @@ def test_a_damaged_or_cut_video_is_a_bad_sample_with_its_name(name, harm, tmp_pa
     with pytest.warns(prefetch.DataWarning, match=name):
         (batch,) = epoch(config(clips(file.parent, frames=60), 2, order=SHUFFLE, on_error="substitute"))
     assert batch.names == ["good.mp4"] * 2
+
+
+@pytest.mark.parametrize("name", ["a.ts", "a.m2ts"])
+def test_a_transport_stream_that_is_cut_between_two_frames_is_a_bad_sample(name, tmp_path):
+    file = write_video(tmp_path / "in" / name, 12)
+    assert len(whole(clips(file.parent, frames=1, start="all"))) == 12
+    with av.open(file) as container:
+        end = [packet.pos for packet in container.demux()][8]
+    file.write_bytes(file.read_bytes()[: end + 100])
+    with pytest.raises(SampleError, match=rf"{name}: it is cut short"):
+        whole(clips(file.parent, frames=1, start="all"))
 
 
 def test_a_video_that_changes_while_in_use_is_a_bad_sample(tmp_path):

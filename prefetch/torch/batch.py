@@ -107,7 +107,7 @@ class Batch(prefetch.Batch):
             raise ConfigError("The images are normalised, and torchvision would do it again. Use normalize: none.")
         images = self._planes("torchvision").float() * deviation[0]
         return (
-            [image[:, :height, :width] for image, (height, width) in zip(images, self.sizes.tolist(), strict=True)],
+            [image[..., :height, :width] for image, (height, width) in zip(images, self.sizes.tolist(), strict=True)],
             None if self._is_unlabelled else [target | {"labels": target["labels"] + 1} for target in self._objects()],
         )
 

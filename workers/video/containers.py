@@ -18,6 +18,7 @@ except ImportError:
 # FFmpeg also knows playlists, which would make it open whatever they name.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,ivf,yuv4mpegpipe,gif,h264,hevc"
 _MATROSKA, _SEGMENT = 0x1A45DFA3, 0x18538067
+_SYNC, _TRANSPORT_PACKETS = b"G", ((0, 188), (4, 192))  # where that byte lies in a packet of .ts and .mts, and its size
 _BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip", b"sidx", b"styp", b"uuid")
 
 
@@ -45,11 +46,14 @@ def make_strict(codec: av.VideoCodecContext) -> None:
 
 
 def declared_size(file: VideoFile) -> int:
-    """The bytes that an MP4, a Matroska or an AVI file says that it has. A demuxer just stops where a file ends."""
+    """The bytes that an MP4, Matroska, AVI or MPEG-TS file must have. A demuxer just stops where a file ends."""
     with file.open() as stream:
-        start = stream.read(12)
+        start = stream.read(1024)
         if start[4:8] in _BOXES or start.startswith(b"RIFF"):
             return _end_of_chunks(stream, file.size, is_riff=start.startswith(b"RIFF"))
+        for first, length in _TRANSPORT_PACKETS:
+            if start[first::length].startswith(_SYNC * 4):
+                return file.size + -file.size % length
         return _end_of_segment(stream) if int.from_bytes(start[:4]) == _MATROSKA else 0
 
 

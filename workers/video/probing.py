@@ -24,6 +24,7 @@ MAX_FRAMES = 10_000_000
 _PLAIN_CODECS = ("h264", "hevc", "vp9", "libdav1d")
 _PLAIN_FORMATS = ("mov", "matroska")
 _LONGEST_BLOCK_HEADER = 12  # bytes. In Matroska, a packet's position is that of its block.
+_MOST_REORDERED = 16  # frames, by which a codec may store one out of its turn
 # By the signs of the display matrix's first four numbers.
 _ORIENTATIONS = {
     (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4,
@@ -113,6 +114,14 @@ class _Findings:
         is_unique = len(set(self.times)) == len(self.times)
         return is_unique and not hides_its_order and self._by_time()[: len(self.shown)].tolist() == self.shown
 
+    def _times_of(self, packets: Array) -> Array:
+        """From 0. Even steps stand in for times that are missing, or that start again as in joined recordings."""
+        times = np.array([time for packet in packets.tolist() if (time := self.times[packet]) is not None])
+        order, frames = np.argsort(times, kind="stable"), np.arange(len(packets))
+        if len(times) < len(packets) or not np.ptp(times) or abs(order - frames).max() > _MOST_REORDERED:
+            return frames * self.usual_step
+        return np.asarray(times[order] - times.min())
+
     def table(self, stamp: Stamp) -> FrameTable:
         if not self.first:
             raise BadSampleError("it has no frame that can be decoded")
@@ -121,9 +130,6 @@ class _Findings:
             raise BadSampleError("it has several frames in one packet, which cannot be told apart. Encode it again")
         shows = np.full(len(self.sizes), HIDDEN)
         shows[packets] = np.arange(len(packets))
-        times = sorted(time for packet in packets.tolist() if (time := self.times[packet]) is not None)
-        if len(times) < len(packets) or times[0] == times[-1]:
-            times = [frame * self.usual_step for frame in range(len(packets))]
         keys = {0: 0} | self.keys
         # With several layers in time, a higher one may refer to a picture that HEVC marks as no reference.
         has_one_layer = self.codec == "hevc" and len(self.extradata) > 21 and self.extradata[21] >> 3 & 7 == 1
@@ -142,7 +148,7 @@ class _Findings:
             is_direct=self.is_direct,
             may_skip=self.codec == "h264" or (has_one_layer and not self.is_decoded),
         )
-        columns = self.offsets, self.sizes, shows, list(keys), list(keys.values()), np.subtract(times, times[0])
+        columns = self.offsets, self.sizes, shows, list(keys), list(keys.values()), self._times_of(packets)
         return FrameTable(facts, *(np.array(column, np.int64) for column in (*columns, self.checksums)))
 
 
