@@ -9,6 +9,7 @@ from PIL import Image
 
 from prefetch import ConfigError, DataWarning
 from tests.kit import cli, cli_json, config, fingerprint, picture, python_source, saved, take
+from tests.videos import class_folders
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
@@ -205,6 +206,13 @@ def test_bench_compares_and_times_each_level_and_passes_over_a_wrong_one(photos,
     spoil_decoder(monkeypatch, swap_channels)
     text = " ".join(cli(*arguments).out.split())
     assert "an image differed" in text and "Recommended: " in text and 'Recommended: offload="decode"' not in text
+
+
+def test_bench_times_clips_without_offload_and_says_why_no_level_takes_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("prefetch.commands.device_bench._REPEATED_SAMPLES", 4)
+    settings = config(class_folders(tmp_path / "in", 4) | {"video": {"frames": 2}}, workers=1)
+    none, *levels = cli_json("bench", saved(settings, tmp_path), "--device", "cpu", "--seconds", 0.1)["levels"]
+    assert none["images_per_s"] > 0 and ["clips" in level["problem"] for level in levels] == [True] * 3
 
 
 def test_bench_recommends_the_safest_of_the_fastest_levels():

@@ -50,14 +50,9 @@ def try_levels(
     config: Config, stream: str, device: torch.device, seconds: float, step_ms: float
 ) -> Iterator[LevelResult]:
     expected: list[torch.Tensor] = []
-    for level in (None, *(get_args(Offload) if device.type in ("cuda", "cpu") else ())):
-        try:
-            finish = Finish.checked(level, None, False)
-        except ConfigError as error:  # no decoder is installed
-            yield LevelResult(level, 0, 0, 0, error.message)
-            continue
 
-        def deliver(feed: Feed, requests: Iterator[ShardRequest], finish: Finish = finish) -> Shards:
+    def tried(finish: Finish) -> LevelResult:
+        def deliver(feed: Feed, requests: Iterator[ShardRequest]) -> Shards:
             if not feed.info.gives_batches:
                 raise ConfigError(f"The stream {stream} gives no prefetch.Samples, so nothing can be offloaded.")
             with closing(DeviceStage(device, finish, SelfCheck(finish.offload))) as stage:
@@ -68,13 +63,20 @@ def try_levels(
             Harness(config, stream, 1, _REPEATED_SAMPLES, deliver=deliver) as harness,
         ):
             images = [one for _ in range(_COMPARED_BATCHES) for one in _images_of(harness)]
-            expected = expected or images
+            expected[:] = expected or images
             apart = max(_levels_apart(*pair, harness.info) for pair in zip(images, expected, strict=True))
             result = harness.measure(seconds, step_ms)
         for other in (one for one in caught if one.category is not DataWarning):  # such as that pinning has failed
             warnings.showwarning(other.message, other.category, other.filename, other.lineno)
         problem = " ".join(str(one.message) for one in caught if one.category is DataWarning)
-        yield LevelResult(level, result.images_per_s, result.next_ms, apart, problem)
+        return LevelResult(finish.offload, result.images_per_s, result.next_ms, apart, problem)
+
+    yield tried(Finish())
+    for level in get_args(Offload) if device.type in ("cuda", "cpu") else ():
+        try:
+            yield tried(Finish.checked(level, None, False))
+        except ConfigError as error:  # no decoder is installed, or the stream gives clips
+            yield LevelResult(level, 0, 0, 0, error.message)
 
 
 def _images_of(harness: Harness) -> list[torch.Tensor]:
