@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import UserDict
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.chains import affine, mixing, transform
 from tests.kit import (
     AUGMENTED,
     PREFETCHD,
+    RAW,
     cli,
     config,
     epoch,
@@ -146,11 +148,24 @@ def test_every_level_gives_torchs_own_resize_crop_and_flip_of_a_sharp_image(tmp_
     assert figures["device_share"]["normalize" if offload == "normalize" else "resize"] == 1
 
 
+def test_each_filter_puts_a_sharp_image_where_the_reference_does(tmp_path):
+    """The property test's images are smooth and its limits allow for ties, so a shift of a pixel could pass there."""
+    picture(tmp_path / "noise.png", 100, 80)
+    for step, interpolation in product(
+        ({"type": "resize", "size": [101, 113]}, {"type": "affine", "degrees": 40}), ("nearest", "linear", "cubic")
+    ):
+        chain = [step | {"interpolation": interpolation}, {"type": "flip", "horizontal": 1}]
+        stream = config({"type": "folder", "path": str(tmp_path)}, 1, transforms=chain, output=RAW)
+        (program,), ((batch,), figures) = batch_and_programs(stream)[1], offloaded(stream, "resize")
+        errors = abs(batch.images[0].cpu().numpy() - reference.render(program, None, np.zeros(3)))
+        assert figures["device_share"]["resize"] == 1 and np.mean(errors > 1.6) < 0.03, chain
+
+
 def test_the_triton_kernel_passes_the_same_test_under_its_interpreter():
     pytest.importorskip("triton")
     variables = os.environ | {"TRITON_INTERPRET": "1", "EXAMPLES": "40", "CUDA_VISIBLE_DEVICES": ""}
     tests = "the_reference_does or dtype_and_channels_last or which_painter"
-    assert "5 passed" in run(sys.executable, "-m", "pytest", "--slow", "-q", __file__, "-k", tests, env=variables)
+    assert "6 passed" in run(sys.executable, "-m", "pytest", "--slow", "-q", __file__, "-k", tests, env=variables)
 
 
 def test_which_painter_runs():
