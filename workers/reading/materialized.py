@@ -24,7 +24,7 @@ class MaterializedReader(Reader):
         self._source_reader, self._chain = source_reader, chain
         self._renderer = Renderer(writer, self.recorder)
         self._context = Context(
-            0, Draws.keyed(Topic.STEP), self._renderer, partners=None, has_range=storage.form.has_range
+            0, Draws.keyed(Topic.STEP), self._renderer, other_samples=None, has_range=storage.form.has_range
         )
 
     def read(self, indices: Array, seeds: Array) -> Draft:
