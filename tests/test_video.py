@@ -77,7 +77,8 @@ def assert_right_frames(batches, expected):
 def assert_every_seek_is_right(path, most=40):
     """Each frame by a seek of its own. Of a long video, those around each keyframe and some others."""
     expected, file = plain_decode(path), VideoFile.at(str(path), stamp(path))
-    table = FrameTable.from_bytes(probing.probe(file, None, lambda: None).to_bytes())
+    with probing.hearing_errors():
+        table = FrameTable.from_bytes(probing.probe(file, None, lambda: None).to_bytes())
     assert table.frame_count == len(expected)
     numbers = set(range(len(expected)))
     if len(expected) > most:
@@ -120,6 +121,26 @@ def test_a_copy_that_starts_between_keyframes_or_has_lost_its_order_is_right(nam
             packet.stream, packet.pts = stream, packet.pts if "late" in name else packet.dts
             copy.mux(packet)
     assert_every_seek_is_right(tmp_path / "in" / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_open_groups_of_pictures_can_start_a_copy_and_a_seek(name, tmp_path, monkeypatch):
+    original = write_video(tmp_path / "a.mp4", 60, **KINDS["open.mp4"])
+    (tmp_path / "in").mkdir()
+    with av.open(original) as given, av.open(tmp_path / "in" / name, "w") as copy:
+        stream = copy.add_stream_from_template(given.streams.video[0])
+        for packet in list(given.demux())[11:-1]:
+            packet.stream = stream
+            copy.mux(packet)
+    assert_every_seek_is_right(tmp_path / "in" / name, 60)
+    keys, restart = [], decoder.Decoder._restart
+    monkeypatch.setattr(
+        decoder.Decoder, "_restart", lambda *given, **more: keys.append(given[1]) or restart(*given, **more)
+    )
+    original.replace(tmp_path / "in" / name)
+    whole(clips(tmp_path / "in", frames=8))
+    assert keys == [2]
 
 
 @pytest.mark.parametrize(

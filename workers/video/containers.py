@@ -39,10 +39,15 @@ def opened(file: VideoFile) -> Iterator[av.container.InputContainer]:
         yield container
 
 
-def make_strict(codec: av.VideoCodecContext) -> None:
-    """It then raises where it would paint over damage, and starts no threads."""
+def make_strict(codec: av.VideoCodecContext, is_verified: bool = False) -> None:
+    """It then raises where it would paint over damage, and starts no threads.
+
+    Strict H.264 cannot start in an open group of pictures. So it is lenient if each frame `is_verified` in another way.
+    """
     codec.thread_count = 1
-    codec.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
+    codec.options = {"max_pixels": str(MAX_PIXELS)}
+    if not (is_verified and codec.name == "h264"):
+        codec.options["err_detect"] = "explode"
 
 
 def declared_size(file: VideoFile) -> int:

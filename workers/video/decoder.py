@@ -162,7 +162,7 @@ def _read_directly(file: VideoFile, table: FrameTable, key: int) -> _Packets:
     codec = av.CodecContext.create(facts.codec, "r")
     assert isinstance(codec, av.VideoCodecContext)
     codec.extradata, codec.reorder_depth = facts.extradata or None, facts.reorder_depth
-    make_strict(codec)
+    make_strict(codec, len(table.checksums) > 0)
     data, data_start = memoryview(b""), 0
     for place in range(table.keys[key], len(table.sizes)):
         start, size = int(table.offsets[place]), int(table.sizes[place])
@@ -181,7 +181,7 @@ def _demuxed(file: VideoFile, table: FrameTable, key: int) -> _Packets:
         with opened(file) as container:
             stream = container.streams[table.facts.stream]
             assert isinstance(stream, av.VideoStream)
-            make_strict(stream.codec_context)
+            make_strict(stream.codec_context, len(table.checksums) > 0)
             if seeks:
                 try:
                     container.seek(int(table.key_times[key - 1]), stream=stream)  # some formats land a little late

@@ -7,6 +7,7 @@ decoded. Any other video is decoded whole, since nothing else tells which frames
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -50,10 +51,17 @@ def probe(file: VideoFile, stamp: Stamp, still_working: Callable[[], None]) -> F
     if (declared := declared_size(file)) > file.size:
         raise BadSampleError(f"it is cut short: it has {file.size:,} of its {declared:,} bytes")
     with as_bad_sample():
-        found = _read(file, still_working, decodes_all=False)
-        if not found.is_decoded and not found.times_tell_the_order():
-            found = _read(file, still_working, decodes_all=True)
+        try:
+            found = _read(file, still_working, decodes_all=False)
+            if not found.is_decoded and (not found.times_tell_the_order() or found.needs_checksums()):
+                found = _read(file, still_working, decodes_all=True)
+        except _OpenStartError:
+            found = _read(file, still_working, decodes_all=True, is_lenient=True)
     return found.table(stamp)
+
+
+class _OpenStartError(Exception):
+    """H.264 that was cut from a longer video still lets go of pictures from before its first keyframe."""
 
 
 @dataclass
@@ -114,6 +122,11 @@ class _Findings:
         is_unique = len(set(self.times)) == len(self.times)
         return is_unique and not hides_its_order and self._by_time()[: len(self.shown)].tolist() == self.shown
 
+    def needs_checksums(self) -> bool:
+        """Whether it is H.264 with open groups of pictures, where a frame shows before its keyframe."""
+        falls = np.flatnonzero(np.diff(np.array(self.times)) < 0)
+        return self.codec == "h264" and bool(np.isin(falls, list(self.keys)).any())
+
     def _times_of(self, packets: Array) -> Array:
         """From 0. Even steps stand in for times that are missing, or that start again as in joined recordings."""
         times = np.array([time for packet in packets.tolist() if (time := self.times[packet]) is not None])
@@ -152,13 +165,13 @@ class _Findings:
         return FrameTable(facts, *(np.array(column, np.int64) for column in (*columns, self.checksums)))
 
 
-def _read(file: VideoFile, still_working: Callable[[], None], decodes_all: bool) -> _Findings:
+def _read(file: VideoFile, still_working: Callable[[], None], decodes_all: bool, is_lenient: bool = False) -> _Findings:
     with av.logging.Capture() as errors, opened(file) as container, file.open() as stored:
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             raise BadSampleError("it has no video stream that can be decoded")
         codec, format_name = stream.codec_context, container.format.name
-        make_strict(codec)
+        make_strict(codec, is_lenient)
         is_plain = codec.name in _PLAIN_CODECS and format_name.partition(",")[0] in _PLAIN_FORMATS
         tick = float(stream.time_base or 1 / 25)
         step = max(round(1 / (float(stream.guessed_rate or 25) * tick)), 1)
@@ -174,7 +187,7 @@ def _read(file: VideoFile, still_working: Callable[[], None], decodes_all: bool)
             found.add_packet(packet, stored.read(packet.size + _LONGEST_BLOCK_HEADER) if found.is_direct else b"")
             if found.is_decoded or not found.first:
                 packet.pts = len(found.sizes) - 1  # a frame comes out with the time of its packet
-                for frame in _decoded(codec, packet, is_before_any_key=not found.keys):
+                for frame in _decoded(codec, packet, len(found.keys), [] if is_lenient else errors):
                     found.add_frame(frame)
             if not len(found.sizes) % 16:
                 still_working()
@@ -187,13 +200,17 @@ def _read(file: VideoFile, still_working: Callable[[], None], decodes_all: bool)
     return found
 
 
-def _decoded(codec: av.VideoCodecContext, packet: av.Packet, is_before_any_key: bool) -> list[av.VideoFrame]:  # type: ignore[type-arg]
+def _decoded(
+    codec: av.VideoCodecContext, packet: "av.Packet[Any]", keys_so_far: int, errors: list[tuple[int, str, str]]
+) -> list[av.VideoFrame]:
     """A recording may start in the middle of a group of pictures, which shows nothing."""
     try:
         return codec.decode(packet)
     except av.InvalidDataError:
-        if is_before_any_key:
+        if not keys_so_far:
             return []
+        if keys_so_far == 1 and errors and errors[-1][2].startswith("mmco: unref"):
+            raise _OpenStartError from None
         raise
 
 
