@@ -33,14 +33,14 @@ def _pace(batches: Iterator[Any], seconds: float, least_steps: int = 1) -> float
     return images / elapsed
 
 
-def _compete(contender: Contender, referee: Pipe, variables: dict[str, str]) -> None:
+def _compete(contender: Contender, referee: Pipe, variables: dict[str, str], run_up_steps: int) -> None:
     os.environ.update(variables)
     multiprocessing.set_start_method("fork", force=True)  # Linux's default, which a spawned process has lost
     with closing(contender()) as batches:
         next(batches)
         referee.send(_pace(batches, _WARM_UP, 3 * _RUN_UP_STEPS))
         while seconds := referee.recv():
-            _pace(batches, _RUN_UP, _RUN_UP_STEPS)
+            _pace(batches, _RUN_UP, run_up_steps)
             referee.send(_pace(batches, seconds))
 
 
@@ -65,6 +65,7 @@ def stop_daemons() -> None:
 class Referee:
     rounds: int
     seconds: float
+    run_up_steps: int = _RUN_UP_STEPS  # more than any contender prefetches
     # For each figure so far: the width of the middle half of its rounds, as a share of their median.
     spreads: list[float] = field(default_factory=list)
 
@@ -92,7 +93,7 @@ class Referee:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch", "torchvision"])  # which saves seconds for each contender
         ours, theirs = context.Pipe()
-        process = context.Process(target=_compete, args=(contender, theirs, dict(os.environ)))
+        process = context.Process(target=_compete, args=(contender, theirs, dict(os.environ), self.run_up_steps))
         process.start()
         theirs.close()
         ours.recv()

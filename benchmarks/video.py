@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -136,6 +137,7 @@ def _capture_loops(paths: list[str]) -> Batches:
 
 def every_frame(referee: Referee, folder: Path) -> None:
     """Every frame of 1080p H.264, letterboxed to 640 as uint8, in batches of 32."""
+    referee = replace(referee, seconds=15 * referee.seconds, run_up_steps=24)  # our batches come in runs of 9
     for keyframes in (30, 250):
         paths = _links(folder / str(keyframes), [_enlarged(folder / f"{keyframes}.mp4", (1920, 1080), keyframes)], 8)
         stream = {

@@ -125,6 +125,7 @@ def main() -> None:
             score = ap50(model, val, options.annotations)
             if train.rank == 0:
                 print(f"epoch {epoch}: AP50 {score:.3f}", flush=True)
+    del parallel  # it would keep the group's threads, which can abort the process while Python ends
     distributed.destroy_process_group()
 
 

@@ -52,7 +52,7 @@ def render(
     with renderer.recorder.working_on("write"):
         outputs = [output for view, draft in enumerate(drafts) for output in _outputs(view, draft, stream, index)]
         if offloader and index.table.clip_shape:
-            raise ConfigError("offload is for single images, and this stream gives clips. Leave it out.")
+            raise ConfigError("This stream gives clips, and offload and the Loader's normalize are for single images.")
         offloaded = [output for output in outputs if offloader and output.holds_images]
         arrays: dict[_Output, Any] = {
             one: memory.empty(one.shape, one.dtype) for one in outputs if one not in offloaded
