@@ -42,9 +42,8 @@ def prefetchd(stream: dict[str, Any], **runtime: Any) -> Batches:
         yield from loader.steps(ENDLESS)
 
 
-def from_second_epoch(stream: dict[str, Any]) -> Batches:
-    """With the picture cache as it is by default."""
-    with prefetch.Loader(config_of(stream, picture_cache_gb="auto")) as loader:
+def from_second_epoch(stream: dict[str, Any], picture_cache_gb: Any = "auto") -> Batches:
+    with prefetch.Loader(config_of(stream, picture_cache_gb=picture_cache_gb)) as loader:
         sum(map(len, loader))
         yield from loader.steps(ENDLESS)
 

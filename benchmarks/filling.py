@@ -4,12 +4,13 @@ import time
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
+
+import numpy as np
 
 import prefetch
 from benchmarks.classify import PEER, classify_stream, photos_with_torchvision
-from benchmarks.contenders import config_of, prefetchd
+from benchmarks.contenders import config_of, from_second_epoch, prefetchd
 from benchmarks.data import coco_photos, distinct, phone_photos
 from benchmarks.race import Referee, stop_daemons
 from benchmarks.report import OURS, at_least, standings, table
@@ -29,23 +30,26 @@ def _epochs(stream: dict[str, Any], count: int, picture_cache_gb: Any) -> tuple[
 
 
 def filling(referee: Referee, folder: Path) -> None:
-    """`classify` in the first two epochs of a new job, with room for all of the set, a third, and a hundredth."""
+    """`classify` in the first epochs of a new job, and later with room for only a third or a hundredth of the set."""
     photos = distinct(coco_photos(), folder / "photos")
     stream = classify_stream(folder, [photo.path for photo in photos])
-    gigabytes = sum(3 * photo.width * photo.height for photo in photos) / 1e9
-    rooms = {"none": 0, "all, by default": "auto", "a third": gigabytes / 3, "a hundredth": gigabytes / 100}
     runs = defaultdict(list)
     for number in range(referee.rounds):
-        for name in list(rooms)[:: -1 if number % 2 else 1]:
-            runs[name].append(_epochs(stream, 2, rooms[name]))
-    rates = {name: [median(one[0][epoch] for one in runs[name]) for epoch in (0, 1)] for name in rooms}
-    rows = []
-    for name, (first, second) in rates.items():
-        ratios = first / rates["none"][0], second / rates["none"][1]
-        target = {"all, by default": at_least(ratios[0], 0.7, "x"), "a hundredth": at_least(ratios[1], 0.97, "x")}
-        figures = f"{first:,.0f} ({ratios[0]:.2f}x)", f"{second:,.0f} ({ratios[1]:.2f}x)", f"{runs[name][-1][1]:,.0f}"
-        rows.append([name, *figures, target.get(name, "")])
-    table(["Room for", "First epoch, images/s", "Second epoch", "MB", "Target"], rows)
+        for setting in (0, "auto")[:: -1 if number % 2 else 1]:
+            runs[setting].append(_epochs(stream, 3, setting)[0])
+    without, by_default = (np.median(runs[setting], axis=0) for setting in (0, "auto"))
+    rows = [
+        [epoch + 1, f"{without[epoch]:,.0f}", f"{by_default[epoch]:,.0f}", f"{ratio:.2f}x"]
+        for epoch, ratio in enumerate(by_default / without)
+    ]
+    table(["Epoch", "Without the cache, images/s", "By default", "Ratio"], rows)
+    print(f"The first epoch: {at_least(by_default[0] / without[0], 0.7, 'x')}.\n")
+
+    gigabytes = sum(3 * photo.width * photo.height for photo in photos) / 1e9
+    for name, share, target in (("a third", 1 / 3, 1.3), ("a hundredth", 0.01, 0.97)):
+        with_room = partial(from_second_epoch, stream, share * gigabytes)
+        rates = referee.patient().race({f"Room for {name}": with_room, "No cache": partial(prefetchd, stream)})
+        standings(rates, {"No cache": target}, f"Room for {name}")
 
 
 def phones(referee: Referee, folder: Path) -> None:

@@ -201,7 +201,7 @@ def test_every_source_and_transform_gives_the_same_samples_at_every_level(stream
     plain = prefetch.Loader(stream)
     expected = list(plain.steps(2))
     if expected[0].images.ndim == 5:
-        with pytest.raises(ConfigError, match="clips, and offload .* single images"):
+        with pytest.raises(ConfigError, match="are for single images"):
             next(Loader(stream, device=DEVICE, offload="resize").steps(1))
         return
     for offload in LEVELS:
