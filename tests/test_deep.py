@@ -484,6 +484,13 @@ def test_a_tiff_of_12_bits_is_white_at_4095_and_a_ppm_keeps_16(tmp_path):
     assert np.array_equal(whole(alone(tmp_path / "a.ppm", tmp_path) | AS_STORED, output=ALL).images[0], counts(9, 9, 3))
 
 
+@pytest.mark.parametrize(("start", "bands"), [(b"P5", 1), (b"P6", 3)], ids=["pgm", "ppm"])
+def test_a_pgm_or_ppm_of_10_bits_is_white_at_the_number_that_it_states(tmp_path, start, bands):
+    image = counts(9, 10, bands, high=1024)
+    (tmp_path / "a.pnm").write_bytes(start + b"\n# a comment\n10 9\n1023\n" + image.astype(">u2").tobytes())
+    assert np.allclose(whole(alone(tmp_path / "a.pnm", tmp_path), output=ALL).images[0], image / 1023 * 255)
+
+
 def test_sources_of_other_depths_mix_on_one_scale(tmp_path):
     sources = {
         "photos": tiffs(tmp_path / "a", *[np.full((20, 20, 3), 51, np.uint8)] * 2),

@@ -327,6 +327,14 @@ def test_a_transport_stream_that_is_cut_between_two_frames_is_a_bad_sample(name,
         whole(clips(file.parent, frames=1, start="all"))
 
 
+@pytest.mark.parametrize("pixel_format", ["yuv420p", "yuv420p10le"])
+def test_the_checksum_of_a_frame_reaches_its_right_edge(pixel_format):
+    black, marked = np.zeros((2, 32, 48, 3), np.uint8)
+    marked[:, -4:] = 255
+    frames = [av.VideoFrame.from_ndarray(image, "rgb24").reformat(format=pixel_format) for image in (black, marked)]
+    assert decoder.checksum(frames[0]) != decoder.checksum(frames[1])
+
+
 def test_a_video_that_changes_while_in_use_is_a_bad_sample(tmp_path):
     write_video(tmp_path / "in/a.mp4", 8)
     with Loader(config(clips(tmp_path / "in", frames=2))) as loader:

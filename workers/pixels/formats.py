@@ -16,7 +16,7 @@ from PIL import ExifTags, Image
 
 from prefetch.system.arrays import Array
 from prefetch.workers.faults import BadSampleError
-from prefetch.workers.pixels.header import Header
+from prefetch.workers.pixels.header import Declared, Header
 
 NPY_START = b"\x93NUMPY"
 
@@ -44,8 +44,11 @@ def describe(file: BinaryIO, start: bytes) -> Header:
     if image.format == "AVIF":
         file.seek(0)
         is_deep = _avif_bits(file.read()) > 8
-    if image.format == "PPM" and image.mode == "RGB":
-        is_deep = isinstance(options := image.tile[0].args, tuple) and len(options) == 2 and options[1] > 255
+    if is_netpbm(start):
+        file.seek(0)
+        white = _netpbm_white(file.read(image.tile[0].offset))
+        declared = Declared(max(white, 255))  # a lower one is stretched to 255 when it is decoded
+        return Header(image.size, "PPM", bands=len(image.getbands()), is_deep=white > 255, declared=declared)
     has_more_frames, has_alpha = getattr(image, "is_animated", False), image.has_transparency_data
     bands = len(image.getbands())
     return Header(image.size, str(image.format), orientation, 1, has_more_frames, has_alpha, bands, is_deep)
@@ -151,11 +154,15 @@ def is_netpbm(data: bytes) -> bool:
     return data.startswith(_NETPBM_TEXT + _NETPBM_BINARY)
 
 
+def _netpbm_white(header: bytes) -> int:
+    return int(header.split()[-1])
+
+
 def netpbm_values(data: bytes) -> tuple[Array, int]:
     """The numbers as they are stored, which Pillow would scale, and the one that stands for white."""
     image = Image.open(io.BytesIO(data), formats=["PPM"])
     shape, start = (image.height, image.width, len(image.getbands())), image.tile[0].offset
-    white = int(data[:start].split()[-1])
+    white = _netpbm_white(data[:start])
     dtype = np.dtype(np.uint8 if white < 256 else np.uint16)
     if data.startswith(_NETPBM_TEXT):
         values = np.array(re.sub(rb"#.*", b"", data[start:]).split()[: math.prod(shape)], dtype)

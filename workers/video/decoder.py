@@ -30,7 +30,8 @@ def checksum(frame: av.VideoFrame) -> int:
     """Of the first plane, without its padding."""
     plane = frame.planes[0]
     rows = np.frombuffer(plane, np.uint8, plane.height * abs(plane.line_size)).reshape(plane.height, -1)  # type: ignore[call-overload]
-    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(rows[::2, : plane.width]).data) >> 32
+    row_bytes = plane.width * (2 if frame.format.components[0].bits > 8 else 1)
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(rows[::2, :row_bytes]).data) >> 32
 
 
 class Converter:
